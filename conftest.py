@@ -1,0 +1,36 @@
+"""Settings for the tests and the doctests. They have to be made before JAX starts."""
+
+import os
+import shutil
+
+if not shutil.which("nvidia-smi"):
+    os.environ.setdefault("JAX_PLATFORMS", "cpu")  # Otherwise the CUDA plugin prints a traceback.
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import hypothesis
+import jax
+import pytest
+
+from pallas_te.offline import compiler
+from pallas_te.ops import context
+
+jax.config.update("jax_num_cpu_devices", 8)
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not context.chip().is_hopper:
+        pytest.skip("needs a Hopper GPU")
+    if item.get_closest_marker("offline") and not compiler.is_available():
+        pytest.skip("needs the CUDA compiler: install the 'offline' extra")
+
+
+@pytest.fixture(autouse=True)
+def _on_the_cpu_unless_marked_gpu(request):
+    if request.node.get_closest_marker("gpu") or jax.default_backend() == "cpu":
+        yield
+    else:
+        with jax.default_device(jax.devices("cpu")[0]):
+            yield

@@ -1,0 +1,36 @@
+"""FP8 training for JAX, on Pallas GPU kernels. The Flax layers are in `pallas_te.layers`."""
+
+from pallas_te import sharding
+from pallas_te.numerics.formats import E4M3, E5M2
+from pallas_te.numerics.recipe import CurrentScaling, Matmul, Quantizer, Recipe
+from pallas_te.numerics.tensor import QuantizedTensor
+from pallas_te.ops.context import INHERIT, autocast, backend
+from pallas_te.ops.dense import dense, norm_dense, norm_mlp
+from pallas_te.ops.dot import dot_general, einsum, make_dot_general
+from pallas_te.ops.norms import layer_norm, rms_norm
+from pallas_te.ops.quantize import quantize
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "E4M3",
+    "E5M2",
+    "INHERIT",
+    "CurrentScaling",
+    "Matmul",
+    "QuantizedTensor",
+    "Quantizer",
+    "Recipe",
+    "autocast",
+    "backend",
+    "dense",
+    "dot_general",
+    "einsum",
+    "layer_norm",
+    "make_dot_general",
+    "norm_dense",
+    "norm_mlp",
+    "quantize",
+    "rms_norm",
+    "sharding",
+]

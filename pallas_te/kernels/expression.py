@@ -1,0 +1,161 @@
+"""`Expression`: a tensor that is described rather than written out, and what can be asked of one."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_te.numerics.formats import Format
+from pallas_te.numerics.formulas import Formula, Identity
+
+
+def _static(**kwargs: Any) -> Any:
+    return dataclasses.field(metadata={"static": True}, **kwargs)
+
+
+class Dims(NamedTuple):
+    """How many of an array's dimensions are batch, row and column ones, in that order."""
+
+    batch: int
+    rows: int
+    columns: int
+
+    def split[T](self, dims: tuple[T, ...]) -> tuple[tuple[T, ...], tuple[T, ...], tuple[T, ...], tuple[T, ...]]:
+        """Cuts one entry per dimension into batch, rows, the parts axis (if any) and columns."""
+        body, tail = self.batch + self.rows, len(dims) - self.columns
+        return dims[: self.batch], dims[self.batch : body], dims[body:tail], dims[tail:]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Expression:
+    """An elementwise formula of matrices and vectors. A kernel that reads it computes it in float32.
+
+    This is how a norm or an activation reaches a cast without being rounded or stored.
+
+    Attributes:
+      matrices: Arrays of shape `(*batch, *rows, *columns)`, or `(*batch, *rows, parts, *columns)`
+        for one that the formula takes as a tuple. A formula that returns a tuple gives the
+        expression a parts axis too.
+      per_row: Arrays of shape `(*batch, *rows)`.
+      per_column: Arrays of shape `columns`.
+      formula: Takes all of the above by name.
+      dims: How the dimensions are grouped.
+    """
+
+    matrices: dict[str, jax.Array]
+    per_row: dict[str, jax.Array]
+    per_column: dict[str, jax.Array]
+    formula: Formula = _static()
+    dims: Dims = _static()
+
+    @classmethod
+    def of(cls, x: jax.Array, dims: Dims) -> "Expression":
+        """The expression whose value is `x`."""
+        return cls({"x": x}, {}, {}, Identity(), dims)
+
+    @property
+    def array(self) -> jax.Array | None:
+        """The array that holds the value, if there is one."""
+        return self.matrices["x"] if isinstance(self.formula, Identity) else None
+
+    def parts_of(self, name: str) -> int | None:
+        """The length of a matrix's parts axis, if it has one."""
+        parts = self.dims.split(self.matrices[name].shape)[2]
+        return parts[0] if parts else None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the value."""
+        batch, rows, _, columns = self.dims.split(next(iter(self.matrices.values())).shape)
+        names = (*self.per_row, *self.per_column)
+        inputs = tuple((name, self.parts_of(name)) for name in self.matrices) + tuple((name, None) for name in names)
+        return batch + rows + _output_parts(self.formula, inputs) + columns
+
+    @property
+    def extents(self) -> tuple[int, int, int, int]:
+        """The value's size as `(batch, rows, parts, columns)`."""
+        batch, rows, parts, columns = map(math.prod, self.dims.split(self.shape))
+        return batch, rows, parts, columns
+
+    def evaluate(self) -> jax.Array:
+        """The whole float32 value, computed by XLA."""
+        axis = self.dims.batch + self.dims.rows
+        values: dict[str, Any] = {name: x.astype(jnp.float32) for name, x in self.per_column.items()}
+        for name, x in self.per_row.items():
+            values[name] = x.reshape(x.shape + (1,) * self.dims.columns)
+        for name, x in self.matrices.items():
+            x = x.astype(jnp.float32)
+            values[name] = x if self.parts_of(name) is None else tuple(jnp.unstack(x, axis=axis))
+        value = self.formula(**values)
+        return jnp.stack(value, axis) if isinstance(value, tuple) else value
+
+
+@functools.cache
+def _output_parts(formula: Callable[..., Any], inputs: tuple[tuple[str, int | None], ...]) -> tuple[int, ...]:
+    scalar = jax.ShapeDtypeStruct((), jnp.float32)
+    value = jax.eval_shape(formula, **{name: scalar if parts is None else (scalar,) * parts for name, parts in inputs})
+    return (len(value),) if isinstance(value, tuple) else ()
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Request:
+    """What one pass over an expression produces. See `Results` for the shapes.
+
+    Attributes:
+      wide: Write the value in this dtype.
+      amax: Find its amax.
+      format: The format of `plain` and `transposed`.
+      plain: Cast it.
+      transposed: Cast it, and put the columns before the rows.
+      column_sums: Sum it over batch and rows, as a bias gradient does.
+      row_sums: Sum it over columns.
+    """
+
+    wide: np.dtype | None = None
+    amax: bool = False
+    format: Format | None = None
+    plain: bool = False
+    transposed: bool = False
+    column_sums: bool = False
+    row_sums: bool = False
+
+
+class Results(NamedTuple):
+    """What a `Request` asked for; the rest is `None`. `parts` is there only if the value has it.
+
+    Attributes:
+      wide: `(*batch, *rows, parts, *columns)`.
+      amax: A float32 vector whose maximum is the amax.
+      plain: Codes, in the shape of `wide`.
+      transposed: Codes, `(*batch, parts, *columns, *rows)`.
+      scale_inv: A float32 scalar, if the cast was given an amax rather than a scale.
+      column_sums: Float32, `(parts, *columns)`.
+      row_sums: Float32, `(*batch, *rows, parts)`.
+    """
+
+    wide: Any = None
+    amax: Any = None
+    plain: Any = None
+    transposed: Any = None
+    scale_inv: Any = None
+    column_sums: Any = None
+    row_sums: Any = None
+
+
+def result_dims[T](dims: Dims, value: tuple[T, ...]) -> dict[str, tuple[T, ...]]:
+    """Given one entry per dimension of the value, the entries of each result that has dimensions."""
+    batch, rows, parts, columns = dims.split(value)
+    return {
+        "wide": value,
+        "plain": value,
+        "transposed": batch + parts + columns + rows,
+        "scale_inv": (),
+        "column_sums": parts + columns,
+        "row_sums": batch + rows + parts,
+    }

@@ -1,0 +1,107 @@
+"""The one place that launches a kernel, compiled or interpreted."""
+
+import dataclasses
+import functools
+import types
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+import jax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
+
+from pallas_te.kernels import interpreter
+from pallas_te.kernels.target import Target
+
+# The names that a body passes to `lax.axis_index`. They must not collide with a mesh axis.
+BLOCK, CLUSTER, WARPGROUP_AXIS = "_te_block", "_te_cluster", "_te_warpgroup"
+
+type Refs = types.SimpleNamespace
+type Shapes = Mapping[str, jax.ShapeDtypeStruct]
+
+
+@dataclasses.dataclass(frozen=True)
+class Grid:
+    """A persistent grid: `clusters` clusters of `cluster` blocks of `warpgroups` warpgroups."""
+
+    clusters: int
+    cluster: int = 1
+    warpgroups: int = 1
+    reduction_bytes: int = 2048
+
+
+class Kernel(Protocol):
+    """A hashable description of one kernel at one shape."""
+
+    @property
+    def name(self) -> str:
+        """What a profile shows, after `te_`."""
+
+    @property
+    def grid(self) -> Grid: ...
+
+    def outputs(self) -> Shapes:
+        """The arrays it writes to global memory."""
+
+    def scratch(self) -> Mapping[str, Any]:
+        """Its shared memory and barriers."""
+
+    def body(self, refs: Refs) -> None:
+        """The program. `refs` has every operand, output and scratch buffer by name."""
+
+
+def launch(kernel: Kernel, target: Target, **operands: jax.Array) -> dict[str, jax.Array]:
+    """Runs `kernel` on `operands` and returns its outputs by name."""
+    if target.backend == "interpret":
+        return interpreter.call(kernel.name, _interpreted(kernel), dict(kernel.outputs()), operands)
+    first = next(iter(operands))
+    return _call(kernel, None, operands | {first: _needs_cuda_p.bind(operands[first])})
+
+
+@functools.lru_cache(maxsize=512)
+def _interpreted(kernel: Kernel) -> Callable[..., Any]:
+    return jax.jit(functools.partial(_call, kernel, interpreter.PARAMS))
+
+
+def _call(kernel: Kernel, interpret: Any, operands: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
+    outputs, scratch, grid = kernel.outputs(), kernel.scratch(), kernel.grid
+
+    def body(*refs: Any) -> None:
+        kernel.body(types.SimpleNamespace(**dict(zip([*operands, *outputs, *scratch], refs, strict=True))))
+
+    # `vmap` rebuilds the kernel from its mesh options, so the name has to be one of them.
+    options: dict[str, Any] = {"kernel_name": f"te_{kernel.name}"}
+    if grid.cluster > 1:
+        options |= {"cluster": (grid.cluster,), "cluster_names": (CLUSTER,)}
+    if grid.warpgroups > 1:
+        options |= {"num_threads": grid.warpgroups, "thread_name": WARPGROUP_AXIS}
+    results = plgpu.kernel(
+        body,
+        out_type=tuple(outputs.values()),
+        scratch_types=tuple(scratch.values()),
+        grid=(grid.clusters,),
+        grid_names=(BLOCK,),
+        # Of the approximations this allows we use only exp and rsqrt, both good to about 2 ulp.
+        compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=grid.reduction_bytes),
+        interpret=interpret,
+        **options,
+    )(*operands.values())
+    return dict(zip(outputs, results, strict=True))
+
+
+def _refuse(*_: Any) -> Any:
+    raise ValueError(
+        "backend 'pallas' compiles kernels for an NVIDIA Hopper GPU, and this program is not running on one. "
+        "Use backend 'interpret' to run the same kernels on the CPU, or 'xla' for their jnp twins."
+    )
+
+
+# An identity that lowers only for CUDA. Tracing for a GPU on a machine without one is fine
+# (`eval_shape`, ahead-of-time compilation), so the refusal has to wait until lowering.
+_needs_cuda_p = Primitive("te_needs_cuda")
+_needs_cuda_p.def_impl(lambda x: jax.jit(_needs_cuda_p.bind)(x))
+_needs_cuda_p.def_abstract_eval(lambda x: x)
+batching.defvectorized(_needs_cuda_p)
+mlir.register_lowering(_needs_cuda_p, _refuse)
+mlir.register_lowering(_needs_cuda_p, lambda _, x: [x], platform="cuda")

@@ -1,0 +1,118 @@
+"""Which tile, cluster, pipeline depth and split of K a matmul runs with. Pure arithmetic."""
+
+import dataclasses
+import functools
+from typing import NamedTuple
+
+from jax.experimental import pallas as pl
+
+from pallas_te.kernels.target import SMEM_PER_SM, SMEM_RESERVED_PER_BLOCK
+
+TILE_K = 128  # One 128-byte swizzle span, and the interval of precise accumulation.
+WARPGROUP_ROWS = 64
+# Each consumer stores through two buffers of 64 rows by 128 bytes.
+STORE_BUFFERS, STORE_ROW_BYTES = 2, 128
+_BARRIER_BYTES = 1024
+
+# (tile_m, tile_n, cluster). Clusters pay where L2 bandwidth binds, which is with many tiles.
+_TILES = ((128, 256, 2), (128, 256, 1), (128, 128, 2), (128, 128, 1), (64, 128, 1))
+_SPLITS = (1, 2, 4, 8, 16)
+_MIN_STEPS_PER_SPLIT = 4
+
+# Estimates for an H100, in clocks. Only their ratios matter.
+_MACS_PER_CLOCK = 4096  # For each SM: the data sheet's 1,979 dense FP8 TFLOP/s.
+_L2_BYTES_PER_CLOCK, _SM_BYTES_PER_CLOCK = 4096, 64  # What L2 gives the chip, and one SM can take.
+_DRAM_BYTES_PER_CLOCK = 1800
+_LAUNCH_CLOCKS = 5000
+
+
+class Problem(NamedTuple):
+    """`batch` products of `(m, k)` by `(n, k)`."""
+
+    batch: int
+    m: int
+    n: int
+    k: int
+
+
+@dataclasses.dataclass(frozen=True)
+class MatmulConfig:
+    """One way to run the matmul kernel.
+
+    Attributes:
+      tile_m: A block's rows: 64 for each consumer warpgroup.
+      tile_n: Its columns.
+      cluster: How many blocks, stacked along M, share each load of the right operand.
+      split_k: How many blocks share a tile's contraction. XLA adds their float32 results.
+    """
+
+    tile_m: int
+    tile_n: int
+    cluster: int = 1
+    split_k: int = 1
+
+    @property
+    def consumers(self) -> int:
+        return self.tile_m // WARPGROUP_ROWS
+
+    @property
+    def stage_bytes(self) -> int:
+        return (self.tile_m + self.tile_n) * TILE_K
+
+    @property
+    def stages(self) -> int:
+        """As many as shared memory holds."""
+        stores = self.tile_m * STORE_BUFFERS * STORE_ROW_BYTES
+        return (SMEM_PER_SM - SMEM_RESERVED_PER_BLOCK - _BARRIER_BYTES - stores) // self.stage_bytes
+
+    def tiles(self, problem: Problem) -> tuple[int, int]:
+        """How many cluster-sized tiles cover M and N."""
+        return pl.cdiv(problem.m, self.tile_m * self.cluster), pl.cdiv(problem.n, self.tile_n)
+
+    def jobs(self, problem: Problem) -> int:
+        """How many pieces of work the clusters share."""
+        m_tiles, n_tiles = self.tiles(problem)
+        return problem.batch * self.split_k * m_tiles * n_tiles
+
+    def steps(self, problem: Problem) -> int:
+        """How many slices of K each job has."""
+        return pl.cdiv(problem.k, TILE_K) // self.split_k
+
+    def __str__(self) -> str:
+        return f"{self.tile_m}x{self.tile_n} cluster {self.cluster} split {self.split_k}"
+
+
+def candidates(problem: Problem, sms: int) -> list[MatmulConfig]:
+    """Every configuration that `pick` or the tuner may choose for `problem`."""
+    steps, found = pl.cdiv(problem.k, TILE_K), []
+    for tile_m, tile_n, cluster in _TILES:
+        if cluster > sms or pl.cdiv(problem.m, tile_m) % cluster:
+            continue
+        for split in _SPLITS:
+            config = MatmulConfig(tile_m, tile_n, cluster, split)
+            even = steps % split == 0 and steps // split >= _MIN_STEPS_PER_SPLIT
+            if split == 1 or (even and config.jobs(problem) * cluster <= sms):
+                found.append(config)
+    return found
+
+
+def estimate_clocks(config: MatmulConfig, problem: Problem, sms: int) -> float:
+    """Whole waves of tiles, each step bound by the tensor cores or by its loads."""
+    jobs, clusters = config.jobs(problem), sms // config.cluster
+    busy_sms = min(jobs, clusters) * config.cluster
+    multiply = config.tile_m * config.tile_n * TILE_K / _MACS_PER_CLOCK
+    from_l2 = (config.tile_m + config.tile_n / config.cluster) * TILE_K
+    step = max(multiply, from_l2 * busy_sms / _L2_BYTES_PER_CLOCK, config.stage_bytes / _SM_BYTES_PER_CLOCK)
+    epilogue = 500 + config.tile_m * config.tile_n / 32
+    clocks = pl.cdiv(jobs, clusters) * (config.steps(problem) * step + epilogue)
+    clocks = max(clocks, problem.batch * (problem.m + problem.n) * problem.k / _DRAM_BYTES_PER_CLOCK)
+    if config.split_k > 1:
+        partial_bytes = 4 * config.split_k * problem.batch * problem.m * problem.n
+        clocks += _LAUNCH_CLOCKS + 2 * partial_bytes / _L2_BYTES_PER_CLOCK
+    return clocks
+
+
+@functools.cache
+def pick(problem: Problem, sms: int) -> MatmulConfig:
+    """The candidate with the lowest estimated time; of equals, the one with the larger tile."""
+    return min(candidates(problem, sms), key=lambda config: estimate_clocks(config, problem, sms))

@@ -1,0 +1,243 @@
+"""Hopper's FP8 matmul kernel: persistent and warp-specialized.
+
+One producer warpgroup keeps a ring of shared-memory slots filled by TMA. One or two consumer
+warpgroups each multiply 64 rows of the tile with `wgmma`. The ring runs on from one tile to
+the next, so the next tile's operands arrive while the consumers store this one.
+
+Barriers:
+  * `full[slot]` completes when both operands of the slot have landed.
+  * `empty[slot]` completes when every consumer of the cluster has retired the MMAs that read it.
+  * `turn[consumer]`, in precise mode, completes when the other consumer has issued its MMAs.
+"""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_te.kernels import memory, stream
+from pallas_te.kernels.launch import BLOCK, CLUSTER, WARPGROUP_AXIS, Grid, Refs, Shapes
+from pallas_te.kernels.matmul_config import (
+    STORE_BUFFERS,
+    STORE_ROW_BYTES,
+    TILE_K,
+    WARPGROUP_ROWS,
+    MatmulConfig,
+    Problem,
+)
+from pallas_te.kernels.memory import TMA_ROWS, round_up
+from pallas_te.numerics import scaling
+from pallas_te.numerics.recipe import Accumulation
+
+_LAYOUT = plgpu.Layout.WGMMA
+# Three warpgroups start with 168 registers a thread. The producer gives up most of its share.
+_PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 40, 232
+# Precise mode holds a running total and a fresh accumulator. Over 256 columns the two would
+# need 256 registers, so the accumulator covers 128 at a time.
+_PRECISE_COLUMNS = 128
+# Tiles are walked down bands of this many rows. A wave of 132 tiles of 128 x 256 then covers a
+# near-square patch of the output, which reads the fewest distinct operand bytes into L2.
+_BAND_ROWS = 2048
+
+
+class _Job(NamedTuple):
+    """Where a block's tile lies. `plane` indexes batches and splits of K together."""
+
+    plane: jax.Array
+    row: jax.Array
+    column: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class MatmulKernel:
+    """See the module's docstring. `dtypes` are those of the two operands and the output."""
+
+    problem: Problem
+    config: MatmulConfig
+    dtypes: tuple[np.dtype, np.dtype, np.dtype]
+    accumulation: Accumulation
+    has_bias: bool
+    sms: int
+
+    @property
+    def name(self) -> str:
+        return f"matmul_{self.accumulation}_{self.config.tile_m}x{self.config.tile_n}"
+
+    @property
+    def grid(self) -> Grid:
+        config = self.config
+        clusters = min(config.jobs(self.problem), self.sms // config.cluster)
+        return Grid(clusters, config.cluster, config.consumers + 1, reduction_bytes=0)
+
+    @property
+    def _store_columns(self) -> int:
+        return STORE_ROW_BYTES // self.dtypes[2].itemsize
+
+    @property
+    def _takes_turns(self) -> bool:
+        return self.accumulation == "precise" and self.config.consumers == 2
+
+    def outputs(self) -> Shapes:
+        batch, m, n, _ = self.problem
+        shape = batch * self.config.split_k, round_up(m, TMA_ROWS), round_up(n, self._store_columns)
+        return {"out": jax.ShapeDtypeStruct(shape, self.dtypes[2])}
+
+    def scratch(self) -> dict[str, Any]:
+        config, (lhs, rhs, out) = self.config, self.dtypes
+        released = (
+            plgpu.Barrier
+            if config.cluster == 1
+            else functools.partial(plgpu.ClusterBarrier, collective_axes=(CLUSTER,))
+        )
+        scratch = {
+            "lhs_smem": memory.swizzled((config.stages, config.tile_m, TILE_K), lhs),
+            "rhs_smem": memory.swizzled((config.stages, config.tile_n, TILE_K), rhs),
+            "out_smem": memory.swizzled((config.consumers * STORE_BUFFERS, WARPGROUP_ROWS, self._store_columns), out),
+            "full": plgpu.Barrier(num_arrivals=2, num_barriers=config.stages),
+            "empty": released(num_arrivals=config.consumers, num_barriers=config.stages),
+        }
+        return scratch | ({"turn": plgpu.Barrier(num_barriers=2)} if self._takes_turns else {})
+
+    def body(self, refs: Refs) -> None:
+        warpgroup = lax.axis_index(WARPGROUP_AXIS)
+        jobs = stream.share(self.config.jobs(self.problem), self.grid.clusters)
+        lax.cond(
+            warpgroup == self.config.consumers,
+            lambda: self._produce(refs, jobs),
+            lambda: self._consume(refs, jobs, warpgroup),
+        )
+
+    def _job(self, index: jax.Array) -> _Job:
+        config = self.config
+        m_tiles, n_tiles = config.tiles(self.problem)
+        job = lax.axis_index(BLOCK) + index * self.grid.clusters
+        plane, tile = lax.div(job, m_tiles * n_tiles), lax.rem(job, m_tiles * n_tiles)
+        band = _BAND_ROWS // (config.tile_m * config.cluster)
+        top, within = lax.div(tile, band * n_tiles) * band, lax.rem(tile, band * n_tiles)
+        height = jnp.minimum(band, m_tiles - top)
+        row = top + lax.rem(within, height)
+        if config.cluster > 1:
+            row = row * config.cluster + lax.axis_index(CLUSTER)
+        return _Job(plane, row * config.tile_m, lax.div(within, height) * config.tile_n)
+
+    def _produce(self, refs: Refs, jobs: jax.Array) -> None:
+        config, steps = self.config, self.config.steps(self.problem)
+        if config.consumers == 2:
+            plgpu.set_max_registers(_PRODUCER_REGISTERS, action="decrease")
+
+        @pl.loop(0, jobs)
+        def _(index: jax.Array) -> None:
+            job = self._job(index)
+            batch, first = lax.div(job.plane, config.split_k), lax.rem(job.plane, config.split_k) * steps
+
+            @pl.loop(0, steps)
+            def _(step: jax.Array) -> None:
+                count = index * steps + step
+                slot, k = lax.rem(count, config.stages), pl.ds((first + step) * TILE_K, TILE_K)
+                pl.when(count >= config.stages)(lambda: plgpu.barrier_wait(refs.empty.at[slot]))
+                rows, columns, full = (
+                    pl.ds(job.row, config.tile_m),
+                    pl.ds(job.column, config.tile_n),
+                    refs.full.at[slot],
+                )
+                plgpu.copy_gmem_to_smem(refs.lhs.at[batch, rows, k], refs.lhs_smem.at[slot], full)
+                plgpu.copy_gmem_to_smem(
+                    refs.rhs.at[batch, columns, k],
+                    refs.rhs_smem.at[slot],
+                    full,
+                    collective_axes=CLUSTER if config.cluster > 1 else None,
+                )
+
+        # A block must outlive its neighbour's last arrivals on its barriers.
+        @pl.loop(0, jnp.minimum(jobs * steps, config.stages))
+        def _(slot: jax.Array) -> None:
+            plgpu.barrier_wait(refs.empty.at[slot])
+
+    def _consume(self, refs: Refs, jobs: jax.Array, consumer: jax.Array) -> None:
+        if self.config.consumers == 2:
+            plgpu.set_max_registers(_CONSUMER_REGISTERS, action="increase")
+        scales = refs.lhs_scale_inv[0], refs.rhs_scale_inv[0]
+        accumulate = self._accumulate_fast if self.accumulation == "fast" else self._accumulate_precisely
+        if self._takes_turns:
+            pl.when(consumer == 1)(lambda: plgpu.barrier_arrive(refs.turn.at[0]))
+
+        @pl.loop(0, jobs)
+        def _(index: jax.Array) -> None:
+            panels = accumulate(refs, consumer, index * self.config.steps(self.problem))
+            self._store(refs, consumer, self._job(index), [scaling.rescale(panel, *scales) for panel in panels])
+
+        if self._takes_turns:
+            pl.when(consumer == 0)(lambda: plgpu.barrier_wait(refs.turn.at[0]))
+        plgpu.wait_smem_to_gmem(0)
+
+    def _multiply(self, refs: Refs, acc: Any, consumer: jax.Array, slot: jax.Array, column: int = 0) -> None:
+        lhs = refs.lhs_smem.at[slot, pl.ds(consumer * WARPGROUP_ROWS, WARPGROUP_ROWS)]
+        plgpu.wgmma(acc, lhs, refs.rhs_smem.at[slot, pl.ds(column, acc.shape[1])].transpose((1, 0)))
+
+    def _accumulate_fast(self, refs: Refs, consumer: jax.Array, start: jax.Array) -> list[jax.Array]:
+        steps, stages = self.config.steps(self.problem), self.config.stages
+
+        def run(acc: Any) -> jax.Array:
+            @pl.loop(0, steps)
+            def _(step: jax.Array) -> None:
+                slot = lax.rem(start + step, stages)
+                plgpu.barrier_wait(refs.full.at[slot])
+                self._multiply(refs, acc, consumer, slot)
+                # This step's MMAs stay in flight, so it is the slot before that comes free.
+                plgpu.wgmma_wait(1)
+                pl.when(step > 0)(lambda: plgpu.barrier_arrive(refs.empty.at[lax.rem(start + step - 1, stages)]))
+
+            total = acc[...]
+            plgpu.barrier_arrive(refs.empty.at[lax.rem(start + steps - 1, stages)])
+            return total
+
+        return [pl.run_scoped(run, plgpu.ACC((WARPGROUP_ROWS, self.config.tile_n), jnp.float32))]
+
+    def _accumulate_precisely(self, refs: Refs, consumer: jax.Array, start: jax.Array) -> list[jax.Array]:
+        shape = WARPGROUP_ROWS, _PRECISE_COLUMNS
+
+        def panel_product(slot: jax.Array, panel: int, acc: Any) -> jax.Array:
+            # Consumers issue strictly in turn, so one adds to its total while the other's MMAs run.
+            if self._takes_turns:
+                plgpu.barrier_wait(refs.turn.at[consumer])
+            self._multiply(refs, acc, consumer, slot, panel * _PRECISE_COLUMNS)
+            if self._takes_turns:
+                plgpu.barrier_arrive(refs.turn.at[1 - consumer])
+            return acc[...]
+
+        def add_step(step: jax.Array, totals: list[jax.Array]) -> list[jax.Array]:
+            slot, totals = lax.rem(start + step, self.config.stages), list(totals)
+            plgpu.barrier_wait(refs.full.at[slot])
+            for panel in range(len(totals)):
+                product = pl.run_scoped(functools.partial(panel_product, slot, panel), plgpu.ACC(shape, jnp.float32))
+                if panel == len(totals) - 1:
+                    plgpu.barrier_arrive(refs.empty.at[slot])
+                totals[panel] += product
+            return totals
+
+        zeros = [memory.zeros(shape, _LAYOUT) for _ in range(self.config.tile_n // _PRECISE_COLUMNS)]
+        return lax.fori_loop(0, self.config.steps(self.problem), add_step, zeros)
+
+    def _store(self, refs: Refs, consumer: jax.Array, job: _Job, panels: list[jax.Array]) -> None:
+        width, panel_width = self._store_columns, panels[0].shape[1]
+        if self.has_bias:  # All of it before the first barrier, so that its latency is paid once.
+            for index, panel in enumerate(panels):
+                bias = memory.load(
+                    refs.bias.at[pl.ds(job.column + index * panel_width, panel_width)], _LAYOUT.reduce(0)
+                )
+                panels[index] = panel + lax.broadcast_in_dim(bias, panel.shape, (1,))
+        rows = pl.ds(job.row + consumer * WARPGROUP_ROWS, WARPGROUP_ROWS)
+        # Every tile has an even number of pieces, so the buffers alternate across tiles too.
+        for piece in range(self.config.tile_n // width):
+            panel, offset = divmod(piece * width, panel_width)
+            buffer = refs.out_smem.at[consumer * STORE_BUFFERS + piece % STORE_BUFFERS]
+            plgpu.wait_smem_to_gmem(STORE_BUFFERS - 1, wait_read_only=True)
+            buffer[...] = panels[panel][:, offset : offset + width].astype(buffer.dtype)
+            plgpu.commit_smem()
+            plgpu.copy_smem_to_gmem(buffer, refs.out.at[job.plane, rows, pl.ds(job.column + piece * width, width)])

@@ -1,0 +1,61 @@
+"""Padding, shared-memory layouts and register loads that the kernels share."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+
+# A swizzled TMA copy moves groups of 8 rows, so a matrix's rows are padded to a multiple.
+TMA_ROWS = 8
+
+
+def round_up(size: int, multiple: int) -> int:
+    """The least multiple of `multiple` that is at least `size`."""
+    return -(-size // multiple) * multiple
+
+
+def resize(x: jax.Array, shape: Sequence[int]) -> jax.Array:
+    """Pads with zeros, or cuts, the end of each dimension. Free when `x` has that shape."""
+    kept = tuple(map(min, x.shape, shape))
+    if kept != x.shape:
+        x = lax.slice(x, (0,) * x.ndim, kept)
+    if kept != tuple(shape):
+        x = jnp.pad(x, [(0, new - old) for old, new in zip(kept, shape, strict=True)])
+    return x
+
+
+def swizzled(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
+    """Shared memory that TMA, `wgmma` and register loads all reach without bank conflicts."""
+    itemsize = np.dtype(dtype).itemsize
+    swizzle = min(128, shape[-1] * itemsize)
+    transforms = (plgpu.TilingTransform((TMA_ROWS, swizzle // itemsize)), plgpu.SwizzleTransform(swizzle))
+    return plgpu.SMEM(shape, dtype, transforms=transforms)
+
+
+def load(ref: Any, layout: Any) -> jax.Array:
+    """Loads as float32, without Mosaic's proof that the access pattern is the ideal one."""
+    return plgpu.load(ref, layout=layout, optimized=False).astype(jnp.float32)
+
+
+def store(ref: Any, value: jax.Array) -> None:
+    """Stores in `ref`'s dtype, without that proof."""
+    value = value.astype(ref.dtype)
+    if hasattr(plgpu, "store"):
+        plgpu.store(ref, value, optimized=False)
+    else:  # jax 0.11 has no such proof to waive.
+        ref[...] = value
+
+
+def iota(shape: tuple[int, int], axis: int, layout: Any) -> jax.Array:
+    """Each element's index along `axis`."""
+    return plgpu.layout_cast(lax.broadcasted_iota(jnp.int32, shape, axis), layout)
+
+
+def zeros(shape: tuple[int, ...], layout: Any) -> jax.Array:
+    """A float32 accumulator."""
+    return plgpu.layout_cast(jnp.zeros(shape, jnp.float32), layout)

@@ -1,0 +1,270 @@
+"""What the kernels that work on whole rows share: the thread layout, the copies and the masks."""
+
+import dataclasses
+import functools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_te.kernels import memory, stream
+from pallas_te.kernels.launch import Grid, Refs
+from pallas_te.kernels.memory import resize, round_up
+from pallas_te.kernels.target import REGISTERS_PER_SM, WARPGROUP
+
+_VECTOR = 8  # Adjacent elements that a thread takes: 16 bytes of bf16.
+_CHUNK = WARPGROUP * _VECTOR
+_MAX_HELD_REGISTERS = 128
+_WORKING_REGISTERS = 96
+_UNROLLED_CHUNKS = 6
+_MAX_BLOCKS_PER_SM = 4
+
+# By rows a step: the tiling, and which of its dimensions go to warps and to lanes. A row gets
+# the whole warpgroup, one warp or 8 lanes; the last two reduce by shuffles alone.
+_LAYOUTS = {
+    1: (((1, 1024), (256,), (8,)), (-3,), (-2,)),
+    4: (((4, 256), (8,)), (-3,), (-2,)),
+    16: (((16, 64), (4, 64), (8,)), (-5,), (-3, -2)),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Rows:
+    """`count` rows of `width` elements, taken `per_step` at a time, in chunks of 8 elements a thread."""
+
+    count: int
+    width: int
+
+    @classmethod
+    def of(cls, shape: tuple[int, ...]) -> "Rows":
+        return cls(math.prod(shape[:-1]), shape[-1])
+
+    @property
+    def per_step(self) -> int:
+        """Narrow rows share a block, so that a step is never much under 4,096 elements."""
+        return 16 if self.width <= 256 else 4 if self.width <= 1024 else 1
+
+    @property
+    def chunk_shape(self) -> tuple[int, int]:
+        return self.per_step, _CHUNK // self.per_step
+
+    @property
+    def chunks(self) -> range:
+        return range(pl.cdiv(self.width, self.chunk_shape[1]))
+
+    @property
+    def elements_per_thread(self) -> int:
+        return len(self.chunks) * _VECTOR
+
+    @property
+    def padded_count(self) -> int:
+        return round_up(self.count, self.per_step)
+
+    @property
+    def padded_width(self) -> int:
+        """The width in global memory: a multiple of 16 bytes, or whole chunks where 16 rows move in one copy."""
+        return self.tiled_width if self.per_step == 16 else round_up(self.width, _VECTOR)
+
+    @property
+    def tiled_width(self) -> int:
+        """The width in shared memory, where whatever lies past `padded_width` is never written."""
+        return len(self.chunks) * self.chunk_shape[1]
+
+    @property
+    def layout(self) -> Any:
+        tiles, warp_dims, lane_dims = _LAYOUTS[self.per_step]
+        return plgpu.Layout.TILED(plgpu.Tiling(tiles), warp_dims=warp_dims, lane_dims=lane_dims, vector_dim=-1)
+
+    def pad(self, *groups: dict[str, jax.Array]) -> dict[str, jax.Array]:
+        """Kernel operands from matrices, per-row vectors and per-column vectors."""
+        logical = (self.count, self.width), (self.count,), (self.width,)
+        padded = (self.padded_count, self.padded_width), (self.padded_count,), (self.padded_width,)
+        return {
+            name: resize(x.reshape(before), after)
+            for group, before, after in zip(groups, logical, padded, strict=True)
+            for name, x in group.items()
+        }
+
+    def unpad(self, x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+        """A matrix or per-row output, in its logical shape."""
+        return resize(x, (self.count, self.width)[: x.ndim]).reshape(shape)
+
+    def window(self, step: jax.Array) -> Any:
+        return pl.ds(step * self.per_step, self.per_step)
+
+    def columns(self, chunk: int) -> Any:
+        return pl.ds(chunk * self.chunk_shape[1], self.chunk_shape[1])
+
+    def zeros(self) -> jax.Array:
+        return memory.zeros(self.chunk_shape, self.layout)
+
+    def load_per_row(self, ref: Any, step: jax.Array) -> jax.Array:
+        return memory.load(ref.at[self.window(step)], self.layout.reduce(1))
+
+    def spread(self, per_row: dict[str, jax.Array]) -> dict[str, jax.Array]:
+        """Broadcasts one value a row to a chunk."""
+        return {name: lax.broadcast_in_dim(x, self.chunk_shape, (0,)) for name, x in per_row.items()}
+
+    def real_columns(self, chunk: int, x: jax.Array) -> jax.Array:
+        """Zeroes what lies past the end of the row."""
+        left = self.width - chunk * self.chunk_shape[1]
+        if left >= self.chunk_shape[1]:
+            return x
+        return jnp.where(memory.iota(self.chunk_shape, 1, self.layout) < left, x, 0.0)
+
+    def real_rows(self, step: jax.Array, x: jax.Array) -> jax.Array:
+        """Zeroes padded rows, which a norm's bias would make non-zero."""
+        if self.count == self.padded_count:
+            return x
+        return jnp.where(memory.iota(self.chunk_shape, 0, self.layout) < self.count - step * self.per_step, x, 0.0)
+
+    def means(self, terms: Callable[[int], tuple[jax.Array, ...]]) -> list[jax.Array]:
+        """The row means of each of `terms(chunk)`. Threads meet once a term, not once a chunk."""
+        *whole, last = self.chunks
+
+        def add(chunk: Any, totals: list[jax.Array]) -> list[jax.Array]:
+            return [total + term for total, term in zip(totals, terms(chunk), strict=True)]
+
+        totals = [self.real_columns(last, term) for term in terms(last)]
+        # Unrolled over a wide row, the compiler would load all of it at once and spill.
+        totals = lax.fori_loop(0, len(whole), add, totals, unroll=len(whole) < _UNROLLED_CHUNKS) if whole else totals
+        return [total.sum(axis=1) * (1 / self.width) for total in totals]
+
+
+@dataclasses.dataclass(frozen=True)
+class RowKernel:
+    """Streams rows of `inputs` past resident `vectors`, and streams `result` out."""
+
+    rows: Rows
+    inputs: tuple[tuple[str, np.dtype], ...]
+    vectors: tuple[tuple[str, np.dtype], ...]
+    result: tuple[str, np.dtype] | None
+    sms: int
+
+    @property
+    def held_registers(self) -> int:
+        """The registers a thread needs that grow with the width."""
+        raise NotImplementedError
+
+    @property
+    def _ring(self) -> stream.Ring | None:
+        if self.held_registers > _MAX_HELD_REGISTERS:
+            return None
+        width, elements = self.rows.tiled_width, self.rows.per_step * self.rows.tiled_width
+        other = 4 * _CHUNK + sum(width * dtype.itemsize for _, dtype in self.vectors)
+        other += elements * self.result[1].itemsize if self.result else 0
+        blocks = REGISTERS_PER_SM // (WARPGROUP * (self.held_registers + _WORKING_REGISTERS))
+        stage = sum(elements * dtype.itemsize for _, dtype in self.inputs)
+        return stream.plan_ring(stage, other, min(blocks, _MAX_BLOCKS_PER_SM))
+
+    @property
+    def fits(self) -> bool:
+        return self._ring is not None
+
+    @property
+    def ring(self) -> stream.Ring:
+        assert self._ring is not None
+        return self._ring
+
+    @property
+    def steps(self) -> int:
+        return self.rows.padded_count // self.rows.per_step
+
+    @property
+    def grid(self) -> Grid:
+        return Grid(min(self.steps, self.sms * self.ring.blocks_per_sm))
+
+    def result_shape(self) -> dict[str, jax.ShapeDtypeStruct]:
+        shape = self.rows.padded_count, self.rows.padded_width
+        return {self.result[0]: jax.ShapeDtypeStruct(shape, self.result[1])} if self.result else {}
+
+    def scratch(self) -> dict[str, Any]:
+        step, stages = (self.rows.per_step, self.rows.tiled_width), self.ring.stages
+        scratch = {f"{name}_smem": plgpu.SMEM((stages, *step), dtype) for name, dtype in self.inputs}
+        scratch |= {f"{name}_smem": plgpu.SMEM(step[1:], dtype) for name, dtype in self.vectors}
+        scratch["exchange"] = plgpu.SMEM(self.rows.chunk_shape, jnp.float32)
+        if self.result:
+            scratch["result_smem"] = plgpu.SMEM(step, self.result[1])
+        if self.vectors:
+            scratch["vectors_loaded"] = plgpu.Barrier(num_arrivals=len(self.vectors))
+        copies = len(self.inputs) * (1 if self._contiguous else self.rows.per_step)
+        return scratch | {"loaded": plgpu.Barrier(num_arrivals=copies, num_barriers=stages)}
+
+    @property
+    def _contiguous(self) -> bool:
+        return self.rows.padded_width == self.rows.tiled_width
+
+    def _pieces(self, gmem: Any, smem: Any, step: jax.Array) -> list[tuple[Any, Any]]:
+        """A step's rows as contiguous pieces, which TMA copies at any length."""
+        if self._contiguous:
+            return [(gmem.at[self.rows.window(step)], smem)]
+        columns, count = pl.ds(0, self.rows.padded_width), self.rows.per_step
+        return [(gmem.at[step * count + row], smem.at[row, columns]) for row in range(count)]
+
+    def run[Carry](
+        self, refs: Refs, compute: Callable[[jax.Array, jax.Array, Carry], Carry], carry: Callable[[], Carry]
+    ) -> Carry:
+        """`stream.stream` with this kernel's copies."""
+        copy_in = functools.partial(plgpu.copy_gmem_to_smem, oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS)
+        for name, _ in self.vectors:
+            buffer = getattr(refs, f"{name}_smem").at[pl.ds(0, self.rows.padded_width)]
+            copy_in(getattr(refs, name), buffer, refs.vectors_loaded)
+
+        def fetch(step: jax.Array, slot: jax.Array) -> None:
+            for name, _ in self.inputs:
+                for gmem, smem in self._pieces(getattr(refs, name), getattr(refs, f"{name}_smem").at[slot], step):
+                    copy_in(gmem, smem, refs.loaded.at[slot])
+
+        def start() -> Carry:
+            if self.vectors:
+                plgpu.barrier_wait(refs.vectors_loaded)
+            return carry()
+
+        def flush(step: jax.Array) -> None:
+            if self.result:
+                for gmem, smem in self._pieces(getattr(refs, self.result[0]), refs.result_smem, step):
+                    plgpu.copy_smem_to_gmem(smem, gmem)
+
+        blocks, stages = self.grid.clusters, self.ring.stages
+        return stream.stream(self.steps, blocks, stages, fetch=fetch, compute=compute, flush=flush, carry=start)
+
+    def read(self, refs: Refs, slot: jax.Array, chunk: int) -> dict[str, jax.Array]:
+        columns, layout = self.rows.columns(chunk), self.rows.layout
+        return {
+            name: memory.load(getattr(refs, f"{name}_smem").at[slot, :, columns], layout) for name, _ in self.inputs
+        }
+
+    def read_vectors(self, refs: Refs, chunk: int) -> dict[str, jax.Array]:
+        rows = self.rows
+        return {
+            name: lax.broadcast_in_dim(
+                memory.load(getattr(refs, f"{name}_smem").at[rows.columns(chunk)], rows.layout.reduce(0)),
+                rows.chunk_shape,
+                (1,),
+            )
+            for name, _ in self.vectors
+        }
+
+    def write(self, refs: Refs, chunk: int, value: jax.Array) -> None:
+        memory.store(refs.result_smem.at[:, self.rows.columns(chunk)], value)
+
+    # Mosaic cannot reduce 8-element vectors across warps, so the two reductions over rows, each
+    # done once a block, change layout by way of shared memory.
+
+    def block_max(self, refs: Refs, chunk: jax.Array) -> jax.Array:
+        memory.store(refs.exchange, chunk)
+        return memory.load(refs.exchange, plgpu.Layout.WG_STRIDED(self.rows.chunk_shape, vec_size=4)).max()
+
+    def column_sums(self, refs: Refs, chunk: jax.Array) -> jax.Array:
+        memory.store(refs.exchange, chunk)
+        layout = self.rows.layout.reduce(0)
+        return functools.reduce(
+            operator.add, (memory.load(refs.exchange.at[row], layout) for row in range(self.rows.per_step))
+        )

@@ -1,0 +1,132 @@
+"""The skeleton of the memory-bound kernels: persistent blocks fed by a ring of TMA loads."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_te.kernels import memory
+from pallas_te.kernels.launch import BLOCK
+from pallas_te.kernels.target import SMEM_PER_SM, SMEM_RESERVED_PER_BLOCK, WARPGROUP
+
+# Little's law: an H100 moves 3.35 TB/s through 132 SMs at a latency of about 0.8 us under
+# load, so each SM needs about 20 KiB in flight. The rings aim for three times that.
+BYTES_IN_FLIGHT_NEEDED = 20 * 1024
+_BYTES_IN_FLIGHT_WANTED = 3 * BYTES_IN_FLIGHT_NEEDED
+_MAX_STAGES = 8
+# Mosaic's own shared memory: reduction scratch, barriers and the alignment of each buffer.
+_SMEM_OVERHEAD = 4096
+
+
+@dataclasses.dataclass(frozen=True)
+class Ring:
+    """How a kernel fills an SM: `blocks_per_sm` blocks, each with `stages` buffers of `stage_bytes`."""
+
+    blocks_per_sm: int
+    stages: int
+    stage_bytes: int
+
+    @property
+    def bytes_in_flight(self) -> int:
+        """For each SM, at the worst moment: when every block is working on one of its stages."""
+        return self.blocks_per_sm * (self.stages - 1) * self.stage_bytes
+
+
+def plan_ring(stage_bytes: int, other_bytes: int, max_blocks_per_sm: int) -> Ring | None:
+    """The most blocks that fit an SM with at least two stages each, or `None` if not even one does.
+
+    Args:
+      stage_bytes: What one step reads.
+      other_bytes: The rest of a block's shared memory.
+      max_blocks_per_sm: The limit that the kernel's registers set.
+    """
+    for blocks in range(max_blocks_per_sm, 0, -1):
+        room = SMEM_PER_SM // blocks - SMEM_RESERVED_PER_BLOCK - _SMEM_OVERHEAD - other_bytes
+        wanted = 1 + pl.cdiv(_BYTES_IN_FLIGHT_WANTED, blocks * stage_bytes)
+        stages = min(room // stage_bytes, wanted, _MAX_STAGES)
+        if stages >= 2:
+            return Ring(blocks, stages, stage_bytes)
+    return None
+
+
+def share(total: int, workers: int) -> jax.Array:
+    """How many of `total` steps this block takes, when `workers` blocks take them in turn."""
+    return lax.div(total + workers - 1 - lax.axis_index(BLOCK), workers)
+
+
+def stream[Carry](
+    steps: int,
+    blocks: int,
+    stages: int,
+    *,
+    fetch: Callable[[jax.Array, Any], None],
+    compute: Callable[[jax.Array, jax.Array, Carry], Carry],
+    flush: Callable[[jax.Array], None],
+    carry: Callable[[], Carry],
+) -> Carry:
+    """Runs this block's share of `steps`.
+
+    Args:
+      steps: How many there are in the grid.
+      blocks: The size of the grid.
+      stages: The length of the ring.
+      fetch: `fetch(step, slot)` starts the loads of a step.
+      compute: `compute(step, slot, carry)` waits for them and returns the next carry. Before
+        it writes an output buffer it calls `wait_for_flush`.
+      flush: `flush(step)` starts the stores of the output buffers.
+      carry: Makes the first carry. It runs while the first loads are in flight.
+    """
+    block, count = lax.axis_index(BLOCK), share(steps, blocks)
+
+    @pl.loop(0, jnp.minimum(count, stages))
+    def _(slot: jax.Array) -> None:
+        fetch(block + slot * blocks, slot)
+
+    def turn(index: jax.Array, carried: Carry) -> Carry:
+        step, slot = block + index * blocks, lax.rem(index, stages)
+        carried = compute(step, slot, carried)
+        # Orders our writes before TMA reads them, and our reads before TMA overwrites the slot.
+        plgpu.commit_smem()
+        pl.when(index + stages < count)(lambda: fetch(step + stages * blocks, slot))
+        flush(step)
+        return carried
+
+    result = lax.fori_loop(0, count, turn, carry())
+    plgpu.wait_smem_to_gmem(0)
+    return result
+
+
+def wait_for_flush() -> None:
+    """Waits until the last step's stores have read the output buffers."""
+    plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+
+def amax_slots(blocks: int) -> int:
+    """The length of the array of partial amaxes that `blocks` blocks write, one each.
+
+    The kernel that casts reduces it by itself, which saves a launch, and needs a length that
+    one of `read_amax`'s layouts divides.
+    """
+    return memory.round_up(blocks, 8 if blocks <= WARPGROUP // 2 else WARPGROUP)
+
+
+def write_amax(ref: Any, blocks: int, amax: jax.Array) -> None:
+    """Stores this block's amax in its own slot, and in its share of the spare ones."""
+
+    @pl.loop(0, share(ref.shape[0], blocks))
+    def _(index: jax.Array) -> None:
+        ref[lax.axis_index(BLOCK) + index * blocks] = amax
+
+
+def read_amax(ref: Any) -> jax.Array:
+    """The maximum of a scalar in an array of length 1, or of what `write_amax` wrote."""
+    (slots,) = ref.shape
+    if slots == 1:
+        return ref[0]
+    layout = plgpu.Layout.WGMMA.reduce(0) if slots % WARPGROUP else plgpu.Layout.WG_STRIDED((slots,), vec_size=1)
+    return memory.load(ref, layout).max(axis=0)

@@ -1,0 +1,177 @@
+"""What the NNX and Linen layers have in common: which parameters each has, and which op it calls.
+
+Both kinds of module keep their options under the same attribute names, and pass themselves as `layer`.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypedDict, Unpack
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from pallas_te.numerics.formulas import Activation
+from pallas_te.ops import arguments, dense, norms
+from pallas_te.ops.arguments import NormName
+from pallas_te.ops.context import resolve_dtype
+from pallas_te.ops.dispatch import OutSharding
+from pallas_te.sharding.axes import AxesLike
+
+type Initializer = Callable[..., Any]
+type Sizes = int | Sequence[int]
+type Values = dict[str, Any]
+
+KERNEL_INIT: Initializer = jax.nn.initializers.lecun_normal()
+ZEROS: Initializer = jax.nn.initializers.zeros
+
+
+class ManualAxes(TypedDict, total=False):
+    """How the caller's `shard_map` splits a layer's operands. See `pallas_te.dense`."""
+
+    contracting_axes: AxesLike
+    sequence_axes: AxesLike
+    fsdp_axes: AxesLike
+    amax_axes: AxesLike
+
+
+class Parameter(NamedTuple):
+    """A parameter's shape and initializer. Its first `inputs` dimensions are its fan-in."""
+
+    shape: tuple[int, ...]
+    init: Initializer
+    inputs: int = 0
+
+    def initialize(self, key: jax.Array, dtype: Any) -> Any:
+        """Initializes it as a matrix or a vector, as Flax does, and keeps any partitioning annotation."""
+        fan_in, fan_out = math.prod(self.shape[: self.inputs]), math.prod(self.shape[self.inputs :])
+        value = self.init(key, (fan_in, fan_out) if self.inputs else (fan_out,), dtype)
+        if isinstance(value, nnx.VariableMetadata):
+            return dataclasses.replace(value, raw_value=value.raw_value.reshape(self.shape))
+        return jax.tree.map(lambda array: array.reshape(self.shape), value)
+
+
+type Parameters = dict[str, Parameter | None]
+
+
+def as_tuple(sizes: Sizes) -> tuple[int, ...]:
+    """One integer or several, as a tuple."""
+    return tuple(sizes) if isinstance(sizes, Sequence) else (sizes,)
+
+
+def _compute_dtype(layer: Any, x: Any, values: Values) -> np.dtype:
+    dtype = resolve_dtype(layer.dtype)
+    if dtype is not None:
+        return dtype
+    return jnp.result_type(x.dtype, *(value.dtype for value in values.values() if value is not None))
+
+
+def norm_parameters(
+    layer: Any, features: int, scale: bool, bias: Initializer | None, bias_name: str = "bias"
+) -> Parameters:
+    """By default the scale starts as the identity: ones, or zeros if it is zero-centred."""
+    scale_init = layer.scale_init or (ZEROS if layer.zero_centered else jax.nn.initializers.ones)
+    return {
+        "scale": Parameter((features,), scale_init) if scale else None,
+        bias_name: bias and Parameter((features,), bias),
+    }
+
+
+def apply_norm(layer: Any, name: NormName, x: jax.Array, values: Values, feature_axes: AxesLike) -> jax.Array:
+    x = arguments.array("x", x)
+    norm, dtype = arguments.make_norm(name, layer.epsilon, layer.zero_centered), _compute_dtype(layer, x, values)
+    return norms.normalize(norm, x, values.get("scale"), values.get("bias"), dtype=dtype, feature_axes=feature_axes)
+
+
+def dense_parameters(layer: Any, inputs: Sizes, outputs: Sizes, batch: tuple[int, ...] = ()) -> Parameters:
+    inputs, outputs = batch + as_tuple(inputs), as_tuple(outputs)
+    return {
+        "kernel": Parameter(inputs + outputs, layer.kernel_init, len(inputs)),
+        "bias": Parameter(batch + outputs, layer.bias_init) if layer.use_bias else None,
+    }
+
+
+def contracted_dims(axis: Sizes, batch_dims: Sizes, ndim: int) -> tuple[int, ...]:
+    """`axis` as sorted, non-negative dimensions, which is the order of the kernel's own."""
+    axes, batch = as_tuple(axis), as_tuple(batch_dims)
+    if sorted(batch) != list(range(len(batch))):
+        raise ValueError(f"The batch dimensions must be x's leading ones, (0, 1, ...), got {batch}.")
+    dims = sorted({dim + ndim if dim < 0 else dim for dim in axes})
+    if len(dims) != len(axes) or not all(len(batch) <= dim < ndim for dim in dims):
+        raise ValueError(f"axis must name distinct dimensions of x (rank {ndim}) that are not batch ones, got {axis}.")
+    return tuple(dims)
+
+
+def apply_dense(
+    layer: Any,
+    x: Any,
+    values: Values,
+    out_sharding: OutSharding,
+    axis: Sizes = -1,
+    batch_dims: Sizes = (),
+    **axes: Unpack[ManualAxes],
+) -> jax.Array:
+    x = arguments.tensor("x", x)
+    dims, batch = contracted_dims(axis, batch_dims, x.ndim), len(as_tuple(batch_dims))
+    order = (*(dim for dim in range(x.ndim) if dim not in dims), *dims)
+    if order != tuple(range(x.ndim)):
+        x = arguments.array("x, to contract dimensions other than its last,", x).transpose(order)
+    dtype, bias = _compute_dtype(layer, x, values), values.get("bias")
+    y = dense.dense_general(
+        x,
+        values["kernel"],
+        None if batch else bias,
+        dtype=dtype,
+        batch=batch,
+        contracted=len(dims),
+        out_sharding=out_sharding,
+        recipe=layer.recipe,
+        **axes,
+    )
+    if batch and bias is not None:  # The matmul's epilogue has one bias for all batches.
+        y += jnp.expand_dims(bias.astype(dtype), range(batch, x.ndim - len(dims)))
+    return y
+
+
+def fused_norm_parameters(layer: Any, features: int) -> Parameters:
+    arguments.make_norm(layer.norm, layer.epsilon, layer.zero_centered)
+    return norm_parameters(layer, features, True, layer.ln_bias_init if layer.norm == "layer" else None, "ln_bias")
+
+
+def _fused_options(layer: Any, x: jax.Array, values: Values) -> dict[str, Any]:
+    return {
+        "scale": values["scale"],
+        "norm_bias": values.get("ln_bias"),
+        "norm": layer.norm,
+        "epsilon": layer.epsilon,
+        "zero_centered": layer.zero_centered,
+        "dtype": _compute_dtype(layer, arguments.array("x", x), values),
+        "recipe": layer.recipe,
+    }
+
+
+def apply_norm_dense(
+    layer: Any, x: jax.Array, values: Values, out_sharding: OutSharding, **axes: Unpack[ManualAxes]
+) -> jax.Array:
+    options = _fused_options(layer, x, values)
+    return dense.norm_dense(x, values["kernel"], values.get("bias"), out_sharding=out_sharding, **options, **axes)
+
+
+def mlp_parameters(layer: Any, hidden: int) -> Parameters:
+    wide = Activation(layer.activation).parts, layer.intermediate_dim
+    return {
+        "wi_kernel": Parameter((hidden, *wide), layer.wi_kernel_init, 1),
+        "wi_bias": Parameter(wide, layer.wi_bias_init) if layer.use_bias else None,
+        "wo_kernel": Parameter((layer.intermediate_dim, hidden), layer.wo_kernel_init, 1),
+        "wo_bias": Parameter((hidden,), layer.wo_bias_init) if layer.use_bias else None,
+    }
+
+
+def apply_mlp(
+    layer: Any, x: jax.Array, values: Values, out_sharding: OutSharding, **axes: Unpack[ManualAxes]
+) -> jax.Array:
+    weights = values["wi_kernel"], values["wo_kernel"], values.get("wi_bias"), values.get("wo_bias")
+    options = _fused_options(layer, x, values)
+    return dense.norm_mlp(x, *weights, activation=layer.activation, out_sharding=out_sharding, **options, **axes)

@@ -1,0 +1,182 @@
+"""Linen layers.
+
+As in Flax, `dtype` is the compute dtype, `param_dtype` the stored one, and initializers wrapped
+in `nn.with_partitioning` carry sharding annotations. `dtype` and `recipe` default to `autocast`'s.
+Calls take `out_sharding` and, inside `shard_map`, the axis arguments of `pallas_te.dense`.
+"""
+
+from typing import Any, Unpack
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+from jax import lax
+from jax.typing import DTypeLike
+
+from pallas_te.layers import _shared
+from pallas_te.layers._shared import KERNEL_INIT, ZEROS, Initializer, ManualAxes, Sizes
+from pallas_te.ops.arguments import NormName
+from pallas_te.ops.context import INHERIT, DTypeArgument, RecipeLike
+from pallas_te.ops.dispatch import OutSharding
+from pallas_te.sharding.axes import AxesLike, manual_axes
+
+__all__ = ["Dense", "DenseGeneral", "LayerNorm", "LayerNormDenseGeneral", "LayerNormMLP", "RMSNorm"]
+
+
+def _declare(layer: Any, parameters: _shared.Parameters, fsdp_axes: AxesLike = None) -> _shared.Values:
+    """Creates or fetches the parameters. Under `fsdp_axes`, this device has a shard of each kernel."""
+    shards, values = lax.axis_size(manual_axes("fsdp_axes", fsdp_axes)), {}
+    for name, parameter in parameters.items():
+        if parameter is None:
+            continue
+        if name.endswith("kernel"):
+            shape, dim = list(parameter.shape), int(name == "wo_kernel")
+            if shape[dim] % shards:
+                raise ValueError(
+                    f"fsdp_axes {fsdp_axes!r} span {shards} devices, which cannot split {name}'s {shape[dim]}."
+                )
+            shape[dim] //= shards
+            parameter = parameter._replace(shape=tuple(shape))
+        values[name] = layer.param(name, parameter.initialize, layer.param_dtype)
+    return values
+
+
+def _features(x: jax.Array) -> int:
+    if not x.ndim:
+        raise ValueError("x must have a feature dimension, got a scalar.")
+    return x.shape[-1]
+
+
+class LayerNorm(nn.Module):
+    """`pallas_te.layer_norm`, with the parameters of Flax's `LayerNorm`: `scale` and `bias`."""
+
+    epsilon: float = 1e-6
+    dtype: DTypeArgument = INHERIT
+    param_dtype: DTypeLike = jnp.float32
+    use_bias: bool = True
+    use_scale: bool = True
+    bias_init: Initializer = ZEROS
+    scale_init: Initializer | None = None
+    zero_centered: bool = False
+
+    @nn.compact
+    def __call__(self, x: jax.Array, *, feature_axes: AxesLike = None) -> jax.Array:
+        parameters = _shared.norm_parameters(
+            self, _features(x), self.use_scale, self.bias_init if self.use_bias else None
+        )
+        return _shared.apply_norm(self, "layer", x, _declare(self, parameters), feature_axes)
+
+
+class RMSNorm(nn.Module):
+    """`pallas_te.rms_norm`, with the parameter of Flax's `RMSNorm`: `scale`."""
+
+    epsilon: float = 1e-6
+    dtype: DTypeArgument = INHERIT
+    param_dtype: DTypeLike = jnp.float32
+    use_scale: bool = True
+    scale_init: Initializer | None = None
+    zero_centered: bool = False
+
+    @nn.compact
+    def __call__(self, x: jax.Array, *, feature_axes: AxesLike = None) -> jax.Array:
+        parameters = _shared.norm_parameters(self, _features(x), self.use_scale, None)
+        return _shared.apply_norm(self, "rms", x, _declare(self, parameters), feature_axes)
+
+
+class Dense(nn.Module):
+    """`pallas_te.dense`, with the parameters of Flax's `Dense`: `kernel` and `bias`."""
+
+    features: int
+    use_bias: bool = True
+    dtype: DTypeArgument = INHERIT
+    param_dtype: DTypeLike = jnp.float32
+    kernel_init: Initializer = KERNEL_INIT
+    bias_init: Initializer = ZEROS
+    recipe: RecipeLike = INHERIT
+
+    @nn.compact
+    def __call__(self, x: Any, *, out_sharding: OutSharding = None, **axes: Unpack[ManualAxes]) -> jax.Array:
+        values = _declare(self, _shared.dense_parameters(self, _features(x), self.features), axes.get("fsdp_axes"))
+        return _shared.apply_dense(self, x, values, out_sharding, **axes)
+
+
+class DenseGeneral(nn.Module):
+    """Contracts the dimensions `axis` into `features`, with the parameters of Flax's `DenseGeneral`."""
+
+    features: Sizes
+    axis: Sizes = -1
+    batch_dims: Sizes = ()
+    use_bias: bool = True
+    dtype: DTypeArgument = INHERIT
+    param_dtype: DTypeLike = jnp.float32
+    kernel_init: Initializer = KERNEL_INIT
+    bias_init: Initializer = ZEROS
+    recipe: RecipeLike = INHERIT
+
+    @nn.compact
+    def __call__(self, x: Any, *, out_sharding: OutSharding = None, **axes: Unpack[ManualAxes]) -> jax.Array:
+        inputs = [x.shape[dim] for dim in _shared.contracted_dims(self.axis, self.batch_dims, x.ndim)]
+        parameters = _shared.dense_parameters(
+            self, inputs, self.features, x.shape[: len(_shared.as_tuple(self.batch_dims))]
+        )
+        values = _declare(self, parameters, axes.get("fsdp_axes"))
+        return _shared.apply_dense(self, x, values, out_sharding, self.axis, self.batch_dims, **axes)
+
+
+class LayerNormDenseGeneral(nn.Module):
+    """`pallas_te.norm_dense`. Parameters: `scale`, `ln_bias` (if `norm="layer"`), `kernel` and `bias`."""
+
+    features: Sizes
+    norm: NormName = "layer"
+    epsilon: float = 1e-6
+    zero_centered: bool = False
+    use_bias: bool = True
+    dtype: DTypeArgument = INHERIT
+    param_dtype: DTypeLike = jnp.float32
+    scale_init: Initializer | None = None
+    ln_bias_init: Initializer = ZEROS
+    kernel_init: Initializer = KERNEL_INIT
+    bias_init: Initializer = ZEROS
+    recipe: RecipeLike = INHERIT
+
+    @nn.compact
+    def __call__(self, x: jax.Array, *, out_sharding: OutSharding = None, **axes: Unpack[ManualAxes]) -> jax.Array:
+        hidden = _features(x)
+        parameters = _shared.fused_norm_parameters(self, hidden) | _shared.dense_parameters(self, hidden, self.features)
+        return _shared.apply_norm_dense(
+            self, x, _declare(self, parameters, axes.get("fsdp_axes")), out_sharding, **axes
+        )
+
+
+class LayerNormMLP(nn.Module):
+    """`pallas_te.norm_mlp`.
+
+    Parameters: `scale`, `ln_bias` (if `norm="layer"`), `wi_kernel` (hidden, parts, intermediate),
+    `wi_bias` (parts, intermediate), `wo_kernel` (intermediate, hidden) and `wo_bias`.
+
+    >>> layer = LayerNormMLP(intermediate_dim=32, norm="rms", activation="swiglu", use_bias=False)
+    >>> variables = jax.eval_shape(layer.init, jax.random.key(0), jnp.ones((4, 16)))
+    >>> jax.tree.map(jnp.shape, variables["params"])
+    {'scale': (16,), 'wi_kernel': (16, 2, 32), 'wo_kernel': (32, 16)}
+    """
+
+    intermediate_dim: int
+    activation: str = "gelu"
+    norm: NormName = "layer"
+    epsilon: float = 1e-6
+    zero_centered: bool = False
+    use_bias: bool = True
+    dtype: DTypeArgument = INHERIT
+    param_dtype: DTypeLike = jnp.float32
+    scale_init: Initializer | None = None
+    ln_bias_init: Initializer = ZEROS
+    wi_kernel_init: Initializer = KERNEL_INIT
+    wi_bias_init: Initializer = ZEROS
+    wo_kernel_init: Initializer = KERNEL_INIT
+    wo_bias_init: Initializer = ZEROS
+    recipe: RecipeLike = INHERIT
+
+    @nn.compact
+    def __call__(self, x: jax.Array, *, out_sharding: OutSharding = None, **axes: Unpack[ManualAxes]) -> jax.Array:
+        parameters = _shared.fused_norm_parameters(self, _features(x)) | _shared.mlp_parameters(self, _features(x))
+        return _shared.apply_mlp(self, x, _declare(self, parameters, axes.get("fsdp_axes")), out_sharding, **axes)

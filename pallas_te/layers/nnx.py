@@ -1,0 +1,215 @@
+"""NNX layers.
+
+As in Flax, `dtype` is the compute dtype, `param_dtype` the stored one, and initializers wrapped
+in `nnx.with_partitioning` carry sharding annotations. `dtype` and `recipe` default to `autocast`'s.
+Calls take `out_sharding` and, inside `shard_map`, the axis arguments of `pallas_te.dense`.
+"""
+
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any, Unpack
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+
+from pallas_te.layers import _shared
+from pallas_te.layers._shared import KERNEL_INIT, ZEROS, Initializer, ManualAxes, Sizes
+from pallas_te.ops.arguments import NormName
+from pallas_te.ops.context import INHERIT, DTypeArgument, RecipeLike
+from pallas_te.ops.dispatch import OutSharding
+from pallas_te.sharding.axes import AxesLike
+
+__all__ = ["Dense", "DenseGeneral", "LayerNorm", "LayerNormDenseGeneral", "LayerNormMLP", "RMSNorm"]
+
+type Metadata = Mapping[str, Any]
+_NONE: Mapping[Any, Any] = MappingProxyType({})
+
+
+class _Layer(nnx.Module):
+    def _declare(self, parameters: _shared.Parameters, dtype: DTypeLike, rngs: nnx.Rngs, **metadata: Metadata) -> None:
+        self.param_dtype, self._names = dtype, tuple(parameters)
+        for name, parameter in parameters.items():
+            if parameter is None:
+                setattr(self, name, nnx.data(None))
+            else:
+                setattr(self, name, nnx.Param(parameter.initialize(rngs.params(), dtype), **metadata.get(name, {})))
+
+    def _values(self) -> _shared.Values:
+        return {name: variable.get_value() for name in self._names if (variable := getattr(self, name)) is not None}
+
+
+class LayerNorm(_Layer):
+    """`pallas_te.layer_norm`, with the parameters of Flax's `LayerNorm`: `scale` and `bias`."""
+
+    def __init__(
+        self,
+        num_features: int,
+        *,
+        epsilon: float = 1e-6,
+        zero_centered: bool = False,
+        dtype: DTypeArgument = INHERIT,
+        param_dtype: DTypeLike = jnp.float32,
+        use_bias: bool = True,
+        use_scale: bool = True,
+        bias_init: Initializer = ZEROS,
+        scale_init: Initializer | None = None,
+        bias_metadata: Metadata = _NONE,
+        scale_metadata: Metadata = _NONE,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.epsilon, self.zero_centered, self.dtype, self.scale_init = epsilon, zero_centered, dtype, scale_init
+        parameters = _shared.norm_parameters(self, num_features, use_scale, bias_init if use_bias else None)
+        self._declare(parameters, param_dtype, rngs, scale=scale_metadata, bias=bias_metadata)
+
+    def __call__(self, x: jax.Array, *, feature_axes: AxesLike = None) -> jax.Array:
+        return _shared.apply_norm(self, "layer", x, self._values(), feature_axes)
+
+
+class RMSNorm(_Layer):
+    """`pallas_te.rms_norm`, with the parameter of Flax's `RMSNorm`: `scale`."""
+
+    def __init__(
+        self,
+        num_features: int,
+        *,
+        epsilon: float = 1e-6,
+        zero_centered: bool = False,
+        dtype: DTypeArgument = INHERIT,
+        param_dtype: DTypeLike = jnp.float32,
+        use_scale: bool = True,
+        scale_init: Initializer | None = None,
+        scale_metadata: Metadata = _NONE,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.epsilon, self.zero_centered, self.dtype, self.scale_init = epsilon, zero_centered, dtype, scale_init
+        parameters = {"scale": _shared.norm_parameters(self, num_features, use_scale, None)["scale"]}
+        self._declare(parameters, param_dtype, rngs, scale=scale_metadata)
+
+    def __call__(self, x: jax.Array, *, feature_axes: AxesLike = None) -> jax.Array:
+        return _shared.apply_norm(self, "rms", x, self._values(), feature_axes)
+
+
+class DenseGeneral(_Layer):
+    """Contracts the dimensions `axis` into `out_features`, with the parameters of Flax's `LinearGeneral`."""
+
+    def __init__(
+        self,
+        in_features: Sizes,
+        out_features: Sizes,
+        *,
+        axis: Sizes = -1,
+        batch_axis: Mapping[int, int] = _NONE,
+        use_bias: bool = True,
+        dtype: DTypeArgument = INHERIT,
+        param_dtype: DTypeLike = jnp.float32,
+        kernel_init: Initializer = KERNEL_INIT,
+        bias_init: Initializer = ZEROS,
+        kernel_metadata: Metadata = _NONE,
+        bias_metadata: Metadata = _NONE,
+        recipe: RecipeLike = INHERIT,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.axis, self.batch_dims = _shared.as_tuple(axis), tuple(sorted(batch_axis))
+        if len(self.axis) != len(_shared.as_tuple(in_features)):
+            raise ValueError(f"in_features must have a size for each of axis {axis}, got {in_features}.")
+        self.use_bias, self.dtype, self.recipe = use_bias, dtype, recipe
+        self.kernel_init, self.bias_init = kernel_init, bias_init
+        parameters = _shared.dense_parameters(
+            self, in_features, out_features, tuple(batch_axis[dim] for dim in self.batch_dims)
+        )
+        self._declare(parameters, param_dtype, rngs, kernel=kernel_metadata, bias=bias_metadata)
+
+    def __call__(self, x: Any, out_sharding: OutSharding = None, **axes: Unpack[ManualAxes]) -> jax.Array:
+        return _shared.apply_dense(self, x, self._values(), out_sharding, self.axis, self.batch_dims, **axes)
+
+
+class Dense(DenseGeneral):
+    """`pallas_te.dense`, with the parameters of Flax's `Linear`. It takes `DenseGeneral`'s options but for the axes.
+
+    >>> Dense(16, 4, rngs=nnx.Rngs(0))(jnp.ones((2, 16))).shape
+    (2, 4)
+    """
+
+    def __init__(self, in_features: int, out_features: int, *, rngs: nnx.Rngs, **options: Any) -> None:
+        super().__init__(in_features, out_features, axis=-1, batch_axis=_NONE, rngs=rngs, **options)
+
+
+class LayerNormDenseGeneral(_Layer):
+    """`pallas_te.norm_dense`. Parameters: `scale`, `ln_bias` (if `norm="layer"`), `kernel` and `bias`."""
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: Sizes,
+        *,
+        norm: NormName = "layer",
+        epsilon: float = 1e-6,
+        zero_centered: bool = False,
+        use_bias: bool = True,
+        dtype: DTypeArgument = INHERIT,
+        param_dtype: DTypeLike = jnp.float32,
+        scale_init: Initializer | None = None,
+        ln_bias_init: Initializer = ZEROS,
+        kernel_init: Initializer = KERNEL_INIT,
+        bias_init: Initializer = ZEROS,
+        recipe: RecipeLike = INHERIT,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.norm, self.epsilon, self.zero_centered = norm, epsilon, zero_centered
+        self.use_bias, self.dtype, self.recipe = use_bias, dtype, recipe
+        self.scale_init, self.ln_bias_init, self.kernel_init, self.bias_init = (
+            scale_init,
+            ln_bias_init,
+            kernel_init,
+            bias_init,
+        )
+        parameters = _shared.fused_norm_parameters(self, in_features) | _shared.dense_parameters(
+            self, in_features, out_features
+        )
+        self._declare(parameters, param_dtype, rngs)
+
+    def __call__(self, x: jax.Array, out_sharding: OutSharding = None, **axes: Unpack[ManualAxes]) -> jax.Array:
+        return _shared.apply_norm_dense(self, x, self._values(), out_sharding, **axes)
+
+
+class LayerNormMLP(_Layer):
+    """`pallas_te.norm_mlp`.
+
+    Parameters: `scale`, `ln_bias` (if `norm="layer"`), `wi_kernel` (hidden, parts, intermediate),
+    `wi_bias` (parts, intermediate), `wo_kernel` (intermediate, hidden) and `wo_bias`.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        intermediate_dim: int,
+        *,
+        activation: str = "gelu",
+        norm: NormName = "layer",
+        epsilon: float = 1e-6,
+        zero_centered: bool = False,
+        use_bias: bool = True,
+        dtype: DTypeArgument = INHERIT,
+        param_dtype: DTypeLike = jnp.float32,
+        scale_init: Initializer | None = None,
+        ln_bias_init: Initializer = ZEROS,
+        wi_kernel_init: Initializer = KERNEL_INIT,
+        wi_bias_init: Initializer = ZEROS,
+        wo_kernel_init: Initializer = KERNEL_INIT,
+        wo_bias_init: Initializer = ZEROS,
+        recipe: RecipeLike = INHERIT,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.intermediate_dim, self.activation = intermediate_dim, activation
+        self.norm, self.epsilon, self.zero_centered = norm, epsilon, zero_centered
+        self.use_bias, self.dtype, self.recipe = use_bias, dtype, recipe
+        self.scale_init, self.ln_bias_init = scale_init, ln_bias_init
+        self.wi_kernel_init, self.wi_bias_init = wi_kernel_init, wi_bias_init
+        self.wo_kernel_init, self.wo_bias_init = wo_kernel_init, wo_bias_init
+        parameters = _shared.fused_norm_parameters(self, in_features) | _shared.mlp_parameters(self, in_features)
+        self._declare(parameters, param_dtype, rngs)
+
+    def __call__(self, x: jax.Array, out_sharding: OutSharding = None, **axes: Unpack[ManualAxes]) -> jax.Array:
+        return _shared.apply_mlp(self, x, self._values(), out_sharding, **axes)

@@ -1,0 +1,1 @@
+"""Formats, scales, quantized tensors and recipes. Nothing here knows about devices."""

@@ -1,0 +1,1 @@
+"""Compiles for an H100 on a machine without one, and reads the result. Needs the `offline` extra."""

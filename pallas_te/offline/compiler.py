@@ -1,0 +1,93 @@
+"""Ahead-of-time compilation for H100s that need not exist."""
+
+import functools
+import importlib.util
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import topologies
+from jax.sharding import AxisType, Mesh, NamedSharding
+
+from pallas_te.kernels.target import H100_SMS, REGISTERS_PER_SM, SMEM_PER_SM, SMEM_RESERVED_PER_BLOCK
+
+_NAME = "NVIDIA H100 80GB HBM3"
+_GPUS_PER_HOST = 8
+# The fields of XLA's `GpuDeviceInfoProto`, for the SXM5 card.
+_DEVICE = {
+    "name": f'"{_NAME}"',
+    "cuda_compute_capability": "{ major: 9 feature_extension: ACCELERATED_FEATURES }",
+    "core_count": H100_SMS,
+    "fpus_per_core": 128,
+    "clock_rate_ghz": 1.98,
+    "registers_per_core_limit": REGISTERS_PER_SM,
+    "registers_per_block_limit": REGISTERS_PER_SM,
+    "shared_memory_per_core": SMEM_PER_SM,
+    "shared_memory_per_block_optin": SMEM_PER_SM - SMEM_RESERVED_PER_BLOCK,
+    "shared_memory_per_block": 48 * 1024,
+    "threads_per_warp": 32,
+    "threads_per_block_limit": 1024,
+    "threads_per_core_limit": 2048,
+    "max_blocks_per_multiprocessor": 32,
+    **{f"thread_dim_limit_{axis}": limit for axis, limit in zip("xyz", (1024, 1024, 64), strict=True)},
+    **{f"block_dim_limit_{axis}": limit for axis, limit in zip("xyz", (2**31 - 1, 65535, 65535), strict=True)},
+    "device_memory_size": 79 * 2**30,
+    "l2_cache_size": 50 * 2**20,
+    "memory_bandwidth": 3_352 * 10**9,
+    "driver_version": '"13.0.0"',
+    "runtime_version": '"12.9.0"',
+    "compile_time_toolkit_version": '"12.9.0"',
+    "dnn_version": '"9.23.0"',
+}
+
+
+def is_available() -> bool:
+    """Whether JAX's CUDA plugin, which holds the GPU compiler, is installed."""
+    return any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13))
+
+
+@functools.cache
+def _devices(count: int) -> list[Any]:
+    if not is_available():
+        raise RuntimeError(
+            "Compiling for a GPU needs JAX's CUDA plugin. Install pallas_te's 'offline' extra: "
+            "pip install '.[offline]' in its checkout."
+        )
+    jax.devices()  # JAX loads its plugins with the first back end.
+    fields = " ".join(f"{name}: {value}" for name, value in _DEVICE.items())
+    config = f'gpu_device_info {{ {fields} }} platform_name: "CUDA" device_description_str: "{_NAME}"'
+    shape = f"1x{math.ceil(count / _GPUS_PER_HOST)}x{min(count, _GPUS_PER_HOST)}"
+    return topologies.get_topology_desc(platform="cuda", target_config=config, topology=shape).devices[:count]
+
+
+def h100_mesh(axis_type: AxisType = AxisType.Auto, /, **sizes: int) -> Mesh:
+    """A mesh of compile-only H100s, such as `h100_mesh(data=2, model=4)`. With no axes it has one."""
+    sizes = sizes or {"device": 1}
+    devices = np.reshape(_devices(math.prod(sizes.values())), tuple(sizes.values()))
+    return Mesh(devices, tuple(sizes), axis_types=(axis_type,) * len(sizes))
+
+
+def compile_for_h100(function: Callable[..., Any], *args: Any, mesh: Mesh | None = None, **jit_options: Any) -> Any:
+    """Takes `function` through XLA, Mosaic GPU and ptxas. The result can be read but not run.
+
+    Args:
+      function: What to compile.
+      *args: Pytrees of arrays or `ShapeDtypeStruct`s. Those with a sharding on `mesh` keep it;
+        the rest are replicated.
+      mesh: From `h100_mesh`. The default is one GPU.
+      **jit_options: For `jax.jit`.
+    """
+    mesh = h100_mesh() if mesh is None else mesh
+
+    def abstract(x: Any) -> jax.ShapeDtypeStruct:
+        sharding = getattr(x, "sharding", None)
+        if not (isinstance(sharding, NamedSharding) and sharding.mesh == mesh):
+            sharding = NamedSharding(mesh, jax.P())
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+
+    with jax.default_device(mesh.devices.flat[0]), jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        lowered = jax.jit(function, **jit_options).lower(*jax.tree.map(abstract, args))
+    # XLA can only choose between Triton and cuBLAS for its own matmuls by timing them.
+    return lowered.compile({"xla_gpu_enable_triton_gemm": False})

@@ -1,0 +1,108 @@
+"""The PTX, the SASS and ptxas's report of each kernel in a program."""
+
+import contextlib
+import dataclasses
+import gc
+import importlib.util
+import os
+import re
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import jax
+
+from pallas_te.kernels.target import REGISTERS_PER_SM, SMEM_PER_SM, SMEM_RESERVED_PER_BLOCK
+from pallas_te.offline import compiler, traffic
+
+
+@dataclasses.dataclass(frozen=True)
+class CompiledKernel:
+    """One kernel as compiled. `sass` is empty if `nvdisasm` is not installed."""
+
+    name: str
+    ptx: str
+    ptxas: str
+    sass: str
+    blocks: int
+    smem_bytes: int
+
+    @property
+    def registers(self) -> int:
+        """For each thread, at launch."""
+        return _number(r"Used (\d+) registers", self.ptxas)
+
+    @property
+    def spill_bytes(self) -> int:
+        return _number(r"(\d+) bytes spill stores", self.ptxas) + _number(r"(\d+) bytes stack frame", self.ptxas)
+
+    @property
+    def serializes_wgmma(self) -> bool:
+        """Whether ptxas gave up on keeping `wgmma` asynchronous."""
+        return "serialized" in self.ptxas
+
+    @property
+    def threads(self) -> int:
+        return _number(r"\.(?:maxntid|reqntid) (\d+)", self.ptx)
+
+    @property
+    def blocks_per_sm(self) -> int:
+        """How many fit, by registers (allocated in eights) and by shared memory."""
+        by_registers = REGISTERS_PER_SM // (self.threads * -(-self.registers // 8) * 8)
+        return min(by_registers, SMEM_PER_SM // (self.smem_bytes + SMEM_RESERVED_PER_BLOCK))
+
+
+def _number(pattern: str, text: str) -> int:
+    match = re.search(pattern, text)
+    if match is None:
+        raise ValueError(f"The compiler's output has nothing like {pattern!r}.")
+    return int(match[1])
+
+
+def _cuda_root(folder: Path) -> dict[str, str]:
+    """Mosaic wants ptxas, nvdisasm and libdevice under one root, and pip spreads them over several."""
+    nvidia = importlib.util.find_spec("nvidia")
+    homes = [Path(location) for location in (nvidia.submodule_search_locations or [])] if nvidia else []
+    wanted = ("bin/ptxas", "bin/nvdisasm", "nvvm")
+    found = {name: next((path for home in homes for path in sorted(home.glob(f"*/{name}"))), None) for name in wanted}
+    if None in found.values():
+        return {}
+    (folder / "bin").mkdir()
+    for name, path in found.items():
+        (folder / name).symlink_to(str(path))
+    return {"MOSAIC_GPU_CUDA_ROOT": str(folder)}
+
+
+@contextlib.contextmanager
+def _dumping_to(folder: Path) -> Iterator[None]:
+    with mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=str(folder), **_cuda_root(folder)):
+        yield
+
+
+def compile_kernels(function: Callable[..., Any], *args: Any, **options: Any) -> list[CompiledKernel]:
+    """Compiles `function` as `compile_for_h100` does, and returns its distinct Pallas kernels."""
+    for _ in range(2):
+        gc.collect()  # Mosaic dumps nothing for a kernel that a live executable already holds.
+        with tempfile.TemporaryDirectory() as name, _dumping_to(folder := Path(name)):
+            compiled = compiler.compile_for_h100(lambda *args: function(*args), *args, **options)
+            kernels = [_read(path) for path in sorted(folder.glob("*.ptx"))]
+        launched = {line.kernel for lines in traffic.computations(compiled).values() for line in lines if line.kernel}
+        if launched <= {kernel.name for kernel in kernels}:
+            return kernels
+        del compiled
+        jax.clear_caches()
+    raise RuntimeError(f"Mosaic dumped no code for some of {sorted(launched)}. Is another executable holding them?")
+
+
+def _read(ptx: Path) -> CompiledKernel:
+    sass, passes = ptx.with_suffix(".sass_ctrl"), ptx.with_suffix(".mlir-passes.log").read_text()
+    return CompiledKernel(
+        name=re.sub(r"_\d+$", "", ptx.stem),
+        ptx=ptx.read_text(),
+        ptxas=ptx.with_suffix(".ptxas").read_text(),
+        sass=sass.read_text() if sass.exists() else "",
+        blocks=_number(r"gpu.launch .* blocks\([^)]*\) in \(\S+ = %c(\d+)", passes),
+        smem_bytes=_number(r"dynamic_shared_memory_size %c(\d+)", passes),
+    )

@@ -1,0 +1,94 @@
+"""Counts the bytes that a compiled GPU program reads and writes.
+
+A launch counts each distinct operand and each result once. That shows extra passes and copies.
+It is not a timing, and it does not see a kernel that reads an operand twice.
+"""
+
+import math
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+MIB = 2**20
+_INSTRUCTION = re.compile(
+    r"\s*(?:ROOT )?%(?P<name>\S+) = (?P<type>.+?) (?P<opcode>[a-z][a-z-]*)\((?P<operands>[^)]*)\)(?P<rest>.*)"
+)
+_MOVES_NOTHING = {"parameter", "constant", "bitcast", "tuple", "get-tuple-element", "partition-id", "opt-barrier"}
+
+
+class Buffer(NamedTuple):
+    """An array in an HLO type."""
+
+    dtype: str
+    shape: tuple[int, ...]
+
+    @property
+    def bytes(self) -> int:
+        bits = re.search(r"\d+", self.dtype)
+        return math.prod(self.shape) * (int(bits[0]) if bits else 8) // 8
+
+    def __str__(self) -> str:
+        return f"{self.dtype}[{','.join(map(str, self.shape))}]"
+
+
+class Instruction(NamedTuple):
+    """One line of HLO. `attributes` is the text after its operands."""
+
+    name: str
+    opcode: str
+    inputs: list[Buffer]
+    outputs: list[Buffer]
+    attributes: str
+
+    @property
+    def kernel(self) -> str | None:
+        """The name of the Pallas kernel that it launches, as a profile shows it."""
+        found = re.search(r'op_name="[^"]*\b(te_\w+)', self.attributes) if self.kind.startswith("mosaic_gpu") else None
+        return found[1] if found else None
+
+    @property
+    def kind(self) -> str:
+        """A custom call's target, or else the opcode."""
+        target = re.search(r'custom_call_target="([^"]*)"', self.attributes)
+        return target[1] if target else self.opcode
+
+    @property
+    def bytes(self) -> int:
+        # A cuBLAS call's last result is its workspace.
+        outputs = self.outputs[:-1] if self.kind.startswith("__cublas") and len(self.outputs) > 1 else self.outputs
+        return sum(buffer.bytes for buffer in self.inputs + outputs)
+
+
+def computations(compiled: Any) -> dict[str, list[Instruction]]:
+    """Every computation of a compiled program by name. The entry one is `"ENTRY"`."""
+    found: dict[str, list[Instruction]] = {}
+    results: dict[str, list[Buffer]] = {}
+    for line in compiled.as_text().splitlines():
+        if header := re.match(r"(ENTRY)? ?%(\S+) \(.*\{$", line):
+            current = found.setdefault(header[1] or header[2], [])
+        elif found and (match := _INSTRUCTION.match(line)):
+            arrays = re.findall(r"\b([a-z]\w*)\[([\d,]*)\]", match["type"])
+            outputs = [Buffer(dtype, tuple(int(size) for size in dims.split(",") if size)) for dtype, dims in arrays]
+            results[match["name"]] = outputs
+            operands = dict.fromkeys(re.findall(r"%([^\s,]+)", match["operands"]))
+            inputs = [buffer for operand in operands for buffer in results[operand]]
+            current.append(Instruction(match["name"], match["opcode"], inputs, outputs, match["rest"]))
+    return found
+
+
+def launches(compiled: Any) -> list[Instruction]:
+    """What the program launches, in order. Raises `ValueError` on control flow, whose count is not fixed."""
+
+    def walk(instructions: list[Instruction]) -> Iterator[Instruction]:
+        for instruction in instructions:
+            if instruction.opcode in ("while", "conditional"):
+                raise ValueError(f"Cannot count the launches inside {instruction.opcode} {instruction.name}.")
+            if instruction.opcode not in _MOVES_NOTHING and not instruction.opcode.endswith("-done"):
+                yield instruction
+
+    return list(walk(computations(compiled)["ENTRY"]))
+
+
+def mib_moved(compiled: Any) -> float:
+    """The total over all launches."""
+    return sum(launch.bytes for launch in launches(compiled)) / MIB

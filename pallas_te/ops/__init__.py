@@ -1,0 +1,1 @@
+"""Differentiable functions. Each describes a `Chain` of stages and runs it."""

@@ -1,0 +1,147 @@
+"""Checks on the ops' arguments, and the stages that they describe."""
+
+import math
+import numbers
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from pallas_te.numerics.formats import check_wide
+from pallas_te.numerics.formulas import Norm
+from pallas_te.numerics.recipe import Recipe
+from pallas_te.numerics.tensor import QuantizedTensor
+from pallas_te.ops.chain import Tensor
+from pallas_te.ops.product import UNQUANTIZED, DenseStage
+from pallas_te.ops.stages import NormStage, Parameters
+from pallas_te.sharding import axes as mesh_axes
+from pallas_te.sharding.axes import Axes, AxesLike, Spec
+from pallas_te.sharding.layout import Collectives, Groups
+
+type NormName = Literal["layer", "rms"]
+
+
+def array(name: str, x: Any, shape: tuple[int, ...] | None = None) -> jax.Array:
+    """`x` as an array of a dtype that the kernels read, and of `shape` if one is given."""
+    if isinstance(x, QuantizedTensor):
+        raise TypeError(f"{name} must be an array, got a QuantizedTensor. Call its dequantize() first.")
+    if x is None:
+        raise TypeError(f"{name} must be an array, got None.")
+    x = jnp.asarray(x)
+    check_wide(name, x.dtype)
+    if shape is not None and x.shape != shape:
+        raise ValueError(f"{name} must have shape {shape}, got {x.shape}.")
+    return x
+
+
+def tensor(name: str, x: Any) -> Tensor:
+    """Like `array`, but lets a `QuantizedTensor` through."""
+    if not isinstance(x, QuantizedTensor):
+        return array(name, x)
+    if x.scale_inv.shape:
+        raise ValueError(
+            f"{name} is a stack of QuantizedTensors with scales of shape {x.scale_inv.shape}. Map over it."
+        )
+    return x
+
+
+def make_norm(name: NormName, epsilon: float, zero_centered: bool) -> Norm:
+    """The formula of the norm that these arguments describe."""
+    if name not in ("layer", "rms"):
+        raise ValueError(f"norm must be 'layer' or 'rms', got {name!r}.")
+    if not isinstance(epsilon, numbers.Real) or not 0 <= float(epsilon) < math.inf:
+        raise ValueError(f"epsilon must be a non-negative Python number, got {epsilon!r}.")
+    return Norm(name == "layer", float(epsilon), bool(zero_centered))
+
+
+def norm_step(
+    norm: Norm, x: jax.Array, scale: Any, bias: Any, dtype: np.dtype, feature_axes: Axes, *, bias_name: str = "bias"
+) -> tuple[NormStage, Parameters]:
+    """The stage that normalizes the last dimension of `x`."""
+    if not x.ndim:
+        raise ValueError("x must have at least one dimension to normalize, got a scalar.")
+    parameters = {
+        "scale": None if scale is None else array("scale", scale, x.shape[-1:]),
+        "bias": None if bias is None else array(bias_name, bias, x.shape[-1:]),
+    }
+    return NormStage(dtype, norm, feature_axes), parameters
+
+
+def on_dimension(ndim: int, dim: int, axes: Axes) -> Spec:
+    """A spec that has `axes` on one dimension."""
+    return tuple(axes if index == dim % ndim else () for index in range(ndim))
+
+
+def manual_collectives(
+    groups: Groups,
+    *,
+    contracting_axes: AxesLike = None,
+    sequence_axes: AxesLike = None,
+    fsdp_axes: AxesLike = None,
+    fsdp_dim: int = 0,
+) -> Collectives:
+    """The collectives that the caller's own `shard_map` asks of a dense product."""
+    summed = mesh_axes.manual_axes("contracting_axes", contracting_axes)
+    sequence = mesh_axes.manual_axes("sequence_axes", sequence_axes)
+    fsdp = mesh_axes.manual_axes("fsdp_axes", fsdp_axes)
+    if sequence and not groups.m:
+        raise ValueError("sequence_axes needs x to have a sequence dimension before its features.")
+    if set(fsdp) & set(summed + sequence):
+        raise ValueError(f"fsdp_axes {fsdp} must not share an axis with contracting_axes or sequence_axes.")
+    scattered, gathered = (tuple(axis for axis in sequence if (axis in summed) == side) for side in (True, False))
+    if scattered and gathered:
+        raise ValueError(f"sequence_axes {sequence} must all be among contracting_axes {summed}, or none of them.")
+    lhs, rhs, result = map(len, groups.names())
+    return Collectives(
+        on_dimension(lhs, groups.batch + groups.m - 1, gathered),
+        on_dimension(rhs, fsdp_dim, fsdp),
+        on_dimension(result, groups.batch + groups.m - 1, scattered),
+        tuple(axis for axis in summed if axis not in scattered),
+    )
+
+
+def gathered_shape(shape: tuple[int, ...], spec: Spec) -> tuple[int, ...]:
+    """The shape of a shard after a gather."""
+    return tuple(size * lax.axis_size(axes) for size, axes in zip(shape, spec, strict=True))
+
+
+def dense_step(
+    x: Any,
+    kernel: Tensor,
+    bias: Any,
+    groups: Groups,
+    collectives: Collectives,
+    recipe: Recipe | None,
+    dtype: np.dtype,
+    *,
+    out_dtype: np.dtype | None = None,
+    names: tuple[str, str, str] = ("x", "kernel", "bias"),
+) -> tuple[DenseStage, Parameters, tuple[int, ...]]:
+    """The stage that multiplies `x` (anything with a shape) by `kernel`, and the result's shape."""
+    lhs_names, rhs_names, result_names = groups.names()
+    sizes = dict(zip(lhs_names, gathered_shape(x.shape, collectives.gather_lhs), strict=True))
+    whole_kernel = gathered_shape(kernel.shape, collectives.gather_rhs)
+    for name, size in zip(rhs_names, whole_kernel, strict=True):
+        if sizes.setdefault(name, size) != size:
+            raise ValueError(
+                f"{names[0]} of shape {x.shape} and {names[1]} of shape {whole_kernel} do not fit: "
+                f"a dimension that they share has size {sizes[name]} in one and {size} in the other."
+            )
+    whole = tuple(sizes[name] for name in result_names)
+    mesh_axes.check_divides("the result", whole, collectives.scatter, jax.sharding.get_abstract_mesh())
+    shape = tuple(size // lax.axis_size(axes) for size, axes in zip(whole, collectives.scatter, strict=True))
+    # As in Flax, a float32 weight's gradient is computed in bf16 if the layer is. float16 lacks the range.
+    gradient_dtype = dtype if dtype == jnp.bfloat16 else np.dtype(kernel.dtype)
+    stage = DenseStage(
+        out_dtype or dtype, dtype, gradient_dtype, recipe or UNQUANTIZED, groups, collectives, bias is not None
+    )
+    for name, operand, uses in zip(names, (x, kernel), stage.uses, strict=False):
+        formats = {use.quantizer.format for use in uses if use.quantizer}
+        if isinstance(operand, QuantizedTensor) and formats - {operand.format}:
+            raise ValueError(
+                f"{name} is quantized to {operand.format}, but the recipe uses it in {sorted(map(repr, formats))}."
+            )
+    bias = None if bias is None else array(names[2], bias, shape[len(shape) - groups.n :])
+    return stage, {"kernel": kernel, "bias": bias}, shape

@@ -1,0 +1,130 @@
+"""A chain of stages with one custom gradient, on this device's shards. Every op is one."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_te.kernels.matmul import add_bias
+from pallas_te.kernels.target import Target
+from pallas_te.numerics.tensor import QuantizedTensor
+from pallas_te.ops.operands import Pass, Source
+from pallas_te.ops.product import DenseStage
+from pallas_te.ops.stages import CastStage, Parameters, Stage
+from pallas_te.sharding import axes as mesh_axes
+from pallas_te.sharding import collectives
+from pallas_te.sharding.axes import Axes
+
+type Tensor = jax.Array | QuantizedTensor
+
+
+@dataclasses.dataclass(frozen=True)
+class Chain:
+    """Everything static about one call.
+
+    A backward pass is traced after `backend` and `autocast` have closed, so it reads this instead.
+
+    Attributes:
+      stages: What to compute.
+      targets: What runs the forward and the backward pass.
+      local_axes: Manual mesh axes along which devices hold different tensors, each with its own amax.
+    """
+
+    stages: tuple[Stage, ...]
+    targets: tuple[Target, Target]
+    local_axes: Axes = ()
+
+
+def run_on_shards(chain: Chain, x: Tensor, parameters: tuple[Parameters, ...]) -> Tensor:
+    """Runs `chain`, with one dictionary of parameters a stage."""
+    last, sum_axes, late_bias = chain.stages[-1], (), None
+    if isinstance(last, DenseStage) and last.collectives.reduces:
+        # Left to JAX, the sum's gradient follows the convention of the caller's `check_vma`.
+        sum_axes, late_bias = last.collectives.sum, parameters[-1].get("bias")
+        chain = dataclasses.replace(chain, stages=(*chain.stages[:-1], dataclasses.replace(last, has_bias=False)))
+        parameters = (*parameters[:-1], {"kernel": parameters[-1]["kernel"]})
+
+    values = lax.stop_gradient(jax.tree.map(_without_carrier, (x, parameters), is_leaf=_is_quantized))
+    # Typing the carriers as varying is what sums the gradients of replicated operands.
+    varying = mesh_axes.varying(values)
+    carriers = mesh_axes.vary(_carriers(chain, x, parameters), varying)
+    amax_axes = tuple(axis for axis in mesh_axes.may_differ(values) if axis not in chain.local_axes)
+    types = tuple(jax.ShapeDtypeStruct((), leaf.dtype) for leaf in jax.tree.leaves(carriers))
+    y = _differentiable(_Call(chain, amax_axes, varying, jax.tree.structure(carriers), types), values, carriers)
+    return y if isinstance(y, QuantizedTensor) else add_bias(collectives.total(y, sum_axes), late_bias, y.dtype)
+
+
+def _is_quantized(x: Any) -> bool:
+    return isinstance(x, QuantizedTensor)
+
+
+def _without_carrier(x: Tensor) -> Tensor:
+    return dataclasses.replace(x, carrier=None) if isinstance(x, QuantizedTensor) else x
+
+
+def _carriers(chain: Chain, x: Tensor, parameters: tuple[Parameters, ...]) -> Any:
+    """Arrays that receive the operands' gradients and are never read.
+
+    Keeping them apart lets a weight be cast from float32 while its gradient crosses the wire in bf16.
+    """
+
+    def carrier(tensor: Tensor, dtype: Any = None) -> jax.Array | None:
+        array = tensor.carrier if isinstance(tensor, QuantizedTensor) else tensor
+        return array if array is None or dtype is None else array.astype(dtype)
+
+    def of_stage(stage: Stage, named: Parameters) -> Parameters:
+        dtype = stage.kernel_gradient_dtype if isinstance(stage, DenseStage) else None
+        return {} if isinstance(stage, CastStage) else {name: carrier(value, dtype) for name, value in named.items()}
+
+    return carrier(x), tuple(map(of_stage, chain.stages, parameters))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Call:
+    chain: Chain
+    amax_axes: Axes
+    varying: Axes
+    carrier_structure: Any
+    carrier_types: tuple[jax.ShapeDtypeStruct, ...]
+
+
+def _forward(call: _Call, values: Any, carriers: Any, *, saves: bool = True) -> tuple[Tensor, list[Any]]:
+    del carriers
+    stages, (x, parameters) = call.chain.stages, values
+    run = Pass(call.chain.targets[0], call.amax_axes, saves=saves)
+    started = [stage.start(run, named) for stage, named in zip(stages, parameters, strict=True)]
+    source, saved = Source.of(x), []
+    for index, stage in enumerate(stages):
+        feeds_cast = any(following.casts_input for following in stages[index + 1 : index + 2])
+        source, residual = stage.forward(run, source, started[index], feeds_cast)
+        saved.append(residual)
+    if isinstance(tensor := source.value, QuantizedTensor):
+        carrier = mesh_axes.vary(jnp.zeros(tensor.shape, tensor.dtype), call.varying)
+        return dataclasses.replace(tensor, carrier=carrier), saved
+    return mesh_axes.vary(run.wide(source, stages[-1].dtype), call.varying), saved
+
+
+def _backward(call: _Call, saved: list[Any], dy: Any) -> tuple[None, Any]:
+    stages, run = call.chain.stages, Pass(call.chain.targets[1], call.amax_axes)
+    source, gradients = Source.of(dy.carrier if isinstance(dy, QuantizedTensor) else dy), []
+    for stage, residual in zip(stages[::-1], saved[::-1], strict=True):
+        source, named = stage.backward(run, residual, source)
+        gradients.append(named)
+    cotangents = jax.tree.map(
+        lambda like, gradient: None if like is None else gradient.astype(like.dtype),
+        call.carrier_structure.unflatten(call.carrier_types),
+        (run.wide(source, stages[0].dtype), tuple(gradients[::-1])),
+        is_leaf=lambda like: like is None,
+    )
+    return None, mesh_axes.vary(cotangents, call.varying)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _differentiable(call: _Call, values: Any, carriers: Any) -> Tensor:
+    return _forward(call, values, carriers, saves=False)[0]
+
+
+_differentiable.defvjp(_forward, _backward)

@@ -1,0 +1,271 @@
+"""`dense`, and its fusions with a norm and with an activation."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+
+from pallas_te.numerics.formats import check_wide
+from pallas_te.numerics.formulas import Activation
+from pallas_te.numerics.tensor import QuantizedTensor
+from pallas_te.ops import arguments, dispatch
+from pallas_te.ops.arguments import NormName
+from pallas_te.ops.context import INHERIT, RecipeLike, resolve_recipe
+from pallas_te.ops.dispatch import OutSharding
+from pallas_te.ops.stages import ActivationStage, Parameters, Stage
+from pallas_te.sharding.axes import AxesLike, manual_axes, mesh_of
+from pallas_te.sharding.layout import Groups
+
+type TensorLike = ArrayLike | QuantizedTensor
+
+
+def dense(
+    x: TensorLike,
+    kernel: TensorLike,
+    bias: ArrayLike | None = None,
+    *,
+    out_sharding: OutSharding = None,
+    recipe: RecipeLike = INHERIT,
+    key: jax.Array | None = None,
+    contracting_axes: AxesLike = None,
+    sequence_axes: AxesLike = None,
+    fsdp_axes: AxesLike = None,
+    amax_axes: AxesLike = None,
+) -> jax.Array:
+    """`x @ kernel + bias`, with the product and its two gradients quantized as `recipe` says.
+
+    Args:
+      x: `(..., inputs)`: bfloat16, float16 or float32, or a `QuantizedTensor`.
+      kernel: `(inputs, *outputs)`, in x's dtype or float32, or a `QuantizedTensor`.
+      bias: `outputs`, or `None`.
+      out_sharding: Over Explicit mesh axes, the result's sharding.
+      recipe: A `Recipe`, `None` for no quantization, or `INHERIT` for `autocast`'s.
+      key: For recipes that round stochastically. Rounding to nearest ignores it.
+      contracting_axes: Inside `shard_map`, the axes that split `inputs`. Partial products are
+        summed over them, and the bias is added once.
+      sequence_axes: Inside `shard_map`, axes that split the dimension before the features. If they
+        are contracting axes, the result is reduce-scattered over them. If not, x is cast and gathered.
+      fsdp_axes: Inside `shard_map`, axes that split the kernel's first dimension. It is cast and gathered.
+      amax_axes: Inside `shard_map`, the axes that the operands are split over. The default is all.
+
+    Returns:
+      `(..., *outputs)`, in x's dtype.
+
+    >>> dense(jnp.ones((2, 4), jnp.bfloat16), jnp.ones((4, 3)), jnp.arange(3.0))[0].tolist()
+    [4.0, 5.0, 6.0]
+    """
+    del key
+    x, kernel = arguments.tensor("x", x), arguments.tensor("kernel", kernel)
+    _check_weight("kernel", kernel, x.dtype)
+    return dense_general(
+        x,
+        kernel,
+        bias,
+        dtype=x.dtype,
+        out_sharding=out_sharding,
+        recipe=recipe,
+        contracting_axes=contracting_axes,
+        sequence_axes=sequence_axes,
+        fsdp_axes=fsdp_axes,
+        amax_axes=amax_axes,
+    )
+
+
+def dense_general(
+    x: TensorLike,
+    kernel: TensorLike,
+    bias: ArrayLike | None,
+    *,
+    dtype: np.dtype,
+    batch: int = 0,
+    contracted: int = 1,
+    out_sharding: OutSharding = None,
+    recipe: RecipeLike = INHERIT,
+    amax_axes: AxesLike = None,
+    **axes: AxesLike,
+) -> jax.Array:
+    """`dense` over x's last `contracted` dimensions, with `batch` leading ones shared with the kernel.
+
+    The compute dtype is `dtype`, whatever the operands' own.
+    """
+    x, kernel = arguments.tensor("x", x), arguments.tensor("kernel", kernel)
+    groups = _groups(x, kernel, contracted, batch)
+    manual, recipe = arguments.manual_collectives(groups, **axes), resolve_recipe(recipe)  # type: ignore[arg-type]
+    stage, parameters, shape = arguments.dense_step(x, kernel, bias, groups, manual, recipe, dtype)
+    spec = dispatch.out_spec(out_sharding, len(shape), (x, kernel))
+    if recipe is None and not any(axes.values()) and not mesh_of((x, kernel)).explicit_axes:
+        # Plain JAX, rounded as Flax rounds it, and open to every transformation.
+        wide = [t.dequantize(dtype) if isinstance(t, QuantizedTensor) else t.astype(dtype) for t in (x, kernel)]
+        summed = range(x.ndim - contracted, x.ndim), range(batch, batch + contracted)
+        y = lax.dot_general(wide[0], wide[1], (summed, (range(batch), range(batch))))
+        return y if bias is None else y + lax.expand_dims(parameters["bias"].astype(dtype), range(batch + groups.m))
+    return dispatch.run([(stage, parameters)], x, amax_axes=amax_axes, out_spec=spec)
+
+
+def norm_dense(
+    x: ArrayLike,
+    kernel: TensorLike,
+    bias: ArrayLike | None = None,
+    *,
+    scale: ArrayLike | None = None,
+    norm_bias: ArrayLike | None = None,
+    norm: NormName = "layer",
+    epsilon: float = 1e-6,
+    zero_centered: bool = False,
+    dtype: DTypeLike | None = None,
+    out_sharding: OutSharding = None,
+    recipe: RecipeLike = INHERIT,
+    contracting_axes: AxesLike = None,
+    sequence_axes: AxesLike = None,
+    fsdp_axes: AxesLike = None,
+    amax_axes: AxesLike = None,
+) -> jax.Array:
+    """A norm, then `dense`. The norm's output goes from float32 to FP8 and is never stored wide.
+
+    Args:
+      x: `(..., inputs)`.
+      kernel: `(inputs, *outputs)`.
+      bias: `outputs`, or `None`.
+      scale: The norm's scale, `(inputs,)`, or `None`.
+      norm_bias: The norm's bias, `(inputs,)`, or `None`.
+      norm: `"layer"` or `"rms"`.
+      epsilon: As in `layer_norm`.
+      zero_centered: As in `layer_norm`.
+      dtype: The compute dtype, which is the result's. The default is x's.
+      out_sharding: As in `dense`.
+      recipe: As in `dense`.
+      contracting_axes: As in `dense`. The norm's statistics are summed over them too.
+      sequence_axes: As in `dense`.
+      fsdp_axes: As in `dense`.
+      amax_axes: As in `dense`.
+
+    Returns:
+      `(..., *outputs)`.
+    """
+    x, kernel = arguments.array("x", x), arguments.tensor("kernel", kernel)
+    dtype = _compute_dtype(dtype, x, kernel=kernel)
+    formula, features = (
+        arguments.make_norm(norm, epsilon, zero_centered),
+        manual_axes("contracting_axes", contracting_axes),
+    )
+    first = arguments.norm_step(formula, x, scale, norm_bias, dtype, features, bias_name="norm_bias")
+    groups = _groups(x, kernel, 1)
+    manual = arguments.manual_collectives(
+        groups, contracting_axes=features, sequence_axes=sequence_axes, fsdp_axes=fsdp_axes
+    )
+    stage, parameters, shape = arguments.dense_step(x, kernel, bias, groups, manual, resolve_recipe(recipe), dtype)
+    spec = dispatch.out_spec(out_sharding, len(shape), (x, kernel))
+    return dispatch.run([first, (stage, parameters)], x, amax_axes=amax_axes, out_spec=spec)
+
+
+def norm_mlp(
+    x: ArrayLike,
+    wi_kernel: TensorLike,
+    wo_kernel: TensorLike,
+    wi_bias: ArrayLike | None = None,
+    wo_bias: ArrayLike | None = None,
+    *,
+    activation: str = "gelu",
+    scale: ArrayLike | None = None,
+    norm_bias: ArrayLike | None = None,
+    norm: NormName | None = "layer",
+    epsilon: float = 1e-6,
+    zero_centered: bool = False,
+    dtype: DTypeLike | None = None,
+    out_sharding: OutSharding = None,
+    recipe: RecipeLike = INHERIT,
+    contracting_axes: AxesLike = None,
+    sequence_axes: AxesLike = None,
+    fsdp_axes: AxesLike = None,
+    amax_axes: AxesLike = None,
+) -> jax.Array:
+    """A norm, `dense`, an activation and `dense`. Neither the norm's nor the activation's output is stored wide.
+
+    Args:
+      x: `(..., hidden)`.
+      wi_kernel: `(hidden, parts, intermediate)`. `parts` is 2 for a gated activation, whose
+        part 0 is activated, and otherwise 1.
+      wo_kernel: `(intermediate, outputs)`.
+      wi_bias: `(parts, intermediate)`, or `None`.
+      wo_bias: `(outputs,)`, or `None`.
+      activation: `"gelu"` (the tanh form), `"silu"`, `"relu"` or `"squared_relu"`, or gated:
+        `"geglu"`, `"swiglu"`, `"reglu"` or `"squared_reglu"`.
+      scale: As in `norm_dense`.
+      norm_bias: As in `norm_dense`.
+      norm: `"layer"`, `"rms"`, or `None` for no norm.
+      epsilon: As in `layer_norm`.
+      zero_centered: As in `layer_norm`.
+      dtype: The compute dtype, which is the result's. The default is x's.
+      out_sharding: Over Explicit mesh axes, the result's sharding. The default is x's.
+      recipe: As in `dense`.
+      contracting_axes: Inside `shard_map`, the axes that split `intermediate`.
+      sequence_axes: Inside `shard_map`, those of `contracting_axes` that also split the dimension
+        before the features, of x and of the result.
+      fsdp_axes: Inside `shard_map`, axes that split `hidden` in `wi_kernel` and `outputs` in `wo_kernel`.
+      amax_axes: As in `dense`.
+
+    Returns:
+      `(..., outputs)`.
+    """
+    x, wi, wo = (
+        arguments.array("x", x),
+        arguments.tensor("wi_kernel", wi_kernel),
+        arguments.tensor("wo_kernel", wo_kernel),
+    )
+    dtype, recipe, formula = (
+        _compute_dtype(dtype, x, wi_kernel=wi, wo_kernel=wo),
+        resolve_recipe(recipe),
+        Activation(activation),
+    )
+    if wi.ndim != 3 or wi.shape[1] != formula.parts:
+        raise ValueError(
+            f"With {activation!r}, wi_kernel must have shape (hidden, {formula.parts}, intermediate), got {wi.shape}."
+        )
+    if wo.ndim != 2:
+        raise ValueError(f"wo_kernel must have shape (intermediate, outputs), got {wo.shape}.")
+    if not set(manual_axes("sequence_axes", sequence_axes)) <= set(manual_axes("contracting_axes", contracting_axes)):
+        raise ValueError(f"sequence_axes {sequence_axes!r} must be among contracting_axes {contracting_axes!r}.")
+
+    steps: list[tuple[Stage, Parameters]] = []
+    if norm is not None:
+        norm_formula = arguments.make_norm(norm, epsilon, zero_centered)
+        steps.append(arguments.norm_step(norm_formula, x, scale, norm_bias, dtype, (), bias_name="norm_bias"))
+    elif scale is not None or norm_bias is not None:
+        raise ValueError("scale and norm_bias belong to the norm, so with norm=None they must be None.")
+
+    axes: dict[str, Any] = {"sequence_axes": sequence_axes, "fsdp_axes": fsdp_axes}
+    groups, names = _groups(x, wi, 1), ("x", "wi_kernel", "wi_bias")
+    manual = arguments.manual_collectives(groups, **axes)
+    stage, parameters, shape = arguments.dense_step(x, wi, wi_bias, groups, manual, recipe, dtype, names=names)
+    steps += [(stage, parameters), (ActivationStage(dtype, formula), {})]
+
+    hidden = jax.ShapeDtypeStruct(shape[:-2] + shape[-1:], dtype)
+    groups, names = _groups(hidden, wo, 1), ("the activation", "wo_kernel", "wo_bias")
+    manual = arguments.manual_collectives(groups, contracting_axes=contracting_axes, fsdp_dim=1, **axes)
+    stage, parameters, shape = arguments.dense_step(hidden, wo, wo_bias, groups, manual, recipe, dtype, names=names)
+    spec = dispatch.out_spec(out_sharding, len(shape), (x, wi, wo))
+    return dispatch.run([*steps, (stage, parameters)], x, amax_axes=amax_axes, out_spec=spec)
+
+
+def _groups(x: Any, kernel: Any, contracted: int, batch: int = 0) -> Groups:
+    if min(x.ndim, kernel.ndim) < batch + contracted:
+        raise ValueError(
+            f"x and the kernel need at least {contracted} dimension(s) to contract, got {x.shape} and {kernel.shape}."
+        )
+    return Groups(batch, x.ndim - batch - contracted, contracted, kernel.ndim - batch - contracted)
+
+
+def _check_weight(name: str, weight: Any, dtype: np.dtype) -> None:
+    if not isinstance(weight, QuantizedTensor) and weight.dtype not in (dtype, jnp.float32):
+        raise TypeError(f"{name} must have x's dtype, {dtype}, or be float32, got {weight.dtype}.")
+
+
+def _compute_dtype(dtype: DTypeLike | None, x: jax.Array, **weights: Any) -> np.dtype:
+    if dtype is not None:
+        return check_wide("dtype", dtype)
+    for name, weight in weights.items():
+        _check_weight(name, weight, x.dtype)
+    return x.dtype

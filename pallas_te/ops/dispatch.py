@@ -1,0 +1,155 @@
+"""Runs a chain wherever its caller is: on one device, inside `shard_map`, or over a mesh.
+
+Manual axes are the caller's business, and Auto ones are left to `sharding.auto`, kernel by kernel.
+Explicit axes show in the operands' types, so here the whole chain goes into a `shard_map`.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.sharding import AbstractMesh, NamedSharding
+
+from pallas_te.numerics.tensor import QuantizedTensor, rotate
+from pallas_te.ops import context
+from pallas_te.ops.chain import Chain, Tensor, run_on_shards
+from pallas_te.ops.product import DenseStage
+from pallas_te.ops.stages import ActivationStage, CastStage, NormStage, Parameters, Stage
+from pallas_te.sharding import axes as mesh_axes
+from pallas_te.sharding import layout
+from pallas_te.sharding.axes import AxesLike, Spec
+
+type OutSharding = jax.P | NamedSharding | None
+
+
+def run(
+    steps: Sequence[tuple[Stage, Parameters]], x: Tensor, *, amax_axes: AxesLike = None, out_spec: Spec | None = None
+) -> Any:
+    """Applies each stage, with its parameters, in turn. Parameters that are `None` are left out."""
+    stages = tuple(stage for stage, _ in steps)
+    parameters = tuple({name: value for name, value in named.items() if value is not None} for _, named in steps)
+    mesh = mesh_axes.mesh_of((x, parameters))
+    shared = mesh.manual_axes if amax_axes is None else mesh_axes.manual_axes("amax_axes", amax_axes)
+    chain = Chain(stages, context.targets(mesh), tuple(axis for axis in mesh.manual_axes if axis not in shared))
+    y = _run(chain, mesh, out_spec, x, parameters)
+    if isinstance(y, QuantizedTensor) and not isinstance(y.carrier, jax.core.Tracer):
+        return dataclasses.replace(y, carrier=None)  # Nothing can differentiate it any more.
+    return y
+
+
+def out_spec(out_sharding: OutSharding, ndim: int, operands: Any) -> Spec | None:
+    """Checks an `out_sharding` argument for a result of rank `ndim`."""
+    if out_sharding is None:
+        return None
+    partitions = out_sharding.spec if isinstance(out_sharding, NamedSharding) else out_sharding
+    if not isinstance(partitions, jax.P):
+        raise ValueError(f"out_sharding must be a PartitionSpec or a NamedSharding, got {out_sharding!r}.")
+    if partitions.unreduced or partitions.reduced or len(partitions) > ndim:
+        raise ValueError(f"out_sharding must have at most {ndim} entries and no unreduced axes, got {partitions}.")
+    spec, explicit = mesh_axes.as_spec(partitions, ndim), mesh_axes.mesh_of(operands).explicit_axes
+    for axis in mesh_axes.flatten(spec):
+        if axis not in explicit:
+            raise ValueError(f"out_sharding names mesh axis {axis!r}, but the mesh's Explicit axes are {explicit}.")
+    return spec
+
+
+def spec_of(x: Tensor) -> Spec:
+    """How Explicit mesh axes split `x`."""
+    return mesh_axes.as_spec(jax.typeof(x.data if isinstance(x, QuantizedTensor) else x).sharding.spec, x.ndim)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _run(
+    chain: Chain, mesh: AbstractMesh, wanted: Spec | None, x: Tensor, parameters: tuple[Parameters, ...]
+) -> Tensor:
+    if not mesh.explicit_axes:
+        return run_on_shards(chain, x, parameters)
+    stages, x_spec, parameter_specs, y_spec = _plan(chain.stages, x, parameters, wanted)
+    in_specs = (
+        _partitions(x, x_spec),
+        tuple(
+            {name: _partitions(named[name], specs[name]) for name in named}
+            for named, specs in zip(parameters, parameter_specs, strict=True)
+        ),
+    )
+    last, shape = stages[-1], _result_shape(stages, x, parameters)
+    mesh_axes.check_divides("the result", shape, y_spec if wanted is None else wanted, mesh)
+    out_specs: Any = _partition(y_spec)
+    if isinstance(last, CastStage):
+        template: Any = {"data": 0, "scale_inv": 0, "carrier": 0, "transposed": 0 if last.transposed else None}
+        out_specs = _partitions(QuantizedTensor(**template, dtype=last.dtype), y_spec)
+    with jax.sharding.use_abstract_mesh(mesh):
+        y = jax.shard_map(
+            functools.partial(run_on_shards, dataclasses.replace(chain, stages=stages)),
+            in_specs=in_specs,
+            out_specs=out_specs,
+            axis_names=set(mesh.explicit_axes),
+        )(*jax.reshard((x, parameters), in_specs))
+        return y if wanted is None else jax.reshard(y, _partition(wanted))
+
+
+def _partition(spec: Spec) -> jax.P:
+    return jax.P(*(axes or None for axes in spec))
+
+
+def _partitions(x: Tensor, spec: Spec) -> Any:
+    """A `PartitionSpec` for each array in `x`."""
+    if not isinstance(x, QuantizedTensor):
+        return _partition(spec)
+    specs = {"data": spec, "carrier": spec, "transposed": rotate(spec, 0, 1), "scale_inv": ()}
+    return dataclasses.replace(x, **{name: _partition(s) for name, s in specs.items() if getattr(x, name) is not None})
+
+
+def _result_shape(stages: tuple[Stage, ...], x: Tensor, parameters: tuple[Parameters, ...]) -> tuple[int, ...]:
+    shape = x.shape
+    for stage, named in zip(stages, parameters, strict=True):
+        if isinstance(stage, DenseStage):
+            lhs, rhs, result = stage.groups.names()
+            sizes = dict(zip(lhs + rhs, shape + named["kernel"].shape, strict=True))
+            shape = tuple(sizes[name] for name in result)
+        elif isinstance(stage, ActivationStage):
+            shape = shape[:-2] + shape[-1:]
+    return shape
+
+
+def _plan(
+    stages: tuple[Stage, ...], x: Tensor, parameters: tuple[Parameters, ...], wanted: Spec | None
+) -> tuple[tuple[Stage, ...], Spec, list[dict[str, Spec]], Spec]:
+    """Returns the stages with their collectives, and the shardings of x, the parameters and the result."""
+    planned, specs = list(stages), [dict.fromkeys(named, ()) for named in parameters]
+    x_spec = spec = spec_of(x)
+    products = [index for index, stage in enumerate(stages) if isinstance(stage, DenseStage)]
+    if len(products) > 1 and wanted is None:  # An MLP's output joins the stream that its input came from.
+        wanted = x_spec if _result_shape(stages, x, parameters) == x.shape else (*x_spec[:-1], ())
+    for index, stage in enumerate(stages):
+        if isinstance(stage, ActivationStage):
+            spec = spec[:-2] + spec[-1:]
+        elif isinstance(stage, DenseStage):
+            is_first, is_last = index == products[0], index == products[-1]
+            kernel = spec_of(parameters[index]["kernel"])
+            if not is_last:  # A gated activation needs both its parts on one device.
+                kernel = (*kernel[:-2], (), kernel[-1])
+            chosen = layout.plan(
+                stage.groups, spec, kernel, wanted if is_last else None, may_sum=is_last, keep_lhs=not is_first
+            )
+            _check_disjoint(stage.collectives, chosen)
+            planned[index] = dataclasses.replace(stage, collectives=stage.collectives | chosen.collectives)
+            x_spec, spec = chosen.lhs if is_first else x_spec, chosen.result
+            specs[index] = {"kernel": chosen.rhs, "bias": spec[len(spec) - stage.groups.n :]}
+    if isinstance(norm := stages[0], NormStage):
+        planned[0] = dataclasses.replace(norm, feature_axes=norm.feature_axes + x_spec[-1])
+        specs[0] = dict.fromkeys(parameters[0], x_spec[-1:])
+    return tuple(planned), x_spec, specs, spec
+
+
+def _check_disjoint(manual: layout.Collectives, explicit: layout.Layout) -> None:
+    """Gathering the outer split of a dimension while the inner one stays would interleave its pieces."""
+    for gathered, held in zip((manual.gather_lhs, manual.gather_rhs, manual.scatter), explicit, strict=False):
+        for outer, inner in zip(gathered, held, strict=True):
+            if outer and inner:
+                raise ValueError(
+                    f"A dimension that is gathered or scattered over manual axes {outer} is also split over "
+                    f"Explicit axes {inner}. Make those manual too, or put them on another dimension."
+                )

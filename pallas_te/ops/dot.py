@@ -1,0 +1,210 @@
+"""`dot_general` and `einsum`, with JAX's signatures."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+from opt_einsum import parser
+
+from pallas_te.numerics.formats import check_wide
+from pallas_te.ops import arguments, dispatch
+from pallas_te.ops.context import INHERIT, RecipeLike, resolve_recipe
+from pallas_te.ops.dispatch import OutSharding
+from pallas_te.sharding import collectives
+from pallas_te.sharding.axes import AxesLike, manual_axes
+from pallas_te.sharding.layout import Groups
+
+type Indices = tuple[int, ...]
+
+
+def dot_general(
+    lhs: ArrayLike,
+    rhs: ArrayLike,
+    dimension_numbers: lax.DotDimensionNumbers,
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    *,
+    out_sharding: OutSharding = None,
+    recipe: RecipeLike = INHERIT,
+    key: jax.Array | None = None,
+    contracting_axes: AxesLike = None,
+    amax_axes: AxesLike = None,
+) -> jax.Array:
+    """`jax.lax.dot_general`, with the product and its two gradients quantized as `recipe` says.
+
+    Args:
+      lhs: A bfloat16, float16 or float32 array.
+      rhs: An array of the same dtype.
+      dimension_numbers: `((lhs_contracting, rhs_contracting), (lhs_batch, rhs_batch))`.
+      precision: Must be the default, unless `recipe` is `None`.
+      preferred_element_type: The result's dtype. The default is the operands'.
+      out_sharding: Over Explicit mesh axes, the result's sharding.
+      recipe: A `Recipe`, `None` for `jax.lax.dot_general` itself, or `INHERIT` for `autocast`'s.
+      key: For recipes that round stochastically. Rounding to nearest ignores it.
+      contracting_axes: Inside `shard_map`, the axes that split the contracted dimensions.
+      amax_axes: Inside `shard_map`, the axes that the operands are split over. The default is all.
+
+    Returns:
+      `(*batch, *lhs_free, *rhs_free)`.
+
+    >>> dot_general(jnp.ones((2, 4)), jnp.ones((4, 3)), (((1,), (0,)), ((), ()))).shape
+    (2, 3)
+    """
+    del key
+    if (recipe := resolve_recipe(recipe)) is None:
+        y = lax.dot_general(lhs, rhs, dimension_numbers, precision, preferred_element_type, out_sharding=out_sharding)
+        return collectives.total(y, manual_axes("contracting_axes", contracting_axes))
+    lhs, rhs = _operands(lhs, rhs, precision)
+    out_dtype = (
+        lhs.dtype if preferred_element_type is None else check_wide("preferred_element_type", preferred_element_type)
+    )
+    (lhs_k, rhs_k), (lhs_batch, rhs_batch) = _checked_dimensions(dimension_numbers, lhs.shape, rhs.shape)
+    # The contracted dimensions may pair up in any order, so take the one that lhs already has.
+    order = np.argsort(lhs_k)
+    lhs, lhs_k_first = _grouped(lhs, lhs_batch, tuple(lhs_k[i] for i in order), k_first=False)
+    rhs, rhs_k_first = _grouped(rhs, rhs_batch, tuple(rhs_k[i] for i in order), k_first=True)
+    batch, k = len(lhs_batch), len(lhs_k)
+    groups = Groups(batch, lhs.ndim - batch - k, k, rhs.ndim - batch - k, lhs_k_first, not rhs_k_first)
+    manual = arguments.manual_collectives(groups, contracting_axes=contracting_axes)
+    stage, parameters, shape = arguments.dense_step(
+        lhs, rhs, None, groups, manual, recipe, lhs.dtype, out_dtype=out_dtype
+    )
+    spec = dispatch.out_spec(out_sharding, len(shape), (lhs, rhs))
+    return dispatch.run([(stage, parameters)], lhs, amax_axes=amax_axes, out_spec=spec)
+
+
+def make_dot_general(recipe: RecipeLike = INHERIT) -> Callable[..., jax.Array]:
+    """`dot_general` with `recipe` bound, for `nnx.Linear(dot_general=...)` and `nn.Dense(dot_general=...)`."""
+    resolve_recipe(recipe)
+    return _bound(recipe)
+
+
+@functools.cache  # Equal recipes give one function, so that modules which hold it compare equal.
+def _bound(recipe: RecipeLike) -> Callable[..., jax.Array]:
+    return functools.partial(dot_general, recipe=recipe)
+
+
+def einsum(
+    subscripts: str,
+    lhs: ArrayLike,
+    rhs: ArrayLike,
+    *,
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    out_sharding: OutSharding = None,
+    recipe: RecipeLike = INHERIT,
+    key: jax.Array | None = None,
+    contracting_axes: AxesLike = None,
+    amax_axes: AxesLike = None,
+) -> jax.Array:
+    """`jnp.einsum` of two operands, through `dot_general`, whose other arguments it takes.
+
+    >>> einsum("btd,dhk->bthk", jnp.ones((2, 5, 8)), jnp.ones((8, 3, 4))).shape
+    (2, 5, 3, 4)
+    """
+    if (recipe := resolve_recipe(recipe)) is None:
+        y = jnp.einsum(
+            subscripts,
+            lhs,
+            rhs,
+            precision=precision,
+            preferred_element_type=preferred_element_type,
+            out_sharding=out_sharding,
+        )
+        return collectives.total(y, manual_axes("contracting_axes", contracting_axes))
+    lhs, rhs = _operands(lhs, rhs, precision)
+    left, right, output = _parse(subscripts, lhs.shape, rhs.shape)
+    lhs, left = _simplified(lhs, left, dict(zip(right, rhs.shape, strict=True)), output)
+    rhs, right = _simplified(rhs, right, dict(zip(left, lhs.shape, strict=True)), output)
+    lhs, left = _simplified(lhs, left, dict(zip(right, rhs.shape, strict=True)), output)
+    batch = [letter for letter in left if letter in right and letter in output]
+    contracted = [letter for letter in left if letter in right and letter not in output]
+    product = batch + [letter for letter in left + right if letter not in batch + contracted]
+    if (spec := dispatch.out_spec(out_sharding, len(output), (lhs, rhs))) is not None:
+        out_sharding = jax.P(*(spec[output.index(letter)] or None for letter in product))
+    numbers: Any = [
+        [[side.index(letter) for letter in group] for side in (left, right)] for group in (contracted, batch)
+    ]
+    y = dot_general(
+        lhs,
+        rhs,
+        numbers,
+        preferred_element_type=preferred_element_type,
+        out_sharding=out_sharding,
+        recipe=recipe,
+        key=key,
+        contracting_axes=contracting_axes,
+        amax_axes=amax_axes,
+    )
+    return y.transpose([product.index(letter) for letter in output])
+
+
+def _operands(lhs: ArrayLike, rhs: ArrayLike, precision: lax.PrecisionLike) -> tuple[jax.Array, jax.Array]:
+    lhs, rhs = arguments.array("lhs", lhs), arguments.array("rhs", rhs)
+    if lhs.dtype != rhs.dtype:
+        raise TypeError(
+            f"lhs and rhs must have the same dtype, got {lhs.dtype} and {rhs.dtype}. Convert one with astype."
+        )
+    for entry in precision if isinstance(precision, tuple | list) else (precision,):
+        if entry not in (None, lax.Precision.DEFAULT, "default", lax.DotAlgorithmPreset.DEFAULT):
+            raise ValueError(f"precision={precision!r} contradicts quantization. Leave it out, or pass recipe=None.")
+    return lhs, rhs
+
+
+def _checked_dimensions(numbers: Any, *shapes: Indices) -> tuple[tuple[Indices, Indices], tuple[Indices, Indices]]:
+    try:
+        (lhs_k, rhs_k), (lhs_batch, rhs_batch) = ([tuple(map(int, dims)) for dims in pair] for pair in numbers)
+    except (TypeError, ValueError):
+        raise ValueError(
+            f"dimension_numbers must be ((lhs_contracting, rhs_contracting), (lhs_batch, rhs_batch)), got {numbers!r}."
+        ) from None
+    for name, dims, shape in zip(("lhs", "rhs"), (lhs_k + lhs_batch, rhs_k + rhs_batch), shapes, strict=True):
+        if len(set(dims)) != len(dims) or not set(dims) <= set(range(len(shape))):
+            raise ValueError(
+                f"dimension_numbers must name distinct dimensions of {name}, of shape {shape}, got {dims}."
+            )
+    for kind, pair in (("contracting", (lhs_k, rhs_k)), ("batch", (lhs_batch, rhs_batch))):
+        left, right = (tuple(shape[dim] for dim in dims) for shape, dims in zip(shapes, pair, strict=True))
+        if left != right:
+            raise ValueError(
+                f"The {kind} dimensions of lhs {shapes[0]} and rhs {shapes[1]} must have equal sizes, got {left} and {right}."
+            )
+    return (lhs_k, rhs_k), (lhs_batch, rhs_batch)
+
+
+def _grouped(x: jax.Array, batch: Indices, contracted: Indices, *, k_first: bool) -> tuple[jax.Array, bool]:
+    """Puts batch dimensions first and contracted ones together, and says if those come before the free ones.
+
+    The cast transposes for free, so either order will do and XLA moves nothing if `x` has one.
+    """
+    free = tuple(dim for dim in range(x.ndim) if dim not in batch + contracted)
+    orders = {True: batch + contracted + free, False: batch + free + contracted}
+    k_first = not k_first if orders[k_first] != orders[not k_first] == tuple(range(x.ndim)) else k_first
+    return x.transpose(orders[k_first]), k_first
+
+
+def _parse(subscripts: str, *shapes: Sequence[int]) -> tuple[str, str, str]:
+    """The letters of lhs, rhs and the result, with any ellipsis spelled out."""
+    try:
+        inputs, output, _ = parser.parse_einsum_input((subscripts, *shapes), shapes=True)
+        left, right = inputs.split(",")
+    except (ValueError, IndexError, TypeError) as error:
+        raise ValueError(
+            f"subscripts {subscripts!r} do not describe two operands of shapes {shapes}: {error}"
+        ) from None
+    if (len(left), len(right)) != tuple(map(len, shapes)) or len(set(output)) != len(output):
+        raise ValueError(f"subscripts {subscripts!r} do not describe two operands of shapes {shapes}.")
+    return left, right, output
+
+
+def _simplified(x: jax.Array, letters: str, other: dict[str, int], output: str) -> tuple[jax.Array, str]:
+    """Does what involves one operand alone: diagonals, sums, and dimensions of 1 that broadcast."""
+    broadcast = [dim for dim, letter in enumerate(letters) if x.shape[dim] == 1 and other.get(letter, 1) != 1]
+    x, letters = x.squeeze(broadcast), "".join(letter for dim, letter in enumerate(letters) if dim not in broadcast)
+    kept = "".join(letter for letter in dict.fromkeys(letters) if letter in other or letter in output)
+    return (x if kept == letters else jnp.einsum(f"{letters}->{kept}", x)), kept

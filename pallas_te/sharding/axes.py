@@ -1,0 +1,101 @@
+"""Mesh axes by name, and which of them a value inside `shard_map` varies over."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+from jax import lax
+from jax.sharding import AbstractMesh
+
+type Axes = tuple[str, ...]
+type AxesLike = str | Sequence[str] | None
+# The mesh axes of each dimension of an array: a `PartitionSpec` in one spelling.
+type Spec = tuple[Axes, ...]
+
+
+def as_axes(axes: AxesLike) -> Axes:
+    """One name, several or `None`, as a tuple."""
+    return () if axes is None else tuple(axes) if isinstance(axes, tuple | list) else (axes,)  # type: ignore[return-value]
+
+
+def as_spec(spec: Any, ndim: int) -> Spec:
+    """A `PartitionSpec`, with an entry for every dimension."""
+    entries = tuple(map(as_axes, spec))
+    return entries + ((),) * (ndim - len(entries))
+
+
+def flatten(spec: Iterable[Axes]) -> Axes:
+    """Every axis that `spec` names, once."""
+    return tuple(dict.fromkeys(axis for axes in spec for axis in axes))
+
+
+def common_prefix(first: Axes, second: Axes) -> Axes:
+    """The leading axes that both have."""
+    count = next(
+        (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), min(len(first), len(second))
+    )
+    return first[:count]
+
+
+def mesh_of(tree: Any) -> AbstractMesh:
+    """The mesh in force or, without one, that of the first array that has one. It may be empty."""
+    meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in jax.tree.leaves(tree))]
+    return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
+
+
+def device_count(mesh: Any, axes: Axes) -> int:
+    """How many devices `axes` span."""
+    return math.prod(mesh.shape[axis] for axis in axes)
+
+
+def check_divides(name: str, shape: tuple[int, ...], spec: Spec, mesh: Any) -> None:
+    """Raises `ValueError` unless `mesh` can split an array of `shape` as `spec` says."""
+    if len(spec) > len(shape):
+        raise ValueError(f"{name} has shape {shape}, which has fewer dimensions than its sharding {spec}.")
+    for dim, (size, axes) in enumerate(zip(shape, spec, strict=False)):
+        for axis in axes:
+            if axis not in mesh.shape:
+                raise ValueError(
+                    f"{name} is to be split over mesh axis {axis!r}, but the mesh has {tuple(mesh.shape)}."
+                )
+        if size % (count := device_count(mesh, axes)):
+            raise ValueError(
+                f"Dimension {dim} of {name} has size {size}, which mesh axes {axes} cannot split: "
+                f"it must be a multiple of {count}."
+            )
+
+
+def manual_axes(name: str, axes: AxesLike) -> Axes:
+    """Checks that argument `name` holds distinct axes of the enclosing `shard_map`."""
+    axes, manual = as_axes(axes), jax.sharding.get_abstract_mesh().manual_axes
+    for axis in axes:
+        if axis not in manual:
+            where = f"whose axes are {manual}" if manual else "and there is none here"
+            raise ValueError(f"{name} names mesh axis {axis!r}. It must name axes of the enclosing shard_map, {where}.")
+    if len(set(axes)) != len(axes):
+        raise ValueError(f"{name} names an axis twice: {axes}.")
+    return axes
+
+
+def varying(tree: Any) -> Axes:
+    """The manual axes over which any array's type says it varies: none under `check_vma=False`."""
+    found = set().union(*(jax.typeof(x).mat.varying for x in jax.tree.leaves(tree)))
+    return tuple(axis for axis in jax.sharding.get_abstract_mesh().manual_axes if axis in found)
+
+
+def vary[T](tree: T, axes: Axes) -> T:
+    """Types every array as varying over `axes`. Its gradient is then summed over the added ones."""
+
+    def cast(x: jax.Array) -> jax.Array:
+        added = tuple(axis for axis in axes if axis not in jax.typeof(x).mat.varying)
+        return lax.pcast(x, added, to="varying") if added else x
+
+    return jax.tree.map(cast, tree)
+
+
+def may_differ(tree: Any) -> Axes:
+    """The manual axes along which devices may hold different values of these arrays."""
+    manual = jax.sharding.get_abstract_mesh().manual_axes
+    types_are_tracked = bool(manual) and bool(varying(lax.axis_index(manual[0])))
+    return varying(tree) if types_are_tracked else manual

@@ -1,0 +1,31 @@
+"""Gathers and sums over manual mesh axes, dimension by dimension."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_te.sharding.axes import Axes, Spec
+
+
+def gather(x: jax.Array, spec: Spec) -> jax.Array:
+    """All-gathers each dimension over its axes. FP8 travels as bytes, which no pass of XLA widens."""
+    if not any(spec):
+        return x
+    wire = lax.bitcast_convert_type(x, jnp.uint8) if x.dtype.itemsize == 1 else x
+    for dim, axes in enumerate(spec):
+        if axes:
+            wire = lax.all_gather(wire, axes, axis=dim, tiled=True)
+    return lax.bitcast_convert_type(wire, x.dtype)
+
+
+def scatter(x: jax.Array, spec: Spec) -> jax.Array:
+    """The transpose of `gather`: sums over each dimension's axes, and leaves it split over them."""
+    for dim, axes in enumerate(spec):
+        if axes:
+            x = lax.psum_scatter(x, axes, scatter_dimension=dim, tiled=True)
+    return x
+
+
+def total[T](tree: T, axes: Axes) -> T:
+    """Sums over `axes`, which may be none."""
+    return lax.psum(tree, axes) if axes else tree

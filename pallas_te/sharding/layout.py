@@ -1,0 +1,128 @@
+"""From the shardings of a product's operands to the collectives that it needs. Pure bookkeeping."""
+
+import dataclasses
+from typing import NamedTuple
+
+from pallas_te.sharding.axes import Axes, Spec, common_prefix, flatten
+
+
+class Groups(NamedTuple):
+    """A product's dimensions: `lhs` is batch, m, k; `rhs` is batch, k, n; the result is batch, m, n.
+
+    Each field counts dimensions. An operand that is `flipped` has its last two groups swapped.
+    """
+
+    batch: int
+    m: int
+    k: int
+    n: int
+    lhs_flipped: bool = False
+    rhs_flipped: bool = False
+
+    def names(self) -> tuple[tuple[str, ...], ...]:
+        """A name for each dimension of lhs, rhs and the result."""
+        b, m, k, n = (tuple(f"{group}{i}" for i in range(count)) for group, count in zip("bmkn", self, strict=False))
+        return b + (k + m if self.lhs_flipped else m + k), b + (n + k if self.rhs_flipped else k + n), b + m + n
+
+
+@dataclasses.dataclass(frozen=True)
+class Collectives:
+    """What a product does across manual mesh axes. The backward pass does the transposes.
+
+    Attributes:
+      gather_lhs: For each dimension, the axes to all-gather over, after the cast.
+      gather_rhs: The same for the right operand.
+      scatter: For each dimension of the result, the axes to reduce-scatter partial products over.
+      sum: The axes to all-reduce them over.
+    """
+
+    gather_lhs: Spec
+    gather_rhs: Spec
+    scatter: Spec
+    sum: Axes = ()
+
+    @classmethod
+    def none(cls, groups: Groups) -> "Collectives":
+        return cls(*(((),) * len(names) for names in groups.names()))  # type: ignore[arg-type]
+
+    @property
+    def reduces(self) -> bool:
+        """Whether each device holds only a partial product."""
+        return bool(self.sum) or any(self.scatter)
+
+    def __or__(self, other: "Collectives") -> "Collectives":
+        def merge(first: Spec, second: Spec) -> Spec:
+            return tuple(a + b for a, b in zip(first, second, strict=True))
+
+        gathers = merge(self.gather_lhs, other.gather_lhs), merge(self.gather_rhs, other.gather_rhs)
+        return Collectives(*gathers, merge(self.scatter, other.scatter), self.sum + other.sum)
+
+
+class Layout(NamedTuple):
+    """The shardings that a product takes and gives, and its collectives."""
+
+    lhs: Spec
+    rhs: Spec
+    result: Spec
+    collectives: Collectives
+
+
+def plan(
+    groups: Groups, lhs: Spec, rhs: Spec, wanted: Spec | None, *, may_sum: bool = True, keep_lhs: bool = False
+) -> Layout:
+    """Gives each mesh axis to one dimension of the product, and gathers it wherever else it appears.
+
+    Args:
+      groups: The product's dimensions.
+      lhs: The left operand's sharding.
+      rhs: The right operand's.
+      wanted: The sharding asked of the result, if any. It is met where that costs nothing extra.
+      may_sum: Whether the result may be a sum of partial products.
+      keep_lhs: Whether the left operand has to stay as it is.
+    """
+    lhs_names, rhs_names, result_names = groups.names()
+    left, right = dict(zip(lhs_names, lhs, strict=True)), dict(zip(rhs_names, rhs, strict=True))
+    asked = dict(zip(result_names, wanted, strict=True)) if wanted is not None else {}
+    b, m, k, n = ([name for name in left | right if name[0] == group] for group in "bmkn")
+    summable = k if may_sum else []
+    # Where x and w want one axis for different dimensions, the axes of x's batch stay with x (FSDP)
+    # and those of its sequence go to w (sequence parallelism). A matrix has both on its rows.
+    batch_axes = [(name, left[name][: 1 if len(m) == 1 else None]) for name in m[:1]]
+    claims = [
+        *(left.items() if keep_lhs else ()),
+        *((name, side[name]) for side in (left, right) for name in b),
+        *((name, common_prefix(left[name], right[name])) for name in summable),
+        *asked.items(),
+        *batch_axes,
+        *((name, right[name]) for name in n),
+        *((name, left[name]) for name in m),
+        *((name, side[name]) for side in (left, right) for name in summable),
+    ]
+    split: dict[str, Axes] = dict.fromkeys(left | right, ())
+    for index, (name, axes) in enumerate(claims):
+        is_frozen = keep_lhs and name in left and index >= len(left)
+        if not is_frozen and axes[: len(split[name])] == split[name]:
+            for axis in axes[len(split[name]) :]:
+                if axis in flatten(split.values()):
+                    break
+                split[name] += (axis,)
+
+    def beyond(held: Axes, name: str, allowed: set[str]) -> Axes:
+        """The axes that `held` adds to a dimension's split, if it only adds allowed ones."""
+        extra = held[len(split[name]) :]
+        return extra if held[: len(split[name])] == split[name] and allowed.issuperset(extra) else ()
+
+    def gathers(operand: dict[str, Axes]) -> Spec:
+        elsewhere = set(flatten(axes for name, axes in split.items() if name not in operand))
+        return tuple(beyond(held, name, elsewhere) for name, held in operand.items())
+
+    def spec(names: tuple[str, ...], extra: Spec) -> Spec:
+        return tuple(split[name] + axes for name, axes in zip(names, extra, strict=True))
+
+    summed = flatten(split[name] for name in k)
+    scatter = tuple(beyond(asked.get(name, ()), name, set(summed)) for name in result_names)
+    collectives = Collectives(
+        gathers(left), gathers(right), scatter, tuple(a for a in summed if a not in flatten(scatter))
+    )
+    operands = spec(lhs_names, collectives.gather_lhs), spec(rhs_names, collectives.gather_rhs)
+    return Layout(*operands, spec(result_names, scatter), collectives)

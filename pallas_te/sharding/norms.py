@@ -1,0 +1,106 @@
+"""Norms whose rows may be split across devices, or too wide for one block.
+
+Whole rows take the row kernels. Otherwise each statistic is a pass of the tile kernel, summed
+across devices, so the result is that of one device.
+"""
+
+import jax
+import numpy as np
+from jax import lax
+
+from pallas_te.kernels import norm as row_kernels
+from pallas_te.kernels.expression import Dims, Expression, Request
+from pallas_te.kernels.norm import Arrays, Normalized
+from pallas_te.kernels.target import Target
+from pallas_te.numerics.formulas import Moment, Norm, NormGradient, NormParameterTerms, NormProjections
+from pallas_te.sharding import amax as amaxes
+from pallas_te.sharding import auto, collectives, steps
+from pallas_te.sharding.axes import Axes
+
+
+def output(norm: Norm, x: jax.Array, parameters: Arrays, statistics: Arrays) -> Expression:
+    """The norm's output, for a kernel to compute when it needs it."""
+    return Expression({"x": x}, statistics, parameters, norm, Dims(0, x.ndim - 1, 1))
+
+
+def forward(
+    target: Target, norm: Norm, x: jax.Array, parameters: Arrays, dtype: np.dtype | None, feature_axes: Axes
+) -> Normalized:
+    """`kernels.norm.forward`, where the manual `feature_axes` split the last dimension."""
+    if feature_axes:
+        return _forward_in_passes(target, norm, x, parameters, dtype, feature_axes)
+
+    def on_shards(split: auto.Split, x: jax.Array, parameters: Arrays) -> Normalized:
+        if split.axes("f") or not row_kernels.forward_fits(target, norm, x, parameters, dtype):
+            return _forward_in_passes(target, norm, x, parameters, dtype, split.axes("f"))
+        return row_kernels.forward(target, norm, x, parameters, dtype)
+
+    shapes = jax.eval_shape(lambda *args: on_shards(auto.Split(), *args), x, parameters)
+
+    def local(split: auto.Split, x: jax.Array, parameters: Arrays) -> Normalized:
+        result = on_shards(split, x, parameters)
+        return result._replace(amax=amaxes.of_whole_tensor(result.amax, split.axes(), shapes.amax))
+
+    rows = " ".join(auto.names("r", x.ndim - 1))
+    statistics = dict.fromkeys(shapes.statistics, rows)
+    dims = (statistics, None, "found") if dtype is None else (statistics, f"{rows} f", None)
+    operand_dims = f"{rows} f", dict.fromkeys(parameters, "f")
+    return auto.call(target, local, (x, parameters), operand_dims, Normalized(*dims), whole=("found",))  # type: ignore[arg-type]
+
+
+def backward(
+    target: Target, norm: Norm, x: jax.Array, dy: jax.Array, parameters: Arrays, statistics: Arrays, feature_axes: Axes
+) -> tuple[jax.Array, Arrays]:
+    """`kernels.norm.backward`, where the manual `feature_axes` split the last dimension."""
+    if feature_axes:
+        return _backward_in_passes(target, norm, x, dy, parameters, statistics, feature_axes)
+    names = auto.names("r", x.ndim - 1)
+
+    def local(
+        split: auto.Split, x: jax.Array, dy: jax.Array, parameters: Arrays, statistics: Arrays
+    ) -> tuple[jax.Array, Arrays]:
+        if split.axes("f") or not row_kernels.backward_fits(target, norm, x, dy, parameters):
+            dx, gradients = _backward_in_passes(target, norm, x, dy, parameters, statistics, split.axes("f"))
+        else:
+            dx, gradients = row_kernels.backward(target, norm, x, dy, parameters, statistics)
+        return dx, collectives.total(gradients, split.axes(names))
+
+    rows, vectors = " ".join(names), dict.fromkeys(parameters, "f")
+    dims = f"{rows} f", f"{rows} f", vectors, dict.fromkeys(statistics, rows)
+    return auto.call(target, local, (x, dy, parameters, statistics), dims, (f"{rows} f", vectors))
+
+
+def _row_means(target: Target, terms: Expression, feature_axes: Axes) -> jax.Array:
+    sums = steps.sweep(target, terms, Request(row_sums=True)).row_sums
+    return collectives.total(sums, feature_axes) / max(terms.shape[-1] * lax.axis_size(feature_axes), 1)
+
+
+def _forward_in_passes(
+    target: Target, norm: Norm, x: jax.Array, parameters: Arrays, dtype: np.dtype | None, feature_axes: Axes
+) -> Normalized:
+    dims = Dims(0, x.ndim - 1, 1)
+    stats = (
+        {"mean": _row_means(target, Expression({"x": x}, {}, {}, Moment(1), dims), feature_axes)}
+        if norm.centred
+        else {}
+    )
+    variance = _row_means(target, Expression({"x": x}, stats, {}, Moment(2), dims), feature_axes)
+    stats = stats | {"rstd": lax.rsqrt(variance + norm.epsilon)}
+    results = steps.sweep(target, output(norm, x, parameters, stats), Request(wide=dtype, amax=dtype is None))
+    return Normalized(stats, results.wide, results.amax)
+
+
+def _backward_in_passes(
+    target: Target, norm: Norm, x: jax.Array, dy: jax.Array, parameters: Arrays, statistics: Arrays, feature_axes: Axes
+) -> tuple[jax.Array, Arrays]:
+    matrices, dims = {"x": x, "dy": dy}, Dims(0, x.ndim - 1, 1)
+    scale = row_kernels.scale_only(parameters)
+    means = _row_means(target, Expression(matrices, statistics, scale, NormProjections(norm), dims), feature_axes)
+    projections = {name: means[..., index] for index, name in enumerate(("along", "offset")[: means.shape[-1]])}
+    gradient = Expression(matrices, statistics | projections, scale, NormGradient(norm), dims)
+    dx = steps.sweep(target, gradient, Request(wide=x.dtype)).wide
+    if not parameters:
+        return dx, {}
+    terms = Expression(matrices, statistics, {}, NormParameterTerms(), dims)
+    sums = steps.sweep(target, terms, Request(column_sums=True)).column_sums
+    return dx, {name: sums[index] for index, name in enumerate(("scale", "bias")) if name in parameters}

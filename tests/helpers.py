@@ -1,0 +1,32 @@
+"""Parameters and small tools that tests at several levels share."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from pallas_te.kernels.target import INTERPRETER, Target
+from pallas_te.ops import context
+
+WIDE = [jnp.bfloat16, jnp.float16, jnp.float32]
+
+# Every case runs on the twin, in the interpreter and, where there is one, on the GPU.
+BACKENDS = ["xla", "interpret", pytest.param("pallas", marks=pytest.mark.gpu)]
+each_backend = pytest.mark.parametrize("backend", BACKENDS)
+
+
+def target_of(backend):
+    return INTERPRETER if backend == "interpret" else Target(backend, context.chip().sms)
+
+
+def shaped(*shape, dtype=jnp.bfloat16):
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def with_gradients(function):
+    """`(dy, *args) -> (function(*args), gradients)`."""
+
+    def step(dy, *args):
+        y, pullback = jax.vjp(function, *args)
+        return y, pullback(dy)
+
+    return step
