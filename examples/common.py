@@ -1,0 +1,116 @@
+"""The command line that the examples share: devices and back end, progress, and the loss curves."""
+
+import argparse
+import csv
+import importlib.util
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+import jax
+import rich
+from jax.sharding import AxisType, Mesh
+from rich import progress
+
+import pallas_te as te
+from pallas_te.ops import context
+
+DATA_AXIS = "data"
+_BACKEND_MEANINGS = {
+    "pallas": "compiled Pallas kernels",
+    "interpret": "the Pallas kernels, interpreted on the CPU",
+    "xla": "the kernels' jnp twins",
+}
+
+
+class UsageError(Exception):
+    """A mistake on the command line, which is reported without a traceback."""
+
+
+def integer_from(least: int) -> Callable[[str], int]:
+    """An `argparse` type for the 32-bit integers from `least` on."""
+
+    def integer(text: str) -> int:
+        if not least <= int(text) < 2**31:
+            raise argparse.ArgumentTypeError(f"must be from {least} to {2**31 - 1}, got {text}")
+        return int(text)
+
+    return integer
+
+
+def add_options(parser: argparse.ArgumentParser, plot: str) -> None:
+    """Adds `--backend`, `--devices`, `--seed` and `--plot`, whose default is `plot`."""
+    add = parser.add_argument
+    add("--backend", choices=context.BACKENDS, default="auto", help="default: pallas on a Hopper GPU, else xla")
+    add("--devices", type=integer_from(1), default=1, help="for data parallelism; virtual on a CPU (default: 1)")
+    add("--seed", type=integer_from(0), default=0, help="for the parameters and the batches (default: 0)")
+    add("--plot", type=Path, default=Path(plot), help="where to save the loss curves (default: %(default)s)")
+
+
+def make_mesh(backend: context.BackendName, count: int) -> Mesh:
+    """A data-parallel mesh of `count` devices that can run `backend`. Call it before any other use of JAX."""
+    if jax.config.jax_num_cpu_devices < 0:  # Unset; JAX refuses to change it once it has started.
+        jax.config.update("jax_num_cpu_devices", count)
+    devices = jax.devices("cpu") if backend == "interpret" else jax.devices()
+    if count > len(devices):
+        raise UsageError(f"--devices is {count}, but JAX finds only {len(devices)} ({devices[0].device_kind})")
+    mesh = Mesh(devices[:count], (DATA_AXIS,), axis_types=(AxisType.Explicit,))
+    if backend == "pallas" and not (chip := context.chip(mesh.abstract_mesh)).is_hopper:
+        raise UsageError(f"--backend pallas needs a Hopper GPU, and JAX finds {chip.kind}; use xla or interpret")
+    return mesh
+
+
+def is_gpu(mesh: Mesh) -> bool:
+    """Whether the mesh is made of GPUs."""
+    return context.chip(mesh.abstract_mesh).is_gpu
+
+
+def describe_backend(backend: context.BackendName, mesh: Mesh) -> str:
+    """What the choice of `backend` comes to on `mesh`."""
+    with te.backend(backend):
+        name = context.targets(mesh.abstract_mesh)[0].backend
+    return f"{name} ({_BACKEND_MEANINGS[name]}), on {mesh.size} x {mesh.devices.flat[0].device_kind}"
+
+
+def progress_bar() -> progress.Progress:
+    """A bar whose tasks have a field `status`."""
+    return progress.Progress(
+        progress.TextColumn("{task.description:<4}"),
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TextColumn("{task.fields[status]}"),
+        progress.TimeRemainingColumn(elapsed_when_finished=True),
+        console=rich.get_console(),
+        refresh_per_second=2,
+    )
+
+
+def curves_path(plot: Path) -> Path:
+    """Where `save_curves` can write. Call it before training, so that a bad path does not cost a run."""
+    if plot.is_dir() or not (plot.parent.is_dir() and os.access(plot.parent, os.W_OK)):
+        raise UsageError(f"--plot must name a file in a writable folder, got {plot}")
+    if plot.suffix not in (".png", ".svg", ".pdf", ".csv"):
+        raise UsageError(f"--plot must end in .png, .svg, .pdf or .csv, got {plot}")
+    if plot.suffix != ".csv" and importlib.util.find_spec("matplotlib") is None:
+        plot = plot.with_suffix(".csv")
+        print(f"matplotlib is not installed, so the loss curves will be saved as a table, in {plot}")
+    return plot
+
+
+def save_curves(path: Path, curves: Mapping[str, Sequence[float]], title: str) -> None:
+    """Saves each run's loss at every step, as a table if `path` ends in `.csv` and otherwise as a plot."""
+    if path.suffix == ".csv":
+        with path.open("w", newline="") as file:
+            rows = enumerate(zip(*curves.values(), strict=True), start=1)
+            csv.writer(file).writerows([("step", *curves), *((step, *losses) for step, losses in rows)])
+        return
+    from matplotlib.figure import Figure  # Optional: see `curves_path`.
+
+    figure = Figure(figsize=(7, 4), dpi=150, layout="constrained")
+    axes = figure.subplots()
+    for name, losses in curves.items():
+        axes.plot(range(1, len(losses) + 1), losses, label=name, linewidth=1, alpha=0.8)
+    axes.set(title=title, xlabel="step", ylabel="training loss (nats)")
+    axes.grid(alpha=0.3)
+    axes.legend()
+    figure.savefig(path)

@@ -1,0 +1,126 @@
+"""Trains a byte-level Llama twice from the same seed and batches, in FP8 and in bf16, and compares the two."""
+
+import argparse
+import dataclasses
+import functools
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+if not __package__:  # Run as a script, it has this folder on the path instead of the one that holds it.
+    sys.path[0] = str(Path(__file__).resolve().parents[1])
+
+import jax
+from jax.sharding import Mesh
+
+import pallas_te as te
+from examples import common, llama, text, training
+
+RECIPES = {"FP8": te.CurrentScaling(), "bf16": None}
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """A model and how to train it. `batch_size` counts the sequences on all devices together."""
+
+    model: llama.Config
+    batch_size: int
+    length: int
+    steps: int
+    learning_rate: float
+
+
+SIZES = {
+    "tiny": Job(llama.Config(layers=1, width=128, heads=2, mlp_width=128), 4, 32, steps=3, learning_rate=3e-3),
+    "small": Job(llama.Config(layers=2, width=128, heads=2, mlp_width=384), 16, 64, steps=600, learning_rate=3e-3),
+    "large": Job(llama.Config(layers=8, width=1024, heads=8, mlp_width=2816), 32, 256, steps=200, learning_rate=5e-4),
+}
+
+
+class Result(NamedTuple):
+    """The training loss at each step, and the held-out loss at the end, in nats per byte."""
+
+    losses: list[float]
+    held_out: float
+
+
+def make_trainer(job: Job, recipe: te.Recipe | None, mesh: Mesh) -> training.Trainer:
+    """The job's model and optimizer on `mesh`."""
+    optimizer = training.make_optimizer(job.learning_rate, job.steps)
+    return training.Trainer(functools.partial(llama.Llama, job.model, recipe), optimizer, mesh)
+
+
+def train(name: str, job: Job, corpus: text.Corpus, mesh: Mesh, seed: int) -> Result:
+    """One run with the recipe `RECIPES[name]`, on the back end of the enclosing `te.backend`."""
+    trainer = make_trainer(job, RECIPES[name], mesh)
+    losses: list[float] = []
+    with common.progress_bar() as bar:
+        task = bar.add_task(name, total=job.steps, status="compiling")
+        state = trainer.initial_state(seed)
+        for step in range(job.steps):
+            state, loss = trainer.step(state, trainer.shard(corpus.training_batch(seed, step)))
+            losses.append(float(loss))
+            bar.update(task, advance=1, status=f"loss {losses[-1]:.3f}")
+        held_out = trainer.mean_loss(state.params, corpus.held_out_batches())
+    if skipped := int(state.optimizer.total_notfinite):
+        print(f"{name}: {skipped} of {job.steps} steps had gradients that were not finite")
+    return Result(losses, held_out)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--text", type=Path, help="the file to learn (default: the language reference that ships with Python)")
+    add("--size", choices=SIZES, help="default: large on a GPU, else small; tiny suits --backend interpret")
+    add("--steps", type=common.integer_from(1), help="default: depends on --size")
+    common.add_options(parser, plot="train_lm.png")
+    return parser
+
+
+def _choose_job(options: argparse.Namespace, mesh: Mesh) -> Job:
+    size = options.size or ("large" if common.is_gpu(mesh) else "small")
+    job = SIZES[size]
+    if job.batch_size % mesh.size:
+        raise common.UsageError(f"--devices must divide the batch of {job.batch_size} of size {size}, got {mesh.size}")
+    model = dataclasses.replace(job.model, attention="cudnn" if common.is_gpu(mesh) else "xla")
+    return dataclasses.replace(job, model=model, steps=options.steps or job.steps)
+
+
+def _describe(job: Job, corpus: text.Corpus, mesh: Mesh) -> str:
+    state = jax.eval_shape(make_trainer(job, None, mesh).initial_state, 0)
+    parameters = sum(leaf.size for leaf in jax.tree.leaves(state.params))
+    passes = job.steps * job.batch_size * job.length / len(corpus.train)
+    return (
+        f"Model: {job.model.layers} x {job.model.width} wide, {parameters:,} parameters\n"
+        f"Text: {len(corpus.train):,} bytes to train on, {len(corpus.held_out):,} held out\n"
+        f"Each run: {job.steps} steps of {job.batch_size} x {job.length} bytes, {passes:.2g} passes over the text"
+    )
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """The command line."""
+    parser = _parser()
+    options = parser.parse_args(arguments)
+    try:
+        mesh = common.make_mesh(options.backend, options.devices)
+        job = _choose_job(options, mesh)
+        corpus = text.Corpus.split(text.read(options.text), job.batch_size, job.length)
+        path = common.curves_path(options.plot)
+    except common.UsageError as error:
+        parser.error(str(error))
+
+    print(f"Back end: {common.describe_backend(options.backend, mesh)}")
+    print(_describe(job, corpus, mesh), flush=True)
+    with te.backend(options.backend):
+        results = {name: train(name, job, corpus, mesh, options.seed) for name in RECIPES}
+
+    fp8, bf16 = results["FP8"].held_out, results["bf16"].held_out
+    summary = f"Held-out loss: FP8 {fp8:.4f}, bf16 {bf16:.4f} nats per byte, ratio {fp8 / bf16:.4f}"
+    print(summary)
+    common.save_curves(path, {name: result.losses for name, result in results.items()}, summary)
+    print(f"Saved the loss curves to {path}")
+
+
+if __name__ == "__main__":
+    main()
