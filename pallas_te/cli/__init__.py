@@ -1,0 +1,1 @@
+"""The `pallas-te` command."""

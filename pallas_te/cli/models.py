@@ -1,0 +1,115 @@
+"""A Llama-style MLP block in pallas_te and in its peers, and a training step of each."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_te.cli.inputs import Random
+from pallas_te.layers import linen
+from pallas_te.numerics import scaling
+from pallas_te.numerics.formats import E4M3, E5M2, Format
+
+OURS, BF16, XLA_FP8, FLAX_FP8 = "pallas_te", "XLA bf16", "XLA FP8", "Flax fp8_ops"
+_TYPES: dict[str, Any] = {"dtype": jnp.bfloat16, "param_dtype": jnp.bfloat16}
+
+type Scaled = tuple[jax.Array, jax.Array]
+
+
+def cublaslt_dot(lhs: Scaled, rhs: Scaled, axes: tuple[int, int], precise: bool) -> jax.Array:
+    """Multiplies two `(codes, scale_inv)` in the form that XLA turns into one FP8 call with a bf16 result."""
+    a, b = (codes.astype(jnp.bfloat16) * scale_inv.astype(jnp.bfloat16) for codes, scale_inv in (lhs, rhs))
+    precision = lax.Precision.HIGHEST if precise else lax.Precision.DEFAULT
+    return lax.dot_general(a, b, ((axes[:1], axes[1:]), ((), ())), precision)
+
+
+def _quantize(x: jax.Array, format: Format) -> Scaled:
+    scale = scaling.scale_from_amax(jnp.abs(x).max().astype(jnp.float32), format)
+    return format.encode(x.astype(jnp.float32) * scale), 1 / scale
+
+
+def _xla_fp8_forward(x: jax.Array, kernel: jax.Array) -> tuple[jax.Array, tuple[Scaled, Scaled]]:
+    operands = _quantize(x, E4M3), _quantize(kernel, E4M3)
+    return cublaslt_dot(*operands, (1, 0), precise=False), operands
+
+
+def _xla_fp8_backward(operands: tuple[Scaled, Scaled], dy: jax.Array) -> tuple[jax.Array, jax.Array]:
+    (x, kernel), gradient = operands, _quantize(dy, E5M2)
+    return cublaslt_dot(gradient, kernel, (1, 1), precise=True), cublaslt_dot(x, gradient, (0, 0), precise=True)
+
+
+@jax.custom_vjp
+def _xla_fp8_matmul(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    """The default recipe as one would write it without kernels."""
+    return _xla_fp8_forward(x, kernel)[0]
+
+
+_xla_fp8_matmul.defvjp(_xla_fp8_forward, _xla_fp8_backward)
+
+_PEER_OPTIONS: dict[str, dict[str, Any]] = {
+    BF16: {},
+    XLA_FP8: {"dot_general": lambda x, kernel, *_, **__: _xla_fp8_matmul(x, kernel)},
+    FLAX_FP8: {"dot_general_cls": nn.Fp8DirectDotGeneralOp},
+}
+IMPLEMENTATIONS = (OURS, *_PEER_OPTIONS)
+
+
+class Block(nn.Module):
+    """RMSNorm and a SwiGLU MLP with bf16 parameters, by one of `IMPLEMENTATIONS`."""
+
+    implementation: str
+    intermediate: int
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        if self.implementation == OURS:
+            return linen.LayerNormMLP(self.intermediate, "swiglu", "rms", use_bias=False, **_TYPES)(x)
+        dense = functools.partial(nn.Dense, use_bias=False, **_TYPES, **_PEER_OPTIONS[self.implementation])
+        z = dense(2 * self.intermediate)(nn.RMSNorm(**_TYPES)(x))
+        return dense(x.shape[-1])(nn.silu(z[:, : self.intermediate]) * z[:, self.intermediate :])
+
+
+class Stack(nn.Module):
+    """Residual `Block`s. Its temporaries are mostly what they save for the backward pass."""
+
+    implementation: str
+    intermediate: int
+    depth: int
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        for _ in range(self.depth):
+            x += Block(self.implementation, self.intermediate)(x)
+        return x
+
+
+def training_step(model: nn.Module, tied: bool) -> Callable[..., Any]:
+    """A function from variables, input and cotangent to the output and every gradient.
+
+    A `tied` cotangent depends on the output, as a loss's does. Otherwise the compiler may start
+    the backward pass early, and need less memory than training would.
+    """
+
+    def step(variables: Any, x: jax.Array, dy: jax.Array) -> Any:
+        y, pullback = jax.vjp(model.apply, variables, x)
+        return y, pullback(dy * y if tied else dy)
+
+    return step
+
+
+def step_inputs(model: nn.Module, tokens: int, hidden: int) -> tuple[Any, Random, Random]:
+    """The arguments of `training_step`, at sizes that keep every activation near 1."""
+
+    def like(path: Any, leaf: jax.ShapeDtypeStruct) -> Random:
+        if leaf.ndim > 1:
+            return Random(leaf.shape, leaf.dtype, deviation=leaf.shape[0] ** -0.5)
+        # The rest are scales, and the amax histories from which Flax derives its own.
+        return Random(leaf.shape, leaf.dtype, 8.0 if "amax" in path[-1].key else 1.0, 0.05)
+
+    x = Random((tokens, hidden), jnp.bfloat16)
+    variables = jax.eval_shape(lambda: model.init(jax.random.key(0), jnp.zeros(x.shape, x.dtype)))
+    return jax.tree.map_with_path(like, variables), x, x

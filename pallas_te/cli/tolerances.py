@@ -1,0 +1,82 @@
+"""How far a kernel may be from its reference, and why.
+
+A tolerance maps two arrays to the share of the allowance that their difference uses: up to 1
+passes, and NaN does not. It runs on the device, since a GPU's cases have 100 million elements.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_te.kernels.matmul_config import TILE_K
+from pallas_te.numerics.recipe import Accumulation
+
+type Tolerance = Callable[[jax.Array, jax.Array], jax.Array]
+
+# Two float32 evaluations differ by their order of summation, by fused multiply-adds and by the
+# GPU's exp, rsqrt and division (2 ulp each). Where terms cancel that error keeps the size of the
+# terms, so it is measured against the array's largest value: 64 of its ulp.
+FLOAT32_NOISE = 2.0**-17
+# Such noise moves a code only for a value on a rounding boundary, but all equal inputs then move
+# together, and one bf16 magnitude can be 0.4% of a normal tensor. Wrong rounding moves half of all.
+_MOVED_CODES = 0.01
+# Hopper's tensor cores add 32 FP8 products at a time, and keep about 14 bits of the sum.
+_ACCUMULATOR_ULP, _PRODUCTS_PER_ADDITION = 2.0**-13, 32
+
+EXPLANATION = """\
+Allowed: for a cast at a given scale, a transpose and a plain amax, no difference. For codes computed from a formula, \
+a neighbouring code in 1% of places. For other values, one unit in the last place, plus 2^-17 of the largest value for \
+float32 arithmetic. A matmul is compared with a float32 product of the same codes; on a GPU, whose FP8 accumulator \
+keeps about 14 bits, it also gets (K/32 + 2 sqrt K) 2^-13 of the largest value, with K = 128 in precise mode."""
+
+
+def _bits(x: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(x, jnp.dtype(f"uint{8 * x.dtype.itemsize}"))
+
+
+def exact(got: jax.Array, want: jax.Array) -> jax.Array:
+    """The same bytes."""
+    return jnp.where(jnp.all(_bits(got) == _bits(want)), 0.0, jnp.inf)
+
+
+def neighbouring_codes(got: jax.Array, want: jax.Array) -> jax.Array:
+    """FP8 codes at most one apart, and seldom so."""
+
+    def rank(codes: jax.Array) -> jax.Array:
+        bits = _bits(codes).astype(jnp.int32)
+        return jnp.where(bits < 128, bits, 128 - bits)
+
+    apart = jnp.abs(rank(got) - rank(want))
+    difference = jnp.abs(got.astype(jnp.float32) - want.astype(jnp.float32))
+    # Near zero, E5M2's codes are closer together than float32's noise.
+    near = (apart <= 1) | (difference <= FLOAT32_NOISE * float(jnp.finfo(want.dtype).max))
+    moved = jnp.mean(apart > 0, dtype=jnp.float32)
+    return jnp.where(jnp.all(near & jnp.isfinite(difference)), moved / _MOVED_CODES, jnp.inf)
+
+
+@dataclasses.dataclass(frozen=True)
+class Close:
+    """Within one unit in the last place of the result's dtype, plus `noise` times the largest value."""
+
+    noise: float = FLOAT32_NOISE
+
+    def __call__(self, got: jax.Array, want: jax.Array) -> jax.Array:
+        info, got, want = jnp.finfo(got.dtype), got.astype(jnp.float32), want.astype(jnp.float32)
+        allowed = float(info.eps) * jnp.abs(want) + self.noise * jnp.abs(want).max()
+        share = jnp.where(got == want, 0.0, jnp.abs(got - want) / allowed)
+        return jnp.where(jnp.isnan(share), jnp.inf, share).max()  # A maximum may drop NaN.
+
+
+def accumulator_noise(k: int, accumulation: Accumulation) -> float:
+    """The error of Hopper's FP8 accumulator on zero-mean operands, as a share of the largest result.
+
+    Each addition truncates the sum, always towards zero, so those errors add up. Each product is
+    truncated too, with its own sign, so those grow as a square root; the 2 covers their tails.
+    That is 3% at K = 4096, where the DeepSeek-V3 report found nearly 2%.
+    """
+    run = k if accumulation == "fast" else min(k, TILE_K)
+    return (run / _PRODUCTS_PER_ADDITION + 2 * math.sqrt(run)) * _ACCUMULATOR_ULP
