@@ -1,0 +1,62 @@
+# Each target sets up the environment that it needs, in .venv.
+#
+#   make train        train a language model in FP8 and in bf16; ARGS="--help" lists the options
+#   make test         run the tests; ARGS goes to pytest
+#   make test-oldest  run the kernel tests on the oldest supported JAX, in .venv-oldest
+#   make lint         check style, types and the direction of imports
+#
+# PYTHON names the interpreter, and CUDA (cuda12, cuda13, or empty for none) the wheels, if the guess is wrong.
+
+VENV := .venv
+OLDEST_JAX := $(shell sed -n 's/.*"jax>=\([0-9.]*\)".*/\1/p' pyproject.toml)
+PYTEST := -m pytest -n 2 --dist loadfile --timeout 600
+
+# Each candidate is run, since a pyenv shim is on PATH whether or not it works.
+PYTHON ?= $(shell for name in python3 python python3.12 python3.13 python3.14 python3.15; do \
+	$$name -c 'import sys; sys.exit(sys.version_info < (3, 12))' 2>/dev/null && echo $$name && break; done)
+
+# CUDA 13 needs driver 580 and compute capability 7.5. A failing nvidia-smi prints its error on stdout.
+CUDA := $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null | \
+	awk -F, '/^[0-9]/ { print ($$1 + 0 >= 580 && $$2 + 0 >= 7.5) ? "cuda13" : "cuda12"; exit }')
+
+ifeq ($(CUDA),)
+# Otherwise the CUDA plugin of the `offline` extra looks for a GPU, and prints a traceback.
+export JAX_PLATFORMS ?= cpu
+OLDEST_PLUGIN := "jax-cuda12-plugin==$(OLDEST_JAX); sys_platform == 'linux'"
+endif
+
+# A file $(VENV)/.has-a+b records that the extras a and b are installed.
+TRAIN_EXTRAS := examples$(if $(CUDA),+$(CUDA))
+TEST_EXTRAS := dev+examples+$(or $(CUDA),offline)
+comma := ,
+INSTALL = $(@D)/bin/python -m pip install --quiet --disable-pip-version-check --editable '.[$(subst +,$(comma),$*)]'
+
+.PHONY: train test test-oldest lint
+
+train: $(VENV)/.has-$(TRAIN_EXTRAS)
+	$(VENV)/bin/python -m examples.train_lm $(ARGS)
+
+test: $(VENV)/.has-$(TEST_EXTRAS)
+	$(VENV)/bin/python $(PYTEST) $(ARGS)
+
+test-oldest: $(VENV)-oldest/.has-$(TEST_EXTRAS)
+	$(VENV)-oldest/bin/python $(PYTEST) tests/kernels $(ARGS)
+
+lint: $(VENV)/.has-dev+examples
+	$(VENV)/bin/ruff check
+	$(VENV)/bin/ruff format --check
+	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports
+
+$(VENV)/.created $(VENV)-oldest/.created:
+	$(if $(PYTHON),,$(error Found no Python 3.12 or newer on PATH. Install one, or name it: make PYTHON=/path/to/python))
+	$(PYTHON) -m venv --clear $(@D)
+	@touch $@
+
+$(VENV)/.has-%: pyproject.toml $(VENV)/.created
+	$(INSTALL)
+	@touch $@
+
+$(VENV)-oldest/.has-%: pyproject.toml $(VENV)-oldest/.created
+	$(INSTALL) jax==$(OLDEST_JAX) $(OLDEST_PLUGIN)
+	@touch $@
