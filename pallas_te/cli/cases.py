@@ -7,6 +7,7 @@ and also sizes at which every block goes round its ring of buffers many times.
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -20,7 +21,7 @@ from pallas_te.cli.tolerances import FLOAT32_NOISE, Close, Tolerance, accumulato
 from pallas_te.kernels import matmul, stream, tiles
 from pallas_te.kernels.expression import Dims, Expression, Request
 from pallas_te.kernels.matmul_config import TILE_K, MatmulConfig, Problem, candidates
-from pallas_te.kernels.target import Target
+from pallas_te.kernels.target import H100_SMS, Target
 from pallas_te.numerics import scaling
 from pallas_te.numerics.formats import E4M3, E5M2, WIDE_DTYPES, Format
 from pallas_te.numerics.formulas import ACTIVATIONS, Activation, ActivationGradient, Norm
@@ -85,7 +86,9 @@ def _sweep(kind: str, value: Expression, request: Request, scale: float | None =
     if scale is not None:
         scalars["scale"] = Random((), _F32, scale, scale / 20)
     elif request.format is not None and first.dtype in WIDE_DTYPES:
-        scalars["amax"] = Random((stream.amax_slots(1),), _F32, 4.0, 0.25)
+        # As many partials as the amax kernel would leave: few and many are read in different ways.
+        blocks = 2 * H100_SMS if math.prod(first.shape) >= _LARGE_ELEMENTS else 1
+        scalars["amax"] = Random((stream.amax_slots(blocks),), _F32, 4.0, 0.25)
 
     def call(target: Target, value: Expression, scalars: dict[str, jax.Array]) -> Outputs:
         return _outputs(**tiles.sweep(target, value, request, **scalars)._asdict())

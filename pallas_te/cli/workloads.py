@@ -126,6 +126,7 @@ def memory_bound(target: Target, sizes: Sizes) -> Iterator[Workload]:
         Random((rows,), _F32, 1, 0.1),
     )
     z, dy = Random((sizes.tokens, 2, intermediate), _BF16), Random((sizes.tokens, intermediate), _BF16)
+    partials = Random((stream.amax_slots(2 * target.sms),), _F32, 5.0, 0.1)
     # XLA would make a plain copy with the copy engine, which is not a kernel and which CUPTI's timer misses.
     copy = Program(jnp.negative, (x,))
 
@@ -136,7 +137,7 @@ def memory_bound(target: Target, sizes: Sizes) -> Iterator[Workload]:
     def sweep(name: str, request: Request, formula: Any, matrices: Any, *vectors: Any) -> Workload:
         per_row, per_column = vectors or ({}, {})
         value, first = Expression(matrices, per_row, per_column, formula, Dims(0, 1, 1)), next(iter(matrices.values()))
-        amax = Random((stream.amax_slots(1),), _F32, 5.0, 0.1) if request.format and first.dtype == _BF16 else None
+        amax = partials if request.format and first.dtype == _BF16 else None
         return workload(
             name, lambda t, value, amax: tiles.sweep(t, value, request, amax=amax), first.shape, value, amax
         )

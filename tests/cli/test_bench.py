@@ -1,0 +1,128 @@
+import json
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pallas_te.cli import bench, inputs, machine, timers, workloads
+from pallas_te.cli.main import main
+from pallas_te.cli.models import BF16, FLAX_FP8, OURS, XLA_FP8
+from pallas_te.kernels.target import Target
+from pallas_te.offline import compiler, traffic
+
+TINY = workloads.Sizes(16, (workloads.Model("tiny", 32, 64, 48),), depth=2)
+
+
+@pytest.fixture
+def run_bench(tmp_path, capsys, monkeypatch):
+    def run(sizes, *options):
+        monkeypatch.setattr(bench, "SIZES", sizes)
+        status = main(["bench", "--json", str(tmp_path / "bench.json"), *options])
+        report = json.loads((tmp_path / "bench.json").read_text())
+        rows = {(row["workload"], row["implementation"]): row for row in report["rows"]}
+        return status, capsys.readouterr().out, report, rows
+
+    return run
+
+
+def pretend_gpu(monkeypatch, seconds):
+    monkeypatch.setattr(machine, "hopper", lambda: Target("xla"))
+    monkeypatch.setattr(timers, "best_available", lambda: timers.Timer("a fake clock", seconds))
+
+
+def test_every_workload_runs_and_its_rates_and_ratios_follow_the_timer(monkeypatch, run_bench):
+    given = []
+
+    def seconds(function, arguments):
+        for x in jax.tree.leaves(function(*arguments)):
+            assert np.isfinite(values := np.asarray(x, np.float32)).all() and values.any()
+        given.append((len(given) + 1) * 1e-9)
+        return given[-1]
+
+    pretend_gpu(monkeypatch, seconds)
+    status, out, report, rows = run_bench(TINY)
+    assert status == 0, out
+    assert [row["seconds"] for row in rows.values()] == given
+    assert report["timed"] and report["machine"]["jax"] == jax.__version__
+    assert f"timed on {jax.devices()[0].device_kind}" in out and "a fake clock" in out
+
+    for (workload, name), work in {
+        ("matmul precise tiny up 16x128x32", XLA_FP8): 2 * 16 * 128 * 32,
+        ("block 16x32x64", FLAX_FP8): 3 * 2 * 16 * (32 * 128 + 64 * 32),
+        ("transpose 64x32", workloads.TWIN): 2 * 64 * 32,
+    }.items():
+        peer = rows[workload, name]
+        assert peer["rate"] == pytest.approx(work / peer["seconds"] / 1e12)
+        assert peer["ratio"] == pytest.approx(peer["seconds"] / rows[workload, OURS]["seconds"])
+        assert f"({peer['ratio']:.2f}x)" in out
+    ours, copy = rows["transpose 64x32", OURS], rows["transpose 64x32", workloads.COPY]
+    assert copy["ratio"] == pytest.approx(copy["seconds"] / ours["seconds"] / 2)  # bf16 is twice the bytes.
+
+
+def test_a_workload_that_fails_is_reported_and_the_rest_are_timed(monkeypatch, run_bench):
+    times = iter([1e-3, 1e-3])
+    pretend_gpu(monkeypatch, lambda *_: next(times))
+    status, out, _, rows = run_bench(TINY, "--only", "transpose")
+    assert status == 1
+    assert ["error" in row for row in rows.values()] == [False, False, True]
+    assert "FAILED: transpose 64x32, device copy: StopIteration" in out
+
+
+def test_the_matmuls_that_are_compared_compute_the_same():
+    programs = workloads.matmul_programs(Target("xla"), 16, 24, 32, "fast")
+    ours, theirs = (
+        np.asarray(function(*inputs.draw(specs, np.random.default_rng(0))), np.float32)
+        for function, specs in (programs[OURS], programs[XLA_FP8])
+    )
+    assert np.linalg.norm(ours - theirs) < 1e-2 * np.linalg.norm(ours)
+
+
+def test_without_cupti_the_host_clock_is_used_and_named(monkeypatch):
+    def refuse(*_, **__):
+        raise RuntimeError("held by another profiler")
+
+    monkeypatch.setattr(timers.profiler.Cupti, "measure", refuse)
+    timer = timers.best_available()
+    assert "back-to-back" in timer.method and "held by another profiler" in timer.method
+    assert 0.002 <= timer.seconds(time.sleep, [0.002]) < 0.02
+
+
+def test_cupti_gives_the_median_in_seconds(monkeypatch):
+    monkeypatch.setattr(timers.profiler.Cupti, "measure", lambda *_, **__: lambda x: (x, [9.0, 2.0, 1.0]))
+    assert timers.best_available().seconds(jnp.negative, [jnp.ones(1)]) == pytest.approx(2e-3)
+
+
+def test_a_missing_compiler_is_explained(monkeypatch, capsys):
+    monkeypatch.setattr(compiler, "is_available", lambda: False)
+    assert main(["bench", "--counts"]) == 2
+    assert "pip install '.[offline]'" in capsys.readouterr().err
+
+
+def test_an_unwritable_report_is_refused_before_any_work(monkeypatch, capsys, tmp_path):
+    pretend_gpu(monkeypatch, lambda *_: pytest.fail("It timed something."))
+    assert main(["bench", "--json", str(tmp_path / "missing" / "bench.json")]) == 2
+    assert "--json" in capsys.readouterr().err
+
+
+@pytest.mark.offline
+def test_counts_are_labelled_as_counts(monkeypatch, run_bench):
+    monkeypatch.setattr("pallas_te.cli.models.IMPLEMENTATIONS", (BF16,))  # The others only take longer.
+    sizes = workloads.Sizes(1024, (workloads.Model("small", 512, 1024, 512),), depth=2)
+    status, out, report, rows = run_bench(sizes, "--counts", "--only", "transpose", "--only", "block")
+    assert status == 0, out
+    assert not report["timed"] and "counted, not timed" in out and "/s" not in out
+    transpose, block = rows["transpose 4096x512", OURS], rows["block 1024x512x1024", BF16]
+    assert (transpose["mib_moved"], transpose["launches"]) == (4, 1)
+    assert block["mib_moved"] > block["stack_temporary_mib"] > block["temporary_mib"] > 0
+
+
+@pytest.mark.offline
+@pytest.mark.parametrize(("accumulation", "precision"), [("fast", "DEFAULT"), ("precise", "HIGHEST")])
+def test_the_fp8_baseline_is_one_cublaslt_call(accumulation, precision):
+    function, specs = workloads.matmul_programs(Target("pallas"), 512, 1024, 2048, accumulation)[XLA_FP8]
+    launches = traffic.launches(compiler.compile_for_h100(function, *inputs.abstract(specs)))
+    (call,) = [launch for launch in launches if launch.bytes > 64]  # The rest widen the two scales.
+    assert (call.kind, str(call.outputs[0])) == ("__cublas$lt$matmul$f8", "bf16[512,1024]")
+    assert f'"operand_precision":["{precision}","{precision}"]' in call.attributes

@@ -1,0 +1,51 @@
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pallas_te import E4M3, E5M2
+from pallas_te.cli import inputs
+from pallas_te.cli.tolerances import Close, accumulator_noise, neighbouring_codes
+
+
+@pytest.mark.parametrize("format", [E4M3, E5M2])
+@pytest.mark.parametrize(("count", "by", "passes"), [(9, 1, True), (11, 1, False), (1, 2, False), (1, 128, False)])
+def test_codes_may_move_by_one_and_seldom(format, count, by, passes):
+    want = np.full(1000, 64.0).astype(format.dtype)
+    got = want.copy()
+    got.view(np.uint8)[:count] += by
+    assert (neighbouring_codes(jnp.asarray(got), jnp.asarray(want)) <= 1) == passes
+
+
+@pytest.mark.parametrize(("value", "passes"), [(1 + 2**-7, True), (1 + 2**-6, False), (np.nan, False), (np.inf, False)])
+def test_a_wide_value_may_move_by_one_ulp(value, passes):
+    want = jnp.ones(8, jnp.bfloat16)
+    assert (Close()(want.at[3].set(value), want) <= 1) == passes
+
+
+@pytest.mark.parametrize("accumulation", ["fast", "precise"])
+def test_the_gpu_allowance_admits_a_14_bit_accumulator_but_not_a_lost_step(accumulation):
+    k, rng = 2048, np.random.default_rng(0)
+    lhs, rhs = (np.asarray(inputs.draw(inputs.Random.codes((48, k), E4M3), rng), np.float64) for _ in range(2))
+    products = lhs[:, None] * rhs
+
+    def truncated_sum(terms):
+        total = np.zeros(terms.shape[:2])
+        for group in np.split(terms, terms.shape[-1] // 32, axis=-1):
+            addends = np.dstack([total, group])
+            ulp = 2.0 ** (np.floor(np.log2(np.abs(addends).max(-1, keepdims=True))) - 13)
+            total = (np.trunc(addends / ulp) * ulp).sum(-1)
+        return total
+
+    got = sum(map(truncated_sum, np.split(products, 1 if accumulation == "fast" else k // 128, axis=-1)))
+    close, want = Close(accumulator_noise(k, accumulation)), jnp.float32(products.sum(-1))
+    assert 0.02 < close(jnp.float32(got), want) < 0.5
+    assert close(jnp.float32(products[..., 32:].sum(-1)), want) > 1
+
+
+def test_large_inputs_are_drawn_like_small_ones_and_afresh():
+    rng = np.random.default_rng(0)
+    for rows in (64, 1025):
+        spec = inputs.Random((rows, 1024), jnp.float32, mean=3.0, deviation=0.5)
+        first, second = map(np.asarray, inputs.draw((spec, spec), rng))
+        np.testing.assert_allclose([first.mean(), first.std()], [3.0, 0.5], atol=0.01)
+        assert not np.array_equal(first, second)
