@@ -44,32 +44,32 @@ def two_steps(backend, devices):
     """Both losses, and Adam's momentum after the first step, which is a multiple of the gradient."""
     (trainer, mesh), corpus = cpu_trainer(devices), corpus_for(TINY)
     state = jax.device_put(jax.tree.map(np.copy, initial_state()), NamedSharding(mesh, jax.P()))
+    # By default XLA skips some of the twins' roundings to bf16, which kernels cannot. Each such
+    # difference flips FP8 roundings downstream, and the gradients end up several percent apart.
+    step = jax.jit(trainer.step, compiler_options={"xla_allow_excess_precision": False})
     with te.backend(backend):
-        state, first = trainer.step(state, trainer.shard(corpus.training_batch(0, 0)))
+        state, first = step(state, trainer.shard(corpus.training_batch(0, 0)))
         momentum = jax.tree.map(np.array, optax.tree.get(state.optimizer, "mu"))
-        _, second = trainer.step(state, trainer.shard(corpus.training_batch(0, 1)))
+        _, second = step(state, trainer.shard(corpus.training_batch(0, 1)))
     return [float(first), float(second)], momentum
 
 
-def assert_same_training(run, reference, gradient_tolerance):
+def assert_same_training(run, reference):
     (losses, momentum), (expected_losses, expected_momentum) = run, reference
     assert losses[1] < 0.95 * losses[0]
     np.testing.assert_allclose(losses, expected_losses, rtol=BF16_STEP / 2)  # The logits are rounded to bf16.
     errors = jax.tree.map(lambda x, y: float(np.linalg.norm(x - y) / np.linalg.norm(y)), momentum, expected_momentum)
-    print(losses, expected_losses, errors)
-    assert all(error < gradient_tolerance for error in jax.tree.leaves(errors)), errors
+    assert all(error < BF16_STEP for error in jax.tree.leaves(errors)), errors
 
 
 def test_four_devices_train_as_one_does():
     # The scales are global, so all that differs is that each device rounds its share of a gradient to bf16.
-    assert_same_training(two_steps("xla", 4), two_steps("xla", 1), BF16_STEP)
+    assert_same_training(two_steps("xla", 4), two_steps("xla", 1))
 
 
 @pytest.mark.parametrize("devices", [1, 4])
 def test_the_interpreted_kernels_train_as_their_twins_do(devices):
-    # Summing in another order flips roundings in later casts, but the result stays within one E5M2 rounding's
-    # root-mean-square error, which is about 5%.
-    assert_same_training(two_steps("interpret", devices), two_steps("xla", devices), 0.05)
+    assert_same_training(two_steps("interpret", devices), two_steps("xla", devices))
 
 
 @pytest.mark.offline
