@@ -69,8 +69,8 @@ class Block(nn.Module):
         if self.implementation == OURS:
             return linen.LayerNormMLP(self.intermediate, "swiglu", "rms", use_bias=False, **_TYPES)(x)
         dense = functools.partial(nn.Dense, use_bias=False, **_TYPES, **_PEER_OPTIONS[self.implementation])
-        z = dense(2 * self.intermediate)(nn.RMSNorm(**_TYPES)(x))
-        return dense(x.shape[-1])(nn.silu(z[:, : self.intermediate]) * z[:, self.intermediate :])
+        gate, up = jnp.split(dense(features=2 * self.intermediate)(nn.RMSNorm(**_TYPES)(x)), 2, axis=-1)
+        return dense(features=x.shape[-1])(nn.silu(gate) * up)
 
 
 class Stack(nn.Module):

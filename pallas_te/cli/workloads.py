@@ -77,7 +77,7 @@ def all_workloads(target: Target, sizes: Sizes) -> list[Workload]:
 
 def matmul_problems(sizes: Sizes) -> dict[str, Problem]:
     """The forward products of each model's layer."""
-    problems = {}
+    problems: dict[str, Problem] = {}
     for name, hidden, intermediate, qkv in sizes.models:
         shapes = {"qkv": (qkv, hidden), "up": (2 * intermediate, hidden), "down": (hidden, intermediate)}
         problems |= {f"{name} {role}": Problem(1, sizes.tokens, n, k) for role, (n, k) in shapes.items()}
