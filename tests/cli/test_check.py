@@ -131,7 +131,7 @@ def test_the_gpu_cases_trace_and_reach_every_kind_of_kernel(monkeypatch):
     )
     streams = [kernel for kernel in kernels if kernel not in products]
     long_runs = [kernel for kernel in streams if kernel.steps >= 3 * kernel.ring.stages * kernel.grid.clusters]
-    assert {kernel.name for kernel in long_runs} >= {kernel.name for kernel in streams} - {"layer_norm", "rms_norm"}
+    assert {kernel.name for kernel in long_runs} == {kernel.name for kernel in streams}
     assert {"norm_moment2_row_sums", "norm_parameters_column_sums"} <= {kernel.name for kernel in long_runs}
     for kind in (norm.ForwardKernel, norm.BackwardKernel):
         layouts = {(kernel.norm.centred, kernel.rows.per_step) for kernel in long_runs if isinstance(kernel, kind)}
