@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 import jax
+from jax import lax
+from jax.custom_batching import custom_vmap
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
@@ -16,6 +18,8 @@ from pallas_te.kernels.target import Target
 
 # The names that a body passes to `lax.axis_index`. They must not collide with a mesh axis.
 BLOCK, CLUSTER, WARPGROUP_AXIS = "_te_block", "_te_cluster", "_te_warpgroup"
+
+_MAX_EXAMPLES = 65535
 
 type Refs = types.SimpleNamespace
 type Shapes = Mapping[str, jax.ShapeDtypeStruct]
@@ -56,7 +60,26 @@ def launch(kernel: Kernel, target: Target, **operands: jax.Array) -> dict[str, j
     if target.backend == "interpret":
         return interpreter.call(kernel.name, _interpreted(kernel), dict(kernel.outputs()), operands)
     first = next(iter(operands))
-    return _call(kernel, None, operands | {first: _needs_cuda_p.bind(operands[first])})
+    compiled = _within_grid_limit(functools.partial(_call, kernel, None))
+    return compiled(operands | {first: _needs_cuda_p.bind(operands[first])})
+
+
+def _within_grid_limit(function: Callable[..., Any], examples: int = 1) -> Callable[..., Any]:
+    """Pallas turns `vmap` into a grid dimension, without regard to CUDA's limit. Past it, launch in pieces."""
+    limited = custom_vmap(function)
+
+    @limited.def_vmap
+    def _(size: int, in_batched: Any, operands: dict[str, jax.Array]) -> Any:
+        (batched,) = in_batched
+        if examples * size <= _MAX_EXAMPLES:
+            in_axes = ({name: 0 if is_batched else None for name, is_batched in batched.items()},)
+            results = _within_grid_limit(jax.vmap(function, in_axes), examples * size)(operands)
+        else:
+            mapped = {name: x for name, x in operands.items() if batched[name]}
+            results = lax.map(lambda one: limited(operands | one), mapped, batch_size=_MAX_EXAMPLES // examples)
+        return results, dict.fromkeys(results, True)
+
+    return limited
 
 
 @functools.lru_cache(maxsize=512)
@@ -82,7 +105,7 @@ def _call(kernel: Kernel, interpret: Any, operands: Mapping[str, jax.Array]) -> 
         scratch_types=tuple(scratch.values()),
         grid=(grid.clusters,),
         grid_names=(BLOCK,),
-        # Of the approximations this allows we use only exp and rsqrt, both good to about 2 ulp.
+        # Of the approximations this allows we use only exp and rsqrt. Like division, they are good to 2 ulp.
         compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=grid.reduction_bytes),
         interpret=interpret,
         **options,

@@ -21,7 +21,8 @@ from pallas_te.kernels.target import REGISTERS_PER_SM, WARPGROUP
 
 _VECTOR = 8  # Adjacent elements that a thread takes: 16 bytes of bf16.
 _CHUNK = WARPGROUP * _VECTOR
-_MAX_HELD_REGISTERS = 128
+# A kernel that holds sums for each column in registers spills beyond this many columns.
+_MAX_HELD_WIDTH = 8192
 _WORKING_REGISTERS = 96
 _UNROLLED_CHUNKS = 6
 _MAX_BLOCKS_PER_SM = 4
@@ -155,7 +156,7 @@ class RowKernel:
 
     @property
     def _ring(self) -> stream.Ring | None:
-        if self.held_registers > _MAX_HELD_REGISTERS:
+        if self.held_registers and self.rows.width > _MAX_HELD_WIDTH:
             return None
         width, elements = self.rows.tiled_width, self.rows.per_step * self.rows.tiled_width
         other = 4 * _CHUNK + sum(width * dtype.itemsize for _, dtype in self.vectors)

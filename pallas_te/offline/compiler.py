@@ -88,6 +88,7 @@ def compile_for_h100(function: Callable[..., Any], *args: Any, mesh: Mesh | None
         return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
 
     with jax.default_device(mesh.devices.flat[0]), jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        lowered = jax.jit(function, **jit_options).lower(*jax.tree.map(abstract, args))
+        traced = jax.jit(function, **jit_options).trace(*jax.tree.map(abstract, args))
+        lowered = traced.lower(lowering_platforms=("cuda",))
     # XLA can only choose between Triton and cuBLAS for its own matmuls by timing them.
     return lowered.compile({"xla_gpu_enable_triton_gemm": False})

@@ -2,17 +2,18 @@
 
 import contextlib
 import dataclasses
-import gc
+import hashlib
 import importlib.util
 import os
 import re
 import tempfile
+import types
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
-import jax
+from jax.experimental.mosaic.gpu import core as mosaic_core
 
 from pallas_te.kernels.target import REGISTERS_PER_SM, SMEM_PER_SM, SMEM_RESERVED_PER_BLOCK
 from pallas_te.offline import compiler, traffic
@@ -77,23 +78,25 @@ def _cuda_root(folder: Path) -> dict[str, str]:
 
 @contextlib.contextmanager
 def _dumping_to(folder: Path) -> Iterator[None]:
-    with mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=str(folder), **_cuda_root(folder)):
+    # Mosaic dumps a kernel only the first time that the process sees its hash.
+    salted = types.SimpleNamespace(sha256=lambda module: hashlib.sha256(bytes(folder) + module))
+    with (
+        mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=str(folder), **_cuda_root(folder)),
+        mock.patch.object(mosaic_core, "hashlib", salted),
+    ):
         yield
 
 
 def compile_kernels(function: Callable[..., Any], *args: Any, **options: Any) -> list[CompiledKernel]:
     """Compiles `function` as `compile_for_h100` does, and returns its distinct Pallas kernels."""
-    for _ in range(2):
-        gc.collect()  # Mosaic dumps nothing for a kernel that a live executable already holds.
-        with tempfile.TemporaryDirectory() as name, _dumping_to(folder := Path(name)):
-            compiled = compiler.compile_for_h100(lambda *args: function(*args), *args, **options)
-            kernels = [_read(path) for path in sorted(folder.glob("*.ptx"))]
-        launched = {line.kernel for lines in traffic.computations(compiled).values() for line in lines if line.kernel}
-        if launched <= {kernel.name for kernel in kernels}:
-            return kernels
-        del compiled
-        jax.clear_caches()
-    raise RuntimeError(f"Mosaic dumped no code for some of {sorted(launched)}. Is another executable holding them?")
+    with tempfile.TemporaryDirectory() as name, _dumping_to(folder := Path(name)):
+        # A new function object, so that `jit` has no executable for it already.
+        compiled = compiler.compile_for_h100(lambda *args: function(*args), *args, **options)
+        kernels = [_read(path) for path in sorted(folder.glob("*.ptx"))]
+    launched = {line.kernel for lines in traffic.computations(compiled).values() for line in lines if line.kernel}
+    if missing := launched - {kernel.name for kernel in kernels}:
+        raise RuntimeError(f"Mosaic dumped no code for {sorted(missing)}. Is JAX's compilation cache on?")
+    return kernels
 
 
 def _read(ptx: Path) -> CompiledKernel:

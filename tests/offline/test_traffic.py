@@ -1,0 +1,26 @@
+import jax
+import jax.numpy as jnp
+import pytest
+
+from pallas_te.offline import compiler, traffic
+from tests.helpers import shaped
+
+pytestmark = pytest.mark.offline
+
+
+def test_a_launch_counts_each_operand_and_result_once():
+    x, y = shaped(1024, 1024), shaped(1024, 1024, dtype=jnp.float32)
+    assert traffic.mib_moved(compiler.compile_for_h100(lambda x, y: x * x + y, x, y)) == 2 + 4 + 4
+
+
+def test_a_cublas_workspace_is_not_traffic():
+    x = shaped(1024, 1024)
+    assert traffic.mib_moved(compiler.compile_for_h100(jnp.matmul, x, x)) == 6
+
+
+def test_a_loop_is_refused_rather_than_miscounted():
+    def loop(x):
+        return jax.lax.while_loop(lambda x: x.sum() < 9, jnp.exp, x)
+
+    with pytest.raises(ValueError, match="inside while"):
+        traffic.launches(compiler.compile_for_h100(loop, shaped(8)))

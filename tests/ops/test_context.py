@@ -1,0 +1,108 @@
+import warnings
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.sharding import AbstractDevice, AbstractMesh
+
+import pallas_te as te
+from pallas_te.kernels.target import Target
+from pallas_te.offline import compiler, traffic
+from pallas_te.ops import context
+from tests import oracle
+from tests.helpers import WIDE, shaped, with_gradients
+
+X, W = oracle.normal(0, 8, 16), oracle.normal(1, 16, 16)
+
+
+def mesh_of(kind, sms=100):
+    return AbstractMesh((1,), ("x",), abstract_device=AbstractDevice(kind, sms, "gpu"))
+
+
+def test_changing_autocast_retraces_and_an_argument_wins():
+    dense = jax.jit(te.dense)
+    quantized = dense(X, W)
+    with te.autocast(None):
+        assert oracle.same_bytes(dense(X, W), X @ W)
+        assert oracle.same_bytes(te.dense(X, W, recipe=te.CurrentScaling()), quantized)
+        with te.autocast(dtype=jnp.float32):
+            assert oracle.same_bytes(dense(X, W), X @ W)
+    assert not oracle.same_bytes(quantized, X @ W)
+    assert oracle.same_bytes(dense(X, W), quantized)
+
+
+def test_changing_the_backend_retraces():
+    dense = jax.jit(te.dense)
+    assert "callback" not in str(dense.trace(X, W).jaxpr)
+    with te.backend("interpret"):
+        assert "callback" in str(dense.trace(X, W).jaxpr)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, jax.checkpoint])
+def test_the_backward_pass_takes_its_settings_from_the_forward_pass(wrap):
+    recipe = te.CurrentScaling(gradient_format=te.E4M3)
+
+    def loss(x):
+        with te.backend("interpret"), te.autocast(recipe):
+            return te.dense(x, W).sum()
+
+    traced = str(jax.make_jaxpr(jax.grad(wrap(loss)))(X))
+    assert "e5m2" not in traced
+    assert "dot_general" not in traced
+
+
+@pytest.mark.parametrize("kind", ["NVIDIA H100 80GB HBM3", "NVIDIA H200", "NVIDIA GH200 480GB", "NVIDIA H800"])
+def test_auto_takes_the_kernels_on_hopper_with_a_margin_for_each_pass(kind):
+    with te.backend("auto", sm_margin=(4, 16)):
+        assert context.targets(mesh_of(kind)) == (Target("pallas", 96), Target("pallas", 84))
+
+
+def test_auto_on_another_gpu_takes_the_twins_and_warns_once():
+    context._warn_no_kernels.cache_clear()
+    mesh = mesh_of("NVIDIA A100-SXM4-80GB")
+    with pytest.warns(UserWarning, match="need a Hopper GPU.*A100"):
+        assert context.targets(mesh)[0].backend == "xla"
+    with warnings.catch_warnings(action="error"):
+        context.targets(mesh)
+
+
+def test_pallas_refuses_what_it_cannot_run_on():
+    with te.backend("pallas"):
+        with pytest.raises(ValueError, match=r"Hopper GPUs only.*A100"):
+            context.targets(mesh_of("NVIDIA A100-SXM4-80GB"))
+        with pytest.raises(ValueError, match="Use backend 'interpret'"):
+            te.dense(X, W)
+    with te.backend("pallas", sm_margin=100), pytest.raises(ValueError, match="less than the 100 SMs"):
+        context.targets(mesh_of("NVIDIA H200"))
+
+
+@pytest.mark.offline
+def test_the_twins_reach_cublaslt_in_fp8():
+    x = shaped(512, 512)
+    with te.backend("xla"):
+        compiled = compiler.compile_for_h100(with_gradients(te.dense), x, x, x)
+    calls = [launch.kind for launch in traffic.launches(compiled) if launch.opcode == "custom-call"]
+    assert calls == ["__cublas$lt$matmul$f8"] * 3
+
+
+@pytest.mark.parametrize("backend", ["pallas", "xla"])
+@pytest.mark.parametrize("dtype", WIDE)
+def test_shapes_and_dtypes_under_eval_shape(backend, dtype):
+    def everything(x, w, wi, wo, scale):
+        results = [
+            te.quantize(x, te.E5M2).dequantize(),
+            te.layer_norm(x, scale, scale),
+            te.rms_norm(x, scale, quantizer=te.Quantizer(te.E4M3)).dequantize(),
+            te.dense(x, w, scale),
+            te.einsum("btd,dn->btn", x, w.astype(dtype)),
+            te.norm_dense(x, w, scale=scale),
+            te.norm_mlp(x, wi, wo, scale=scale, activation="geglu"),
+        ]
+        assert {(result.shape, result.dtype) for result in results} == {(x.shape, x.dtype)}
+        return sum(results)
+
+    shapes = (100, 100), (100, 2, 77), (77, 100), (100,)
+    arguments = [shaped(3, 5, 100, dtype=dtype), *(shaped(*shape, dtype=jnp.float32) for shape in shapes)]
+    with te.backend(backend):
+        _, gradients = jax.eval_shape(with_gradients(everything), arguments[0], *arguments)
+    assert [(g.shape, g.dtype) for g in gradients] == [(a.shape, a.dtype) for a in arguments]
