@@ -1,6 +1,7 @@
 # Each target sets up the environment that it needs, in .venv.
 #
 #   make train        train a language model in FP8 and in bf16; ARGS="--help" lists the options
+#   make mnist        the same for a digit classifier
 #   make test         run the tests; ARGS goes to pytest
 #   make test-oldest  run the kernel tests on the oldest supported JAX, in .venv-oldest
 #   make lint         check style, types and the direction of imports
@@ -31,10 +32,13 @@ TEST_EXTRAS := dev+examples+$(or $(CUDA),offline)
 comma := ,
 INSTALL = $(@D)/bin/python -m pip install --quiet --disable-pip-version-check --editable '.[$(subst +,$(comma),$*)]'
 
-.PHONY: train test test-oldest lint
+.PHONY: train mnist test test-oldest lint
 
 train: $(VENV)/.has-$(TRAIN_EXTRAS)
 	$(VENV)/bin/python -m examples.train_lm $(ARGS)
+
+mnist: $(VENV)/.has-$(TRAIN_EXTRAS)
+	$(VENV)/bin/python -m examples.train_mnist $(ARGS)
 
 test: $(VENV)/.has-$(TEST_EXTRAS)
 	$(VENV)/bin/python $(PYTEST) $(ARGS)

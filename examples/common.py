@@ -3,11 +3,13 @@
 import argparse
 import csv
 import importlib.util
+import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import jax
+import numpy as np
 import rich
 from jax.sharding import AxisType, Mesh
 from rich import progress
@@ -16,6 +18,7 @@ import pallas_te as te
 from pallas_te.ops import context
 
 DATA_AXIS = "data"
+_MOST_VIRTUAL_DEVICES = 64  # Each has its own threads, so a mistyped count could exhaust the machine.
 _BACKEND_MEANINGS = {
     "pallas": "compiled Pallas kernels",
     "interpret": "the Pallas kernels, interpreted on the CPU",
@@ -47,14 +50,21 @@ def add_options(parser: argparse.ArgumentParser, plot: str) -> None:
     add("--plot", type=Path, default=Path(plot), help="where to save the loss curves (default: %(default)s)")
 
 
-def make_mesh(backend: context.BackendName, count: int) -> Mesh:
-    """A data-parallel mesh of `count` devices that can run `backend`. Call it before any other use of JAX."""
+def make_mesh(backend: context.BackendName, shape: int | Mapping[str, int]) -> Mesh:
+    """An Explicit mesh that can run `backend`. Call it before any other use of JAX.
+
+    `shape` is the value of `--devices`, for data parallelism, or that of `--mesh`: a size for each axis.
+    """
+    sizes = {DATA_AXIS: shape} if isinstance(shape, int) else shape
+    count = math.prod(sizes.values())
     if jax.config.jax_num_cpu_devices < 0:  # Unset; JAX refuses to change it once it has started.
-        jax.config.update("jax_num_cpu_devices", count)
+        jax.config.update("jax_num_cpu_devices", min(count, _MOST_VIRTUAL_DEVICES))
     devices = jax.devices("cpu") if backend == "interpret" else jax.devices()
     if count > len(devices):
-        raise UsageError(f"--devices is {count}, but JAX finds only {len(devices)} ({devices[0].device_kind})")
-    mesh = Mesh(devices[:count], (DATA_AXIS,), axis_types=(AxisType.Explicit,))
+        wanted = f"--devices is {count}" if isinstance(shape, int) else f"--mesh needs {count} devices"
+        raise UsageError(f"{wanted}, but JAX finds only {len(devices)} ({devices[0].device_kind})")
+    grid = np.reshape(devices[:count], tuple(sizes.values()))
+    mesh = Mesh(grid, tuple(sizes), axis_types=(AxisType.Explicit,) * len(sizes))
     if backend == "pallas" and not (chip := context.chip(mesh.abstract_mesh)).is_hopper:
         raise UsageError(f"--backend pallas needs a Hopper GPU, and JAX finds {chip.kind}; use xla or interpret")
     return mesh

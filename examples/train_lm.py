@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import functools
+import hashlib
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,9 +16,9 @@ import jax
 from jax.sharding import Mesh
 
 import pallas_te as te
-from examples import common, llama, text, training
+from examples import checkpoints, common, layout, llama, text, training
 
-RECIPES = {"FP8": te.CurrentScaling(), "bf16": None}
+_SAVE_EVERY = 100
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,18 +52,28 @@ def make_trainer(job: Job, recipe: te.Recipe | None, mesh: Mesh) -> training.Tra
     return training.Trainer(functools.partial(llama.Llama, job.model, recipe), optimizer, mesh)
 
 
-def train(name: str, job: Job, corpus: text.Corpus, mesh: Mesh, seed: int) -> Result:
-    """One run with the recipe `RECIPES[name]`, on the back end of the enclosing `te.backend`."""
-    trainer = make_trainer(job, RECIPES[name], mesh)
-    losses: list[float] = []
+def train(
+    name: str, job: Job, corpus: text.Corpus, mesh: Mesh, seed: int, store: checkpoints.Store | None, save_every: int
+) -> Result:
+    """One run with the recipe `training.RECIPES[name]`, on the back end of the enclosing `te.backend`.
+
+    With a `store`, it starts from the last step saved there, and saves every `save_every` steps and at the end.
+    """
+    trainer = make_trainer(job, training.RECIPES[name], mesh)
+    saved = store.restore(name, trainer.abstract_state) if store else None
+    state, losses = saved or (trainer.initial_state(seed), [])
+    if saved:
+        print(f"{name}: resuming after step {len(losses)} of {job.steps}")
     with common.progress_bar() as bar:
-        task = bar.add_task(name, total=job.steps, status="compiling")
-        state = trainer.initial_state(seed)
-        for step in range(job.steps):
+        task = bar.add_task(name, total=job.steps, completed=len(losses), status="compiling")
+        for step in range(len(losses), job.steps):
             state, loss = trainer.step(state, trainer.shard(corpus.training_batch(seed, step)))
             losses.append(float(loss))
+            if store and (len(losses) % save_every == 0 or len(losses) == job.steps):
+                store.save(name, state, losses)
             bar.update(task, advance=1, status=f"loss {losses[-1]:.3f}")
-        held_out = trainer.mean_loss(state.params, corpus.held_out_batches())
+        held_out = trainer.evaluate(state.params, corpus.held_out_batches()).loss
+        bar.update(task, status=f"loss {losses[-1]:.3f}")
     if skipped := int(state.optimizer.total_notfinite):
         print(f"{name}: {skipped} of {job.steps} steps had gradients that were not finite")
     return Result(losses, held_out)
@@ -75,51 +86,79 @@ def _parser() -> argparse.ArgumentParser:
     add("--size", choices=SIZES, help="default: large on a GPU, else small; tiny suits --backend interpret")
     add("--steps", type=common.integer_from(1), help="default: depends on --size")
     common.add_options(parser, plot="train_lm.png")
+    add("--mesh", type=layout.parse, help="such as data=2,fsdp=2,tensor=2; --devices N is short for data=N")
+    add("--checkpoint-dir", type=Path, metavar="FOLDER", help="save both runs here, and resume them if it has them")
+    add("--save-every", type=common.integer_from(1), metavar="STEPS", help=f"default: {_SAVE_EVERY}")
     return parser
 
 
 def _choose_job(options: argparse.Namespace, mesh: Mesh) -> Job:
     size = options.size or ("large" if common.is_gpu(mesh) else "small")
     job = SIZES[size]
-    if job.batch_size % mesh.size:
-        raise common.UsageError(f"--devices must divide the batch of {job.batch_size} of size {size}, got {mesh.size}")
+    for axes, what, count in (
+        (layout.BATCH_AXES, "batch size", job.batch_size),
+        ((layout.FSDP_AXIS,), "width", job.model.width),
+        ((layout.TENSOR_AXIS,), "number of heads", job.model.heads),
+        ((layout.TENSOR_AXIS,), "MLP width", job.model.mlp_width),
+        ((layout.TENSOR_AXIS,), "sequence length", job.length),
+    ):
+        layout.check_divides(mesh.shape, axes, f"the {what} of --size {size}", count)
     model = dataclasses.replace(job.model, attention="cudnn" if common.is_gpu(mesh) else "xla")
     return dataclasses.replace(job, model=model, steps=options.steps or job.steps)
 
 
+def _settings(job: Job, content: bytes, seed: int) -> checkpoints.Settings:
+    """What a resumed job must share with the saved one. The mesh, back end and attention kernel may change."""
+    settings = dataclasses.asdict(job)
+    model = settings.pop("model")
+    del model["attention"]
+    return model | settings | {"seed": seed, "text_sha256": hashlib.sha256(content).hexdigest()}
+
+
 def _describe(job: Job, corpus: text.Corpus, mesh: Mesh) -> str:
-    state = jax.eval_shape(make_trainer(job, None, mesh).initial_state, 0)
+    state = make_trainer(job, None, mesh).abstract_state
     parameters = sum(leaf.size for leaf in jax.tree.leaves(state.params))
     passes = job.steps * job.batch_size * job.length / len(corpus.train)
     return (
+        f"Mesh: {','.join(f'{axis}={size}' for axis, size in mesh.shape.items())}\n"
         f"Model: {job.model.layers} x {job.model.width} wide, {parameters:,} parameters\n"
         f"Text: {len(corpus.train):,} bytes to train on, {len(corpus.held_out):,} held out\n"
         f"Each run: {job.steps} steps of {job.batch_size} x {job.length} bytes, {passes:.2g} passes over the text"
     )
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
-    """The command line."""
-    parser = _parser()
-    options = parser.parse_args(arguments)
-    try:
-        mesh = common.make_mesh(options.backend, options.devices)
-        job = _choose_job(options, mesh)
-        corpus = text.Corpus.split(text.read(options.text), job.batch_size, job.length)
-        path = common.curves_path(options.plot)
-    except common.UsageError as error:
-        parser.error(str(error))
+def _run(options: argparse.Namespace) -> None:
+    if options.mesh and options.devices != 1:
+        raise common.UsageError("give --mesh or --devices, not both: --devices N is short for --mesh data=N")
+    if options.save_every and not options.checkpoint_dir:
+        raise common.UsageError("--save-every needs --checkpoint-dir")
+    mesh = common.make_mesh(options.backend, options.mesh or options.devices)
+    job, content = _choose_job(options, mesh), text.read(options.text)
+    corpus = text.Corpus.split(content, job.batch_size, job.length)
+    path = common.curves_path(options.plot)
+    store, save_every = None, options.save_every or _SAVE_EVERY
+    if options.checkpoint_dir:
+        store = checkpoints.Store.open(options.checkpoint_dir, _settings(job, content, options.seed))
 
     print(f"Back end: {common.describe_backend(options.backend, mesh)}")
     print(_describe(job, corpus, mesh), flush=True)
     with te.backend(options.backend):
-        results = {name: train(name, job, corpus, mesh, options.seed) for name in RECIPES}
+        results = {name: train(name, job, corpus, mesh, options.seed, store, save_every) for name in training.RECIPES}
 
     fp8, bf16 = results["FP8"].held_out, results["bf16"].held_out
     summary = f"Held-out loss: FP8 {fp8:.4f}, bf16 {bf16:.4f} nats per byte, ratio {fp8 / bf16:.4f}"
     print(summary)
     common.save_curves(path, {name: result.losses for name, result in results.items()}, summary)
     print(f"Saved the loss curves to {path}")
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """The command line."""
+    parser = _parser()
+    try:
+        _run(parser.parse_args(arguments))
+    except common.UsageError as error:
+        parser.error(str(error))
 
 
 if __name__ == "__main__":

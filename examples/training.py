@@ -1,4 +1,4 @@
-"""Data-parallel training of an NNX model that maps inputs to logits."""
+"""Training of an NNX model that maps inputs to logits, on an Explicit mesh."""
 
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -10,7 +10,10 @@ import optax
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 
-from examples.common import DATA_AXIS
+import pallas_te as te
+from examples import layout
+
+RECIPES = {"FP8": te.CurrentScaling(), "bf16": None}
 
 
 class Batch(NamedTuple):
@@ -29,6 +32,13 @@ class TrainState(NamedTuple):
     optimizer: Any
 
 
+class Scores(NamedTuple):
+    """The cross-entropy in nats, and the share of targets that have the largest logit."""
+
+    loss: float
+    accuracy: float
+
+
 def make_optimizer(learning_rate: float, steps: int) -> optax.GradientTransformation:
     """AdamW with clipping, which warms up over a tenth of `steps` and then decays along a cosine."""
     warmup = steps // 10
@@ -41,50 +51,67 @@ def make_optimizer(learning_rate: float, steps: int) -> optax.GradientTransforma
 
 
 class Trainer:
-    """Pure functions over a `TrainState`. Parameters are replicated, and batches split over the mesh.
+    """Pure functions over a `TrainState`.
+
+    Batches are split over `layout.BATCH_AXES`. Each parameter, and its optimizer state, is split as its
+    initializer is annotated. On any mesh pallas_te takes each amax over all devices, so the scales are
+    those of a single one.
 
     Attributes:
       step: `(state, batch) -> (state, loss)`, jitted. It consumes the state that it is given.
+      abstract_state: The shapes, dtypes and shardings of a `TrainState`.
     """
 
     def __init__(
         self, make_model: Callable[[nnx.Rngs], nnx.Module], optimizer: optax.GradientTransformation, mesh: Mesh
     ) -> None:
         self._make_model, self._optimizer, self._mesh = make_model, optimizer, mesh
-        self._graph = nnx.graphdef(nnx.eval_shape(lambda: make_model(nnx.Rngs(0))))
-        self.step = jax.jit(self._on_each_device(self._step), donate_argnums=0)
-        self._evaluate = jax.jit(self._on_each_device(self._totals))
+        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+            self._graph, state = jax.eval_shape(self._initialize, 0)
+            self.batch_sharding = NamedSharding(mesh, layout.spec(layout.BATCH_AXES))
+        self._shardings = jax.tree.map(lambda x: NamedSharding(mesh, jax.typeof(x).sharding.spec), state)
+        self.abstract_state = jax.tree.map(lambda x, s: x.update(sharding=s), state, self._shardings)
+        self.step = jax.jit(self._on_mesh(self._step), donate_argnums=0, out_shardings=(self._shardings, None))
+        self._evaluate = jax.jit(self._on_mesh(self._totals))
 
     def initial_state(self, seed: int | jax.Array) -> TrainState:
-        """The state before the first step, on the mesh."""
-
-        def initialize(seed: jax.Array) -> TrainState:
-            params = nnx.to_pure_dict(nnx.state(self._make_model(nnx.Rngs(jax.random.key(seed)))))
-            return TrainState(jnp.zeros((), jnp.int32), params, self._optimizer.init(params))
-
-        return jax.jit(initialize, out_shardings=NamedSharding(self._mesh, jax.P()))(seed)
+        """The state before the first step, on the mesh. Its values do not depend on the mesh."""
+        return jax.jit(self._on_mesh(lambda seed: self._initialize(seed)[1]), out_shardings=self._shardings)(seed)
 
     def shard(self, batch: Batch) -> Batch:
         """Puts a batch on the devices."""
-        return jax.device_put(batch, NamedSharding(self._mesh, jax.P(DATA_AXIS)))
+        return jax.device_put(batch, self.batch_sharding)
 
-    def mean_loss(self, params: Any, batches: Iterable[Batch]) -> float:
-        """The cross-entropy in nats, averaged over all the targets of all the batches."""
+    def evaluate(self, params: Any, batches: Iterable[Batch]) -> Scores:
+        """The averages over all the targets of all the batches."""
         totals = [jax.device_get(self._evaluate(params, self.shard(batch))) for batch in batches]
-        loss, weight = np.sum(totals, axis=0, dtype=np.float64)
-        return float(loss / weight)
+        loss, correct, weight = np.sum(totals, axis=0, dtype=np.float64)
+        return Scores(float(loss / weight), float(correct / weight))
 
-    def _on_each_device(self, function: Callable[[Any, Batch], Any]) -> Callable[[Any, Batch], Any]:
-        # In here pallas_te takes each amax over all devices, so the scales are those of a single one.
-        return jax.shard_map(function, mesh=self._mesh, in_specs=(jax.P(), jax.P(DATA_AXIS)), out_specs=jax.P())
+    def _on_mesh(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def on_mesh(*arguments: Any) -> Any:
+            with jax.sharding.use_abstract_mesh(self._mesh.abstract_mesh):
+                return function(*arguments)
 
-    def _totals(self, params: Any, batch: Batch) -> tuple[jax.Array, jax.Array]:
+        return on_mesh
+
+    def _initialize(self, seed: jax.Array) -> tuple[Any, TrainState]:
+        graph, variables = nnx.split(self._make_model(nnx.Rngs(jax.random.key(seed))))
+        params = nnx.to_pure_dict(variables)
+        return graph, TrainState(jnp.zeros((), jnp.int32), params, self._optimizer.init(params))
+
+    def _totals(self, params: Any, batch: Batch) -> tuple[jax.Array, jax.Array, jax.Array]:
         logits = nnx.merge(self._graph, params)(batch.inputs)
-        losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch.targets)
-        return jax.lax.psum((jnp.sum(losses * batch.weights), jnp.sum(batch.weights)), DATA_AXIS)
+        # The model may split more than the batch, such as the sequence.
+        targets, weights = jax.reshard((batch.targets, batch.weights), jax.P(*jax.typeof(logits).sharding.spec[:-1]))
+        losses = optax.softmax_cross_entropy_with_integer_labels(logits, targets)
+        return jnp.sum(losses * weights), jnp.sum((logits.argmax(-1) == targets) * weights), jnp.sum(weights)
 
     def _step(self, state: TrainState, batch: Batch) -> tuple[TrainState, jax.Array]:
-        # The gradient of a replicated parameter comes out already summed over the devices.
-        loss, gradients = jax.value_and_grad(lambda params: jnp.divide(*self._totals(params, batch)))(state.params)
+        def mean_loss(params: Any) -> jax.Array:
+            loss, _, weight = self._totals(params, batch)
+            return loss / weight
+
+        loss, gradients = jax.value_and_grad(mean_loss)(state.params)
         updates, optimizer = self._optimizer.update(gradients, state.optimizer, state.params)
         return TrainState(state.step + 1, optax.apply_updates(state.params, updates), optimizer), loss

@@ -1,11 +1,13 @@
-"""The main job: it trains alike on every back end and mesh, compiles to Pallas kernels, and is usable."""
+"""The main job: it trains alike on every back end and mesh, compiles to Pallas kernels, and resumes."""
 
 import collections
 import csv
 import dataclasses
 import functools
+import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -14,62 +16,77 @@ import jax
 import numpy as np
 import optax
 import pytest
-from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import AxisType
 
 import pallas_te as te
-from examples import common, text, train_lm
+from examples import checkpoints, common, text, train_lm
 from pallas_te.offline import compiler, traffic
 
 ROOT = Path(__file__).parents[2]
-TINY = train_lm.SIZES["tiny"]
+TINY = dataclasses.replace(train_lm.SIZES["tiny"], steps=8)
+OPTIONS = "--text book.txt --size tiny --steps 8 --checkpoint-dir saved --save-every 3"
+BOOK = b"All work and no play makes Jack a dull boy. " * 50
+EVERY_AXIS = {"data": 2, "fsdp": 2, "tensor": 2}
 BF16_STEP = 2.0**-7  # The relative gap between neighbouring values.
+E5M2_STEP = 2.0**-2
 
 
 def corpus_for(job):
     return text.Corpus.split(text.read(None), job.batch_size, job.length)
 
 
-def cpu_trainer(devices):
-    mesh = Mesh(jax.devices("cpu")[:devices], (common.DATA_AXIS,), axis_types=(AxisType.Explicit,))
-    return train_lm.make_trainer(TINY, te.CurrentScaling(), mesh), mesh
+@functools.cache
+def cpu_trainer(backend, **sizes):
+    """A trainer and its step, which is compiled once for all the tests."""
+    trainer = train_lm.make_trainer(TINY, te.CurrentScaling(), common.make_mesh("interpret", sizes))
+    # By default XLA skips some of the twins' roundings to bf16, which kernels cannot. Each such
+    # difference flips FP8 roundings downstream, and the gradients end up several percent apart.
+    compiled = jax.jit(trainer.step, compiler_options={"xla_allow_excess_precision": False})
+
+    def step(state, batch):
+        with te.backend(backend):
+            return compiled(state, trainer.shard(batch))
+
+    return trainer, step
 
 
 @functools.cache
 def initial_state():
-    return jax.tree.map(np.array, cpu_trainer(1)[0].initial_state(0))
+    return jax.device_get(cpu_trainer("xla", data=1)[0].initial_state(0))
 
 
 @functools.cache
-def two_steps(backend, devices):
+def two_steps(backend, **sizes):
     """Both losses, and Adam's momentum after the first step, which is a multiple of the gradient."""
-    (trainer, mesh), corpus = cpu_trainer(devices), corpus_for(TINY)
-    state = jax.device_put(jax.tree.map(np.copy, initial_state()), NamedSharding(mesh, jax.P()))
-    # By default XLA skips some of the twins' roundings to bf16, which kernels cannot. Each such
-    # difference flips FP8 roundings downstream, and the gradients end up several percent apart.
-    step = jax.jit(trainer.step, compiler_options={"xla_allow_excess_precision": False})
-    with te.backend(backend):
-        state, first = step(state, trainer.shard(corpus.training_batch(0, 0)))
-        momentum = jax.tree.map(np.array, optax.tree.get(state.optimizer, "mu"))
-        _, second = step(state, trainer.shard(corpus.training_batch(0, 1)))
-    return [float(first), float(second)], momentum
+    (trainer, step), corpus = cpu_trainer(backend, **sizes), corpus_for(TINY)
+    state = jax.device_put(initial_state(), jax.tree.map(lambda x: x.sharding, trainer.abstract_state))
+    state, first = step(state, corpus.training_batch(0, 0))
+    _, second = step(state, corpus.training_batch(0, 1))
+    return [float(first), float(second)], jax.device_get(optax.tree.get(state.optimizer, "mu"))
 
 
-def assert_same_training(run, reference):
+def assert_same_training(run, reference, gradient_error=BF16_STEP):
     (losses, momentum), (expected_losses, expected_momentum) = run, reference
     assert losses[1] < 0.95 * losses[0]
     np.testing.assert_allclose(losses, expected_losses, rtol=BF16_STEP / 2)  # The logits are rounded to bf16.
     errors = jax.tree.map(lambda x, y: float(np.linalg.norm(x - y) / np.linalg.norm(y)), momentum, expected_momentum)
-    assert all(error < BF16_STEP for error in jax.tree.leaves(errors)), errors
+    assert all(error < gradient_error for error in jax.tree.leaves(errors)), errors
 
 
 def test_four_devices_train_as_one_does():
     # The scales are global, so all that differs is that each device rounds its share of a gradient to bf16.
-    assert_same_training(two_steps("xla", 4), two_steps("xla", 1))
+    assert_same_training(two_steps("xla", data=4), two_steps("xla", data=1))
+
+
+def test_a_data_by_fsdp_by_tensor_mesh_trains_as_one_device_does():
+    # Partial products are summed in another order, which flips some roundings in the next cast. A sum
+    # that missed one of two devices would be off by a half or more.
+    assert_same_training(two_steps("xla", **EVERY_AXIS), two_steps("xla", data=1), gradient_error=E5M2_STEP / 2)
 
 
 @pytest.mark.parametrize("devices", [1, 4])
 def test_the_interpreted_kernels_train_as_their_twins_do(devices):
-    assert_same_training(two_steps("interpret", devices), two_steps("xla", devices))
+    assert_same_training(two_steps("interpret", data=devices), two_steps("xla", data=devices))
 
 
 @pytest.mark.offline
@@ -77,10 +94,10 @@ def test_every_quantized_matmul_norm_and_cast_of_a_step_compiles_to_a_pallas_ker
     job = train_lm.SIZES["small"]
     job = dataclasses.replace(job, model=dataclasses.replace(job.model, layers=1))
     mesh = compiler.h100_mesh(AxisType.Explicit, data=4)
-    trainer, split = train_lm.make_trainer(job, te.CurrentScaling(), mesh), NamedSharding(mesh, jax.P("data"))
+    trainer = train_lm.make_trainer(job, te.CurrentScaling(), mesh)
     batch = corpus_for(job).training_batch(0, 0)
-    batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=split), batch)
-    compiled = compiler.compile_for_h100(trainer.step, jax.eval_shape(trainer.initial_state, 0), batch, mesh=mesh)
+    batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=trainer.batch_sharding), batch)
+    compiled = compiler.compile_for_h100(trainer.step, trainer.abstract_state, batch, mesh=mesh)
 
     lines = [line for computation in traffic.computations(compiled).values() for line in computation]
     # A block has four quantized matmuls. Each has a weight, an input and an incoming gradient to cast.
@@ -120,20 +137,99 @@ def test_every_held_out_byte_is_scored_once_and_never_trained_on():
     assert max(corpus.training_batch(0, step).targets.max() for step in range(1000)) == 224
 
 
-def test_the_script_trains_on_a_file_over_virtual_devices_and_saves_a_plot(tmp_path):
+@pytest.fixture(scope="module")
+def script_run(tmp_path_factory):
+    """The folder and the output of a whole job, in a process of its own. It keeps steps 6 and 8."""
     pytest.importorskip("matplotlib")
-    (tmp_path / "book.txt").write_text("All work and no play makes Jack a dull boy. " * 50)
-    options = "--text book.txt --size tiny --steps 8 --devices 2"
-    command = [sys.executable, ROOT / "examples/train_lm.py", *options.split()]
+    folder = tmp_path_factory.mktemp("job")
+    (folder / "book.txt").write_bytes(BOOK)
+    command = [sys.executable, ROOT / "examples/train_lm.py", *OPTIONS.split(), "--devices", "2"]
     environment = os.environ | {"JAX_PLATFORMS": "cpu"}
-    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert re.search(r"Back end: xla .* on 2 x cpu", done.stdout)
-    fp8, bf16, ratio = map(float, re.search(r"FP8 (\S+), bf16 (\S+) .* ratio (\S+)", done.stdout).groups())
+    return folder, done.stdout
+
+
+@pytest.fixture
+def interrupted(script_run, tmp_path, monkeypatch):
+    """Moves to a copy of that folder in which neither run got to save its last step."""
+    monkeypatch.chdir(shutil.copytree(script_run[0], tmp_path / "copy"))
+    for run in ("FP8", "bf16"):
+        shutil.rmtree(f"saved/{run}/8")
+
+
+def restore(folder, run, **sizes):
+    return checkpoints.Store(folder / "saved").restore(run, cpu_trainer("xla", **sizes)[0].abstract_state)
+
+
+def refusal(options, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        train_lm.main(options.split())
+    return capsys.readouterr().err
+
+
+def test_the_script_trains_on_a_file_over_virtual_devices_and_saves_a_plot(script_run):
+    folder, output = script_run
+    assert re.search(r"Back end: xla .* on 2 x cpu", output)
+    fp8, bf16, ratio = map(float, re.search(r"FP8 (\S+), bf16 (\S+) .* ratio (\S+)", output).groups())
     assert fp8 != bf16
     assert max(fp8, bf16) < np.log(256) / 2
     assert ratio == pytest.approx(fp8 / bf16, abs=1e-3)
-    assert (tmp_path / "train_lm.png").read_bytes().startswith(b"\x89PNG")
+    assert (folder / "train_lm.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.skipif("jax.default_backend() != 'cpu'", reason="compares bits with a run on the CPU")
+def test_a_job_resumed_in_another_process_ends_exactly_as_the_straight_one(script_run, interrupted, capsys):
+    train_lm.main([*OPTIONS.split(), "--mesh", "data=2", "--plot", "curves.csv"])
+    output, rows = capsys.readouterr().out, list(csv.DictReader(Path("curves.csv").read_text().splitlines()))
+    assert re.search("Held-out loss.*", script_run[1]).group() in output
+    for run in ("FP8", "bf16"):
+        assert f"{run}: resuming after step 6 of 8" in output
+        (state, _), (expected, losses) = (restore(folder, run, data=1) for folder in (Path.cwd(), script_run[0]))
+        jax.tree.map(np.testing.assert_array_equal, state, expected)
+        assert [float(row[run]) for row in rows] == losses
+
+
+def test_a_run_resumes_on_another_mesh_with_its_weights_and_optimizer_split(script_run, interrupted):
+    state, losses = restore(Path.cwd(), "FP8", **EVERY_AXIS)
+    for tree in (state.params, optax.tree.get(state.optimizer, "nu")):
+        kernels = [x for x in jax.tree.leaves(tree["blocks"]) if x.ndim > 1]
+        assert [x.size // x.addressable_data(0).size for x in kernels] == [4] * 4
+    corpus, (_, step) = text.Corpus.split(BOOK, TINY.batch_size, TINY.length), cpu_trainer("xla", **EVERY_AXIS)
+    for index in (6, 7):
+        state, loss = step(state, corpus.training_batch(0, index))
+        losses.append(float(loss))
+    np.testing.assert_allclose(losses, restore(script_run[0], "FP8", data=1)[1], rtol=BF16_STEP / 2)
+
+
+@pytest.mark.parametrize(
+    ("options", "manifest", "message"),
+    [
+        ("--seed 1", None, "different job: seed was 0 and is now 1."),
+        ("--steps 9", None, "different job: steps was 8 and is now 9."),
+        ("--size small", None, "different job: layers was 1 and is now 2; mlp_width was"),
+        ("--text other.txt", None, "different job: text_sha256 was"),
+        ("", json.dumps({"format": 2}), "has format 2, and this program reads format 1"),
+        ("", '{"format"', "pallas_te_job.json is damaged"),
+        ("--checkpoint-dir .", None, "has other files and no pallas_te_job.json"),
+        ("--checkpoint-dir book.txt", None, "cannot use --checkpoint-dir book.txt: Not a directory"),
+    ],
+)
+def test_a_folder_that_is_not_this_jobs_is_refused_and_left_alone(options, manifest, message, interrupted, capsys):
+    def contents():
+        return {path: path.is_file() and path.read_bytes() for path in Path().rglob("*")}
+
+    Path("other.txt").write_bytes(BOOK.upper())
+    if manifest:
+        Path("saved", checkpoints.MANIFEST).write_text(manifest)
+    before = contents()
+    assert message in refusal(f"{OPTIONS} {options}", capsys)
+    assert contents() == before
+
+
+def test_a_damaged_step_is_named(interrupted, capsys):
+    shutil.rmtree("saved/FP8/6/default")
+    assert re.search("cannot restore .*saved/FP8/6; remove it", refusal(OPTIONS, capsys))
 
 
 def test_without_matplotlib_the_curves_become_a_table(tmp_path, monkeypatch, capsys):
@@ -150,7 +246,15 @@ def test_without_matplotlib_the_curves_become_a_table(tmp_path, monkeypatch, cap
     [
         ("--text missing.txt", "cannot read --text missing.txt: No such file"),
         ("--text short.txt", "--text has 5 bytes, and sequences of 32 need at least 330"),
-        ("--devices 3", "--devices must divide the batch of 4"),
+        ("--devices 3", "data=3 must divide the batch size of --size tiny, which is 4"),
+        ("--mesh data=2,fsdp=4", "data=2 x fsdp=4 must divide the batch size"),
+        ("--mesh tensor=4", "tensor=4 must divide the number of heads of --size tiny, which is 2"),
+        ("--mesh data=2,model=2", "unknown axis 'model'; the axes are data, fsdp, tensor"),
+        ("--mesh data=2,data=2", "axis 'data' is given twice"),
+        ("--mesh fsdp=0", "axis 'fsdp' needs a size of 1 or more"),
+        ("--mesh data=4,fsdp=4", "--mesh needs 16 devices, but JAX finds only 8"),
+        ("--mesh fsdp=2 --devices 2", "--mesh or --devices, not both"),
+        ("--save-every 2", "--save-every needs --checkpoint-dir"),
         ("--devices 16", "--devices is 16, but JAX finds only 8"),
         ("--steps 0", "--steps: must be from 1"),
         ("--plot missing/curves.png", "--plot must name a file in a writable folder"),
@@ -165,6 +269,4 @@ def test_without_matplotlib_the_curves_become_a_table(tmp_path, monkeypatch, cap
 def test_a_bad_option_is_explained_before_any_training(options, message, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     Path("short.txt").write_text("hello")
-    with pytest.raises(SystemExit, match="2"):
-        train_lm.main(["--size", "tiny", "--backend", "interpret", *options.split()])
-    assert message in capsys.readouterr().err
+    assert message in refusal(f"--size tiny --backend interpret {options}", capsys)
