@@ -1,0 +1,117 @@
+"""The encoder learns, and trains alike on one device, on a mesh, and in several processes."""
+
+import csv
+import dataclasses
+import functools
+import os
+import re
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+import pallas_te as te
+from examples import launch, sentences, text, train_encoder
+
+ROOT = Path(__file__).parents[2]
+TINY = train_encoder.SIZES["tiny"]
+LOSS_TOLERANCE = 2.0**-8  # Half a bf16 step: devices round their partial sums before adding them.
+
+
+@functools.cache
+def task():
+    return sentences.word_order_task(text.read(None).decode(), TINY.length)
+
+
+def cpu_mesh(devices, model_parallel=1):
+    return train_encoder.make_mesh("interpret", devices, model_parallel)
+
+
+@functools.cache
+def fp8_run(devices, model_parallel=1):
+    with te.backend("xla"):
+        return train_encoder.train("FP8", TINY, task(), cpu_mesh(devices, model_parallel), seed=0)
+
+
+@pytest.mark.parametrize(("devices", "model_parallel"), [(4, 1), (4, 2)], ids=["data", "data and model"])
+def test_a_mesh_trains_as_one_device_does(devices, model_parallel):
+    run, reference = fp8_run(devices, model_parallel), fp8_run(1)
+    np.testing.assert_allclose(run.losses, reference.losses, rtol=LOSS_TOLERANCE)
+    assert run.accuracy == pytest.approx(reference.accuracy, abs=0.01)
+
+
+def test_two_processes_train_as_one_does(tmp_path):
+    options = "--size tiny --only FP8 --processes 2 --plot losses.csv"
+    command = [sys.executable, ROOT / "examples/train_encoder.py", *options.split()]
+    environment = os.environ | {"JAX_PLATFORMS": "cpu"}
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("Mesh: 2 data x 1 model, in 2 process") == 1
+    losses = [float(row["FP8"]) for row in csv.DictReader((tmp_path / "losses.csv").read_text().splitlines())]
+    np.testing.assert_allclose(losses, fp8_run(1).losses, rtol=LOSS_TOLERANCE)
+    accuracy = float(re.search(r"FP8 (\S+)%", done.stdout)[1]) / 100
+    assert accuracy == pytest.approx(fp8_run(1).accuracy, abs=0.01)
+
+
+def test_the_model_axis_splits_every_kernel_of_a_block():
+    with jax.set_mesh(cpu_mesh(4, 2)):
+        state = jax.eval_shape(train_encoder.make_trainer(TINY, task(), None).initial_state, 0)
+    kernels = [leaf for leaf in jax.tree.leaves(state.params["blocks"]) if leaf.ndim > 1]
+    assert [leaf.size // np.prod(leaf.sharding.shard_shape(leaf.shape)) for leaf in kernels] == [2] * 4
+
+
+def test_fp8_learns_word_order():
+    with te.backend("xla"):
+        job = dataclasses.replace(TINY, steps=500, learning_rate=1e-2)
+        assert train_encoder.train("FP8", job, task(), cpu_mesh(1), seed=0).accuracy > 0.7
+
+
+def test_padding_does_not_change_the_logits():
+    tokens = task().train.inputs[:8]
+    with jax.set_mesh(cpu_mesh(1)):
+        trainer = train_encoder.make_trainer(TINY, task(), None)
+        rng, shapes = np.random.default_rng(0), jax.eval_shape(trainer.initial_state, 0).params
+        params = jax.tree.map(lambda leaf: rng.normal(0, 0.3, leaf.shape).astype(leaf.dtype), shapes)
+        short, padded = (jax.jit(trainer.logits)(params, np.pad(tokens, ((0, 0), (0, n)))) for n in (0, 9))
+    np.testing.assert_allclose(padded, short, atol=LOSS_TOLERANCE * np.abs(short).max())
+
+
+def test_a_failed_worker_stops_the_others(capsys):
+    worker = "import sys, time; sys.exit(3) if sys.argv[-1] == '1' else time.sleep(60)"
+    start = time.monotonic()
+    assert launch.run_workers([sys.executable, "-c", worker], processes=2, devices=1) == 1
+    assert time.monotonic() - start < 30
+    assert "Process 1 failed with status 3" in capsys.readouterr().err
+
+
+def test_each_worker_gets_its_own_gpus(capfd):
+    worker = "import os, sys; os.write(1, f'{sys.argv[-1]}:{os.environ[\"JAX_LOCAL_DEVICE_IDS\"]} '.encode())"
+    assert launch.run_workers([sys.executable, "-c", worker], processes=2, devices=2) == 0
+    assert sorted(capfd.readouterr().out.split()) == ["0:0,1", "1:2,3"]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--model-parallel 2", "--model-parallel must divide --devices times --processes, 1, got 2"),
+        ("--devices 4 --model-parallel 4", "must divide the model's 2 heads"),
+        ("--processes 3", "must divide the batch of 32, got 3"),
+        ("--process-id 0", "--coordinator and --process-id go together"),
+        ("--coordinator 127.0.0.1 --process-id 0", "--coordinator must be HOST:PORT"),
+        ("--held-out one.csv", "need --data"),
+        ("--data missing.csv", "cannot read missing.csv: No such file"),
+        ("--data one.csv", "needs at least two labels"),
+        ("--data one.csv --held-out other.csv", "other.csv: line 2 has the label 'no'; change it to one of ['yes']"),
+    ],
+)
+def test_a_bad_option_is_explained_before_any_training(options, message, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("one.csv").write_text("text,label\na,yes\nb,yes\n")
+    Path("other.csv").write_text("text,label\na,no\n")
+    with pytest.raises(SystemExit, match="2"):
+        train_encoder.main(["--size", "tiny", *options.split()])
+    assert message in capsys.readouterr().err
