@@ -11,6 +11,7 @@ of the language reference that ships with Python from shuffles of their words.
 
 import argparse
 import dataclasses
+import functools
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -25,9 +26,9 @@ from jax.sharding import AxisType, Mesh
 
 import pallas_te as te
 from examples import common, encoder, labelled, launch, sentences, text, training
+from examples.layout import TENSOR_AXIS
+from examples.training import RECIPES
 from pallas_te.ops.context import BackendName
-
-RECIPES = {"FP8": te.CurrentScaling(), "bf16": None}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Job:
 
 
 SIZES = {
-    "tiny": Job(encoder.Config(layers=1, width=32, heads=2, mlp_width=64), 32, 12, steps=5, learning_rate=3e-3),
+    "tiny": Job(encoder.Config(layers=1, width=32, heads=2, mlp_width=64), 128, 12, steps=5, learning_rate=3e-3),
     "small": Job(encoder.Config(layers=2, width=64, heads=4, mlp_width=128), 64, 24, steps=500, learning_rate=6e-3),
     "large": Job(encoder.Config(layers=4, width=512, heads=8, mlp_width=2048), 256, 64, steps=600, learning_rate=5e-4),
 }
@@ -56,30 +57,29 @@ class Result(NamedTuple):
 
 
 def make_mesh(backend: BackendName, devices: int, model_parallel: int) -> Mesh:
-    """A (data, model) mesh. Neighbouring devices, which have the fastest links, share a copy of the model."""
+    """A (data, tensor) mesh. Neighbouring devices, which have the fastest links, share a copy of the model."""
     grid = common.make_mesh(backend, devices).devices.reshape(-1, model_parallel)
-    return Mesh(grid, (common.DATA_AXIS, encoder.MODEL_AXIS), axis_types=(AxisType.Explicit,) * 2)
+    return Mesh(grid, (common.DATA_AXIS, TENSOR_AXIS), axis_types=(AxisType.Explicit,) * 2)
 
 
-def make_trainer(job: Job, task: sentences.Task, recipe: te.Recipe | None) -> encoder.Trainer:
-    """The job's model and optimizer, on the mesh of the enclosing `jax.set_mesh`."""
-    optimizer = training.make_optimizer(job.learning_rate, job.steps)
-    return encoder.Trainer(job.model, task.vocabulary_size, len(task.classes), recipe, optimizer)
+def make_trainer(job: Job, task: sentences.Task, recipe: te.Recipe | None, mesh: Mesh) -> training.Trainer:
+    """The job's model and optimizer on `mesh`."""
+    model = functools.partial(encoder.Encoder, job.model, task.vocabulary_size, len(task.classes), recipe)
+    return training.Trainer(model, training.make_optimizer(job.learning_rate, job.steps), mesh)
 
 
 def train(name: str, job: Job, task: sentences.Task, mesh: Mesh, seed: int) -> Result:
     """One run with the recipe `RECIPES[name]`, on the back end of the enclosing `te.backend`."""
     losses: list[float] = []
-    with jax.set_mesh(mesh), common.progress_bar() as bar:
+    with common.progress_bar() as bar:
         progress = bar.add_task(name, total=job.steps, status="compiling")
-        trainer = make_trainer(job, task, RECIPES[name])
+        trainer = make_trainer(job, task, RECIPES[name], mesh)
         state = trainer.initial_state(seed)
         for step in range(job.steps):
-            state, loss = trainer.step(state, encoder.shard(task.training_batch(seed, step, job.batch_size), mesh))
+            state, loss = trainer.step(state, trainer.shard(task.training_batch(seed, step, job.batch_size)))
             losses.append(float(loss))
             bar.update(progress, advance=1, status=f"loss {losses[-1]:.3f}")
-        batches = (encoder.shard(batch, mesh) for batch in task.held_out_batches(job.batch_size))
-        accuracy = trainer.accuracy(state.params, batches)
+        accuracy = trainer.evaluate(state.params, task.held_out_batches(job.batch_size)).accuracy
     if skipped := int(state.optimizer.total_notfinite):
         print(f"{name}: {skipped} of {job.steps} steps had gradients that were not finite")
     return Result(losses, accuracy)

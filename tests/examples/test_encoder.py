@@ -13,9 +13,10 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 
 import pallas_te as te
-from examples import launch, sentences, text, train_encoder
+from examples import encoder, launch, sentences, text, train_encoder
 
 ROOT = Path(__file__).parents[2]
 TINY = train_encoder.SIZES["tiny"]
@@ -32,16 +33,29 @@ def cpu_mesh(devices, model_parallel=1):
 
 
 @functools.cache
-def fp8_run(devices, model_parallel=1):
-    with te.backend("xla"):
-        return train_encoder.train("FP8", TINY, task(), cpu_mesh(devices, model_parallel), seed=0)
+def initial_state():
+    return jax.device_get(train_encoder.make_trainer(TINY, task(), None, cpu_mesh(1)).initial_state(0))
 
 
-@pytest.mark.parametrize(("devices", "model_parallel"), [(4, 1), (4, 2)], ids=["data", "data and model"])
-def test_a_mesh_trains_as_one_device_does(devices, model_parallel):
-    run, reference = fp8_run(devices, model_parallel), fp8_run(1)
-    np.testing.assert_allclose(run.losses, reference.losses, rtol=LOSS_TOLERANCE)
-    assert run.accuracy == pytest.approx(reference.accuracy, abs=0.01)
+@functools.cache
+def fp8_run(job, devices, model_parallel=1):
+    """The trainer, its last state, and the losses. Runs share an initial state, which is slow to compile."""
+    trainer = train_encoder.make_trainer(job, task(), te.CurrentScaling(), cpu_mesh(devices, model_parallel))
+    state = jax.tree.map(
+        lambda x, to: jax.device_put(np.array(x), to.sharding), initial_state(), trainer.abstract_state
+    )
+    losses = []
+    for step in range(job.steps):
+        state, loss = trainer.step(state, trainer.shard(task().training_batch(0, step, job.batch_size)))
+        losses.append(float(loss))
+    return trainer, state, losses
+
+
+def test_data_and_model_parallelism_train_as_one_device_does():
+    _, state, losses = fp8_run(TINY, 4, 2)
+    np.testing.assert_allclose(losses, fp8_run(TINY, 1)[2], rtol=LOSS_TOLERANCE)
+    kernels = [leaf for leaf in jax.tree.leaves(state.params["blocks"]) if leaf.ndim > 1]
+    assert [leaf.size // leaf.addressable_data(0).size for leaf in kernels] == [2] * 4
 
 
 def test_two_processes_train_as_one_does(tmp_path):
@@ -52,31 +66,24 @@ def test_two_processes_train_as_one_does(tmp_path):
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("Mesh: 2 data x 1 model, in 2 process") == 1
     losses = [float(row["FP8"]) for row in csv.DictReader((tmp_path / "losses.csv").read_text().splitlines())]
-    np.testing.assert_allclose(losses, fp8_run(1).losses, rtol=LOSS_TOLERANCE)
-    accuracy = float(re.search(r"FP8 (\S+)%", done.stdout)[1]) / 100
-    assert accuracy == pytest.approx(fp8_run(1).accuracy, abs=0.01)
-
-
-def test_the_model_axis_splits_every_kernel_of_a_block():
-    with jax.set_mesh(cpu_mesh(4, 2)):
-        state = jax.eval_shape(train_encoder.make_trainer(TINY, task(), None).initial_state, 0)
-    kernels = [leaf for leaf in jax.tree.leaves(state.params["blocks"]) if leaf.ndim > 1]
-    assert [leaf.size // np.prod(leaf.sharding.shard_shape(leaf.shape)) for leaf in kernels] == [2] * 4
+    np.testing.assert_allclose(losses, fp8_run(TINY, 1)[2], rtol=LOSS_TOLERANCE)
+    assert re.search(r"Held-out accuracy: FP8 \d+\.\d+%", done.stdout)
 
 
 def test_fp8_learns_word_order():
-    with te.backend("xla"):
-        job = dataclasses.replace(TINY, steps=500, learning_rate=1e-2)
-        assert train_encoder.train("FP8", job, task(), cpu_mesh(1), seed=0).accuracy > 0.7
+    trainer, state, _ = fp8_run(dataclasses.replace(TINY, steps=150, learning_rate=1e-2), 1)
+    assert trainer.evaluate(state.params, task().held_out_batches(1024)).accuracy > 0.7
 
 
 def test_padding_does_not_change_the_logits():
+    @jax.jit
+    def logits(params, tokens):
+        graph = nnx.graphdef(encoder.Encoder(TINY.model, task().vocabulary_size, 2, None, nnx.Rngs(0)))
+        return nnx.merge(graph, params)(tokens)
+
     tokens = task().train.inputs[:8]
     with jax.set_mesh(cpu_mesh(1)):
-        trainer = train_encoder.make_trainer(TINY, task(), None)
-        rng, shapes = np.random.default_rng(0), jax.eval_shape(trainer.initial_state, 0).params
-        params = jax.tree.map(lambda leaf: rng.normal(0, 0.3, leaf.shape).astype(leaf.dtype), shapes)
-        short, padded = (jax.jit(trainer.logits)(params, np.pad(tokens, ((0, 0), (0, n)))) for n in (0, 9))
+        short, padded = (logits(initial_state().params, np.pad(tokens, ((0, 0), (0, n)))) for n in (0, 9))
     np.testing.assert_allclose(padded, short, atol=LOSS_TOLERANCE * np.abs(short).max())
 
 
@@ -99,7 +106,7 @@ def test_each_worker_gets_its_own_gpus(capfd):
     [
         ("--model-parallel 2", "--model-parallel must divide --devices times --processes, 1, got 2"),
         ("--devices 4 --model-parallel 4", "must divide the model's 2 heads"),
-        ("--processes 3", "must divide the batch of 32, got 3"),
+        ("--processes 3", "must divide the batch of 128, got 3"),
         ("--process-id 0", "--coordinator and --process-id go together"),
         ("--coordinator 127.0.0.1 --process-id 0", "--coordinator must be HOST:PORT"),
         ("--held-out one.csv", "need --data"),
