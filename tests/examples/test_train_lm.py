@@ -29,6 +29,7 @@ BOOK = b"All work and no play makes Jack a dull boy. " * 50
 EVERY_AXIS = {"data": 2, "fsdp": 2, "tensor": 2}
 BF16_STEP = 2.0**-7  # The relative gap between neighbouring values.
 E5M2_STEP = 2.0**-2
+QUICKLY = {"xla_backend_optimization_level": 0}  # These programs take far longer to compile than to run.
 
 
 def corpus_for(job):
@@ -36,33 +37,38 @@ def corpus_for(job):
 
 
 @functools.cache
-def cpu_trainer(backend, **sizes):
-    """A trainer and its step, which is compiled once for all the tests."""
-    trainer = train_lm.make_trainer(TINY, te.CurrentScaling(), common.make_mesh("interpret", sizes))
+def cpu_trainer(**sizes):
+    return train_lm.make_trainer(TINY, te.CurrentScaling(), common.make_mesh("interpret", sizes))
+
+
+@functools.cache
+def cpu_step(backend, **sizes):
+    """The trainer's step, compiled once for all the tests."""
+    trainer = cpu_trainer(**sizes)
+    with te.backend(backend):
+        lowered = trainer.step.lower(trainer.abstract_state, trainer.shard(corpus_for(TINY).training_batch(0, 0)))
     # By default XLA skips some of the twins' roundings to bf16, which kernels cannot. Each such
     # difference flips FP8 roundings downstream, and the gradients end up several percent apart.
-    compiled = jax.jit(trainer.step, compiler_options={"xla_allow_excess_precision": False})
-
-    def step(state, batch):
-        with te.backend(backend):
-            return compiled(state, trainer.shard(batch))
-
-    return trainer, step
+    compiled = lowered.compile(QUICKLY | {"xla_allow_excess_precision": False})
+    return lambda state, batch: compiled(state, trainer.shard(batch))
 
 
 @functools.cache
 def initial_state():
-    return jax.device_get(cpu_trainer("xla", data=1)[0].initial_state(0))
+    return jax.tree.map(np.array, jax.jit(cpu_trainer(data=1).initial_state, compiler_options=QUICKLY)(0))
 
 
 @functools.cache
 def two_steps(backend, **sizes):
     """Both losses, and Adam's momentum after the first step, which is a multiple of the gradient."""
-    (trainer, step), corpus = cpu_trainer(backend, **sizes), corpus_for(TINY)
-    state = jax.device_put(initial_state(), jax.tree.map(lambda x: x.sharding, trainer.abstract_state))
+    step, corpus = cpu_step(backend, **sizes), corpus_for(TINY)
+    state = jax.tree.map(
+        lambda x, like: jax.device_put(x.copy(), like.sharding), initial_state(), cpu_trainer(**sizes).abstract_state
+    )
     state, first = step(state, corpus.training_batch(0, 0))
+    momentum = jax.tree.map(np.array, optax.tree.get(state.optimizer, "mu"))
     _, second = step(state, corpus.training_batch(0, 1))
-    return [float(first), float(second)], jax.device_get(optax.tree.get(state.optimizer, "mu"))
+    return [float(first), float(second)], momentum
 
 
 def assert_same_training(run, reference, gradient_error=BF16_STEP):
@@ -137,17 +143,32 @@ def test_every_held_out_byte_is_scored_once_and_never_trained_on():
     assert max(corpus.training_batch(0, step).targets.max() for step in range(1000)) == 224
 
 
+def run_process(arguments, folder, cache):
+    environment = os.environ | {
+        "JAX_PLATFORMS": "cpu",
+        "PYTHONPATH": str(ROOT) if arguments[0] == "-m" else "",
+        "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
+        "JAX_COMPILATION_CACHE_DIR": str(cache),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+    command = [sys.executable, *arguments, *OPTIONS.split()]
+    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
 @pytest.fixture(scope="module")
-def script_run(tmp_path_factory):
+def compilations(tmp_path_factory):
+    return tmp_path_factory.mktemp("compilations")
+
+
+@pytest.fixture(scope="module")
+def script_run(tmp_path_factory, compilations):
     """The folder and the output of a whole job, in a process of its own. It keeps steps 6 and 8."""
     pytest.importorskip("matplotlib")
     folder = tmp_path_factory.mktemp("job")
     (folder / "book.txt").write_bytes(BOOK)
-    command = [sys.executable, ROOT / "examples/train_lm.py", *OPTIONS.split(), "--devices", "2"]
-    environment = os.environ | {"JAX_PLATFORMS": "cpu"}
-    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return folder, done.stdout
+    return folder, run_process([ROOT / "examples/train_lm.py", "--devices", "2"], folder, compilations)
 
 
 @pytest.fixture
@@ -159,7 +180,7 @@ def interrupted(script_run, tmp_path, monkeypatch):
 
 
 def restore(folder, run, **sizes):
-    return checkpoints.Store(folder / "saved").restore(run, cpu_trainer("xla", **sizes)[0].abstract_state)
+    return checkpoints.Store(folder / "saved").restore(run, cpu_trainer(**sizes).abstract_state)
 
 
 def refusal(options, capsys):
@@ -178,10 +199,9 @@ def test_the_script_trains_on_a_file_over_virtual_devices_and_saves_a_plot(scrip
     assert (folder / "train_lm.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.skipif("jax.default_backend() != 'cpu'", reason="compares bits with a run on the CPU")
-def test_a_job_resumed_in_another_process_ends_exactly_as_the_straight_one(script_run, interrupted, capsys):
-    train_lm.main([*OPTIONS.split(), "--mesh", "data=2", "--plot", "curves.csv"])
-    output, rows = capsys.readouterr().out, list(csv.DictReader(Path("curves.csv").read_text().splitlines()))
+def test_a_job_resumed_in_a_new_process_ends_exactly_as_the_straight_one(script_run, interrupted, compilations):
+    output = run_process(["-m", "examples.train_lm", "--mesh", "data=2", "--plot", "curves.csv"], ".", compilations)
+    rows = list(csv.DictReader(Path("curves.csv").read_text().splitlines()))
     assert re.search("Held-out loss.*", script_run[1]).group() in output
     for run in ("FP8", "bf16"):
         assert f"{run}: resuming after step 6 of 8" in output
@@ -195,7 +215,7 @@ def test_a_run_resumes_on_another_mesh_with_its_weights_and_optimizer_split(scri
     for tree in (state.params, optax.tree.get(state.optimizer, "nu")):
         kernels = [x for x in jax.tree.leaves(tree["blocks"]) if x.ndim > 1]
         assert [x.size // x.addressable_data(0).size for x in kernels] == [4] * 4
-    corpus, (_, step) = text.Corpus.split(BOOK, TINY.batch_size, TINY.length), cpu_trainer("xla", **EVERY_AXIS)
+    corpus, step = text.Corpus.split(BOOK, TINY.batch_size, TINY.length), cpu_step("xla", **EVERY_AXIS)
     for index in (6, 7):
         state, loss = step(state, corpus.training_batch(0, index))
         losses.append(float(loss))
