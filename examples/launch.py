@@ -76,6 +76,7 @@ def run_workers(command: Sequence[str], processes: int, devices: int) -> int:
     finally:
         for worker in workers:
             worker.kill()  # JAX takes SIGTERM for a notice of preemption, and carries on.
+        for worker in workers:
             worker.wait()
         signal.signal(signal.SIGTERM, previous_handler)
 
