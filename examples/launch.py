@@ -69,7 +69,7 @@ def run_workers(command: Sequence[str], processes: int, devices: int) -> int:
     try:
         for rank in range(processes):
             gpus = ",".join(str(rank * devices + index) for index in range(devices))
-            environment = os.environ | {"JAX_LOCAL_DEVICE_IDS": gpus, "no_grpc_proxy": _LOOPBACK}
+            environment = os.environ | {"JAX_LOCAL_DEVICE_IDS": gpus}
             options = ["--coordinator", coordinator, "--process-id", str(rank)]
             workers.append(subprocess.Popen([*command, *options], env=environment))
         return _wait(workers)
