@@ -12,6 +12,7 @@ import hypothesis
 import jax
 import pytest
 
+from pallas_te.kernels import tuning
 from pallas_te.offline import compiler
 from pallas_te.ops import context
 
@@ -25,6 +26,11 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a Hopper GPU")
     if item.get_closest_marker("offline") and not compiler.is_available():
         pytest.skip("needs the CUDA compiler: install the 'offline' extra")
+
+
+@pytest.fixture(autouse=True)
+def _no_tuning_file_of_the_developers(monkeypatch, tmp_path_factory):
+    monkeypatch.setattr(tuning, "default_path", lambda: tmp_path_factory.getbasetemp() / "absent" / "tuning.json")
 
 
 @pytest.fixture(autouse=True)

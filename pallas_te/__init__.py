@@ -8,7 +8,9 @@ from pallas_te.ops.context import INHERIT, autocast, backend
 from pallas_te.ops.dense import dense, norm_dense, norm_mlp
 from pallas_te.ops.dot import dot_general, einsum, make_dot_general
 from pallas_te.ops.norms import layer_norm, rms_norm
+from pallas_te.ops.parallel import column_parallel_dense, parallel_mlp, row_parallel_dense
 from pallas_te.ops.quantize import quantize
+from pallas_te.ops.weights import cast_weights, with_cast_weights
 
 __version__ = "0.1.0"
 
@@ -23,6 +25,8 @@ __all__ = [
     "Recipe",
     "autocast",
     "backend",
+    "cast_weights",
+    "column_parallel_dense",
     "dense",
     "dot_general",
     "einsum",
@@ -30,7 +34,10 @@ __all__ = [
     "make_dot_general",
     "norm_dense",
     "norm_mlp",
+    "parallel_mlp",
     "quantize",
     "rms_norm",
+    "row_parallel_dense",
     "sharding",
+    "with_cast_weights",
 ]

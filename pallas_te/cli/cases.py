@@ -9,7 +9,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -18,12 +18,13 @@ from jax import lax
 
 from pallas_te.cli.inputs import Random
 from pallas_te.cli.tolerances import FLOAT32_NOISE, Close, Tolerance, accumulator_noise, exact, neighbouring_codes
-from pallas_te.kernels import matmul, stream, tiles
+from pallas_te.cli.workloads import ACCUMULATIONS
+from pallas_te.kernels import matmul, stream, tiles, tuning
 from pallas_te.kernels.expression import Dims, Expression, Request
-from pallas_te.kernels.matmul_config import TILE_K, MatmulConfig, Problem, candidates
+from pallas_te.kernels.matmul_config import TILE_K, Problem, candidates
 from pallas_te.kernels.target import H100_SMS, Target
 from pallas_te.numerics import scaling
-from pallas_te.numerics.formats import E4M3, E5M2, WIDE_DTYPES, Format
+from pallas_te.numerics.formats import E4M3, E5M2, FORMATS, WIDE_DTYPES
 from pallas_te.numerics.formulas import ACTIVATIONS, Activation, ActivationGradient, Norm
 from pallas_te.numerics.recipe import Accumulation
 from pallas_te.sharding import norms
@@ -37,7 +38,6 @@ _SMALL, _LARGE = (70, 100), (16390, 4100)
 _LARGE_ELEMENTS = _LARGE[0] * _LARGE[1]
 _ROW_WIDTHS = (100, 1000, 4100)  # 16 rows a step, 4 and 1.
 _TOO_WIDE = 60001  # For a block's shared memory, in any dtype.
-_ACCUMULATIONS: tuple[Accumulation, ...] = ("fast", "precise")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -205,37 +205,49 @@ def _matmul_reference(lhs: jax.Array, rhs: jax.Array, *rest: Any) -> Outputs:
     return _float32_product(lhs.astype(_F32), rhs.astype(_F32), *rest)
 
 
-def _matmul(on_gpu: bool, turn: int, problem: Problem, config: MatmulConfig | None, accumulation: Accumulation) -> Case:
+def _matmul(
+    on_gpu: bool, turn: int, problem: Problem, config: tuning.Choice | None, accumulation: Accumulation
+) -> Case:
     """Formats, result dtype and bias follow `turn`, with periods that share no factor."""
-    batch, m, n, k = problem
-    pairs: list[tuple[Format, Format]] = [(E4M3, E4M3), (E5M2, E4M3), (E4M3, E5M2), (E5M2, E4M3), (E5M2, E5M2)]
-    formats, dtype = pairs[turn % len(pairs)], WIDE_DTYPES[turn % len(WIDE_DTYPES)]
+    pairs = [(E4M3, E4M3), (E5M2, E4M3), (E4M3, E5M2), (E5M2, E4M3), (E5M2, E5M2)]
+    lhs, rhs = (format.dtype.name for format in pairs[turn % len(pairs)])
+    out = WIDE_DTYPES[turn % len(WIDE_DTYPES)].name
+    return matmul_case(tuning.Case(*problem, lhs, rhs, out, accumulation, bool(turn % 2)), config, on_gpu)
+
+
+def matmul_case(case: tuning.Case, choice: tuning.Choice | None, on_gpu: bool) -> Case:
+    """One matmul, run as `choice` says or else as picked, against a float32 product."""
+    batch, m, n, k = case.problem
+    formats, dtype = [FORMATS[np.dtype(name)] for name in (case.lhs, case.rhs)], np.dtype(case.out)
+    accumulation = cast(Accumulation, case.accumulation)
     operands = [Random.codes((batch, rows, k), format) for rows, format in zip((m, n), formats, strict=True)]
     scales = [Random((), _F32, 1 / x.deviation, 0.1 / x.deviation) for x in operands]
-    bias = Random((n,), dtype, deviation=k**0.5) if turn % 2 else None
+    bias = Random((n,), dtype, deviation=k**0.5) if case.bias else None
 
     def call(target: Target, lhs: jax.Array, rhs: jax.Array, scales: list[jax.Array], bias: Any) -> Outputs:
-        return {"y": matmul.matmul(target, lhs, rhs, scales[0], scales[1], bias, dtype, accumulation, config)}
+        return {"y": matmul.matmul(target, lhs, rhs, scales[0], scales[1], bias, dtype, accumulation, choice)}
 
-    kind = f"matmul {accumulation} {config or 'as picked'} {formats[0]}.{formats[1]}{' bias' if bias else ''}"
+    kind = f"matmul {accumulation} {choice or 'as picked'} {formats[0]}.{formats[1]}{' bias' if bias else ''}"
     noise = FLOAT32_NOISE + (accumulator_noise(k, accumulation) if on_gpu else 0)
-    return Case(_name(kind, dtype, problem), (*operands, scales, bias), call, {"y": Close(noise)}, _matmul_reference)
+    return Case(
+        _name(kind, dtype, case.problem), (*operands, scales, bias), call, {"y": Close(noise)}, _matmul_reference
+    )
 
 
 def _matmuls(on_gpu: bool) -> Iterator[Case]:
     small, large = Problem(1, 250, 140, 200), Problem(1, 8190, 4100, 2000)
     configs = candidates(small._replace(k=TILE_K), sms=2)
-    runs: list[tuple[Problem, MatmulConfig | None, Accumulation]] = []
+    runs: list[tuple[Problem, tuning.Choice | None, Accumulation]] = []
     for index, config in enumerate(configs):
         if on_gpu:
-            runs += [(problem, config, mode) for problem in (small, large) for mode in _ACCUMULATIONS]
+            runs += [(problem, config, mode) for problem in (small, large) for mode in ACCUMULATIONS]
         else:
-            runs.append((small, config, _ACCUMULATIONS[index % 2]))
+            runs.append((small, config, ACCUMULATIONS[index % 2]))
     split = functools.partial(dataclasses.replace, configs[-1])
     runs.append((Problem(2, 30, 70, 500), split(split_k=2), "precise"))
     if on_gpu:
         others = [(Problem(3, 250, 300, 16380), split(split_k=16)), (Problem(24, 1020, 1030, 1000), None)]
         others.append((Problem(1, 1, 4100, 4090), None))
-        runs += [(*other, mode) for other, mode in itertools.product(others, _ACCUMULATIONS)]
+        runs += [(*other, mode) for other, mode in itertools.product(others, ACCUMULATIONS)]
     # Skipping a turn now and then keeps the bias from always coming with one mode.
     return (_matmul(on_gpu, index + index // 4, *run) for index, run in enumerate(runs))

@@ -7,16 +7,16 @@ from collections.abc import Sequence
 from rich.console import Console
 
 import pallas_te
-from pallas_te.cli import bench, check, machine
+from pallas_te.cli import bench, check, machine, report, tune
 from pallas_te.cli.terminal import CommandError
 
-_COMMANDS = {"check": check, "bench": bench}
+_COMMANDS = {"check": check, "bench": bench, "tune": tune, "report": report}
 _PIPED_WIDTH = 120
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit status: 0, 1 if a kernel failed, or 2 if the command could not run."""
-    parser = argparse.ArgumentParser(prog="pallas-te", description="Checks and times pallas_te's kernels.")
+    parser = argparse.ArgumentParser(prog="pallas-te", description="Checks, times and tunes pallas_te's kernels.")
     parser.add_argument("--version", action="version", version=f"pallas_te {pallas_te.__version__}")
     subparsers = parser.add_subparsers(dest="command", required=True)
     for name, module in _COMMANDS.items():

@@ -13,8 +13,10 @@ from pallas_te.cli.inputs import Random
 from pallas_te.layers import linen
 from pallas_te.numerics import scaling
 from pallas_te.numerics.formats import E4M3, E5M2, Format
+from pallas_te.numerics.recipe import CurrentScaling
 
 OURS, BF16, XLA_FP8, FLAX_FP8 = "pallas_te", "XLA bf16", "XLA FP8", "Flax fp8_ops"
+RECAST = "pallas_te, recast"
 _TYPES: dict[str, Any] = {"dtype": jnp.bfloat16, "param_dtype": jnp.bfloat16}
 
 type Scaled = tuple[jax.Array, jax.Array]
@@ -55,7 +57,7 @@ _PEER_OPTIONS: dict[str, dict[str, Any]] = {
     XLA_FP8: {"dot_general": lambda x, kernel, *_, **__: _xla_fp8_matmul(x, kernel)},
     FLAX_FP8: {"dot_general_cls": nn.Fp8DirectDotGeneralOp},
 }
-IMPLEMENTATIONS = (OURS, *_PEER_OPTIONS)
+IMPLEMENTATIONS = (OURS, RECAST, *_PEER_OPTIONS)
 
 
 class Block(nn.Module):
@@ -66,8 +68,9 @@ class Block(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        if self.implementation == OURS:
-            return linen.LayerNormMLP(self.intermediate, "swiglu", "rms", use_bias=False, **_TYPES)(x)
+        if self.implementation in (OURS, RECAST):
+            recipe = CurrentScaling(recast=self.implementation == RECAST)
+            return linen.LayerNormMLP(self.intermediate, "swiglu", "rms", use_bias=False, recipe=recipe, **_TYPES)(x)
         dense = functools.partial(nn.Dense, use_bias=False, **_TYPES, **_PEER_OPTIONS[self.implementation])
         gate, up = jnp.split(dense(features=2 * self.intermediate)(nn.RMSNorm(**_TYPES)(x)), 2, axis=-1)
         return dense(features=x.shape[-1])(nn.silu(gate) * up)

@@ -24,6 +24,7 @@ from pallas_te.ops import context
 from pallas_te.sharding import norms
 
 TWIN, COPY = "XLA twin", "device copy"
+ACCUMULATIONS: tuple[Accumulation, ...] = ("fast", "precise")
 _BF16, _F32 = np.dtype(jnp.bfloat16), np.dtype(jnp.float32)
 
 
@@ -109,9 +110,8 @@ def matmul_programs(
 
 def matmuls(target: Target, sizes: Sizes) -> Iterator[Workload]:
     """Each of `matmul_problems` in both accumulation modes."""
-    modes: tuple[Accumulation, ...] = ("fast", "precise")
     for name, (_, m, n, k) in matmul_problems(sizes).items():
-        for mode in modes:
+        for mode in ACCUMULATIONS:
             programs = matmul_programs(target, m, n, k, mode)
             yield Workload(f"matmul {mode} {name} {m}x{n}x{k}", "matmul", programs, 2 * m * n * k)
 

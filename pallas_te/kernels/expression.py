@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -12,10 +11,6 @@ import numpy as np
 
 from pallas_te.numerics.formats import Format
 from pallas_te.numerics.formulas import Formula, Identity
-
-
-def _static(**kwargs: Any) -> Any:
-    return dataclasses.field(metadata={"static": True}, **kwargs)
 
 
 class Dims(NamedTuple):
@@ -51,8 +46,8 @@ class Expression:
     matrices: dict[str, jax.Array]
     per_row: dict[str, jax.Array]
     per_column: dict[str, jax.Array]
-    formula: Formula = _static()
-    dims: Dims = _static()
+    formula: Formula = dataclasses.field(metadata={"static": True})
+    dims: Dims = dataclasses.field(metadata={"static": True})
 
     @classmethod
     def of(cls, x: jax.Array, dims: Dims) -> "Expression":
@@ -97,7 +92,7 @@ class Expression:
 
 
 @functools.cache
-def _output_parts(formula: Callable[..., Any], inputs: tuple[tuple[str, int | None], ...]) -> tuple[int, ...]:
+def _output_parts(formula: Any, inputs: tuple[tuple[str, int | None], ...]) -> tuple[int, ...]:
     scalar = jax.ShapeDtypeStruct((), jnp.float32)
     value = jax.eval_shape(formula, **{name: scalar if parts is None else (scalar,) * parts for name, parts in inputs})
     return (len(value),) if isinstance(value, tuple) else ()

@@ -36,7 +36,8 @@ _plain_io_callback = callback.io_callback_impl
 
 @functools.cache
 def _device() -> Any:
-    return xla_client.make_cpu_client(asynchronous=False, num_devices=_THREADS).local_devices()[0]
+    client: Any = xla_client.make_cpu_client(asynchronous=False, num_devices=_THREADS)
+    return client.local_devices()[0]
 
 
 @functools.lru_cache(maxsize=512)

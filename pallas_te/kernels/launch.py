@@ -3,8 +3,8 @@
 import dataclasses
 import functools
 import types
-from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, NamedTuple, Protocol
 
 import jax
 from jax import lax
@@ -35,7 +35,21 @@ class Grid:
     reduction_bytes: int = 2048
 
 
-class Kernel(Protocol):
+class Pace(NamedTuple):
+    """What sets a kernel's speed, for `pallas-te report`.
+
+    Attributes:
+      bytes_in_flight: The loads that an SM has outstanding, at the worst moment.
+      clocks: How long one turn of the main loop takes an SM, at peak bandwidth or tensor-core rate.
+      warpgroups: How many warpgroups run that turn.
+    """
+
+    bytes_in_flight: int
+    clocks: float
+    warpgroups: int = 1
+
+
+class Kernel(Hashable, Protocol):
     """A hashable description of one kernel at one shape."""
 
     @property
@@ -44,6 +58,9 @@ class Kernel(Protocol):
 
     @property
     def grid(self) -> Grid: ...
+
+    @property
+    def pace(self) -> Pace: ...
 
     def outputs(self) -> Shapes:
         """The arrays it writes to global memory."""

@@ -7,11 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from pallas_te.kernels import cublaslt
 from pallas_te.kernels.launch import launch
 from pallas_te.kernels.matmul_config import TILE_K, MatmulConfig, Problem, pick
 from pallas_te.kernels.matmul_hopper import MatmulKernel
 from pallas_te.kernels.memory import TMA_ROWS, resize, round_up
 from pallas_te.kernels.target import Target
+from pallas_te.kernels.tuning import CUBLASLT, Case, Choice
 from pallas_te.numerics import scaling
 from pallas_te.numerics.recipe import Accumulation
 
@@ -32,11 +34,22 @@ def matmul_twin(
     dtype: np.dtype,
     accumulation: Accumulation,
 ) -> jax.Array:
-    """`matmul` in plain `jnp`. On a GPU with FP8 hardware, XLA gives the product to cuBLASLt."""
-    # XLA turns cuBLASLt's fast accumulation on at the default precision, and off at the highest.
+    """`matmul` in plain `jnp`."""
     precision = lax.Precision.DEFAULT if accumulation == "fast" else lax.Precision.HIGHEST
     product = lax.dot_general(lhs, rhs, _K_MAJOR, precision, preferred_element_type=jnp.float32)
     return add_bias(scaling.rescale(product, lhs_scale_inv, rhs_scale_inv), bias, dtype)
+
+
+def choose(target: Target, case: Case) -> Choice:
+    """cuBLASLt if the target says so, or else what was tuned for `case`, or else the estimate's favourite."""
+    if target.cublaslt:
+        if target.backend != "xla" and not case.suits_cublaslt:
+            raise ValueError("cuBLASLt cannot multiply E5M2 by E5M2. Use matmul='pallas', or E4M3 for one operand.")
+        return CUBLASLT
+    tuned = dict(target.tuned).get(case)
+    if tuned is None or (isinstance(tuned, MatmulConfig) and tuned.cluster > target.sms):
+        return pick(case.problem, target.sms)
+    return tuned
 
 
 @functools.partial(jax.jit, static_argnums=(0, 6, 7, 8), inline=True)
@@ -49,7 +62,7 @@ def matmul(
     bias: jax.Array | None,
     dtype: np.dtype,
     accumulation: Accumulation,
-    config: MatmulConfig | None = None,
+    config: Choice | None = None,
 ) -> jax.Array:
     """Computes `(lhs @ rhs.mT) * lhs_scale_inv * rhs_scale_inv + bias`, all batches in one launch.
 
@@ -62,15 +75,19 @@ def matmul(
       bias: `(n,)` or `None`.
       dtype: The result's dtype.
       accumulation: See `Matmul`.
-      config: Overrides the choice of configuration.
+      config: Overrides the target's choice of configuration, or of cuBLASLt.
 
     Returns:
       `(batch, m, n)`.
     """
     problem = batch, m, n, k = Problem(*lhs.shape[:2], *rhs.shape[1:])
-    if target.backend == "xla" or 0 in problem:
-        return matmul_twin(lhs, rhs, lhs_scale_inv, rhs_scale_inv, bias, dtype, accumulation)
-    config = config or pick(problem, target.sms)
+    arguments = lhs, rhs, lhs_scale_inv, rhs_scale_inv, bias, dtype, accumulation
+    if 0 in problem or (target.backend == "xla" and not target.cublaslt):
+        return matmul_twin(*arguments)
+    case = Case(*problem, lhs.dtype.name, rhs.dtype.name, np.dtype(dtype).name, accumulation, bias is not None)
+    config = config or choose(target, case)
+    if isinstance(config, str):
+        return cublaslt.matmul(*arguments)
     whole = config.split_k == 1
     fused_bias = {"bias": resize(bias, (round_up(n, config.tile_n),))} if whole and bias is not None else {}
     out_dtype = np.dtype(dtype if whole else jnp.float32)

@@ -2,11 +2,12 @@
 
 import dataclasses
 import functools
+import math
 from typing import NamedTuple
 
 from jax.experimental import pallas as pl
 
-from pallas_te.kernels.target import SMEM_PER_SM, SMEM_RESERVED_PER_BLOCK
+from pallas_te.kernels.target import DRAM_BYTES_PER_CLOCK, MACS_PER_SM_CLOCK, SMEM_PER_SM, SMEM_RESERVED_PER_BLOCK
 
 TILE_K = 128  # One 128-byte swizzle span, and the interval of precise accumulation.
 WARPGROUP_ROWS = 64
@@ -20,9 +21,7 @@ _SPLITS = (1, 2, 4, 8, 16)
 _MIN_STEPS_PER_SPLIT = 4
 
 # Estimates for an H100, in clocks. Only their ratios matter.
-_MACS_PER_CLOCK = 4096  # For each SM: the data sheet's 1,979 dense FP8 TFLOP/s.
 _L2_BYTES_PER_CLOCK, _SM_BYTES_PER_CLOCK = 4096, 64  # What L2 gives the chip, and one SM can take.
-_DRAM_BYTES_PER_CLOCK = 1800
 _LAUNCH_CLOCKS = 5000
 
 
@@ -65,6 +64,11 @@ class MatmulConfig:
         stores = self.tile_m * STORE_BUFFERS * STORE_ROW_BYTES
         return (SMEM_PER_SM - SMEM_RESERVED_PER_BLOCK - _BARRIER_BYTES - stores) // self.stage_bytes
 
+    @property
+    def step_clocks(self) -> float:
+        """How long the tensor cores take over one slice of K."""
+        return self.tile_m * self.tile_n * TILE_K / MACS_PER_SM_CLOCK
+
     def tiles(self, problem: Problem) -> tuple[int, int]:
         """How many cluster-sized tiles cover M and N."""
         return pl.cdiv(problem.m, self.tile_m * self.cluster), pl.cdiv(problem.n, self.tile_n)
@@ -82,30 +86,38 @@ class MatmulConfig:
         return f"{self.tile_m}x{self.tile_n} cluster {self.cluster} split {self.split_k}"
 
 
+def can_run(config: MatmulConfig, problem: Problem) -> bool:
+    """Whether the kernel exists in this configuration, and its clusters and splits divide `problem`."""
+    return (
+        (config.tile_m, config.tile_n, config.cluster) in _TILES
+        and config.split_k in _SPLITS
+        and pl.cdiv(problem.m, config.tile_m) % config.cluster == 0
+        and pl.cdiv(problem.k, TILE_K) % config.split_k == 0
+    )
+
+
 def candidates(problem: Problem, sms: int) -> list[MatmulConfig]:
     """Every configuration that `pick` or the tuner may choose for `problem`."""
-    steps, found = pl.cdiv(problem.k, TILE_K), []
-    for tile_m, tile_n, cluster in _TILES:
-        if cluster > sms or pl.cdiv(problem.m, tile_m) % cluster:
-            continue
-        for split in _SPLITS:
-            config = MatmulConfig(tile_m, tile_n, cluster, split)
-            even = steps % split == 0 and steps // split >= _MIN_STEPS_PER_SPLIT
-            if split == 1 or (even and config.jobs(problem) * cluster <= sms):
-                found.append(config)
-    return found
+
+    def is_worth_trying(config: MatmulConfig) -> bool:
+        # Splitting K pays only while it puts idle SMs to work.
+        fills_idle_sms = config.jobs(problem) * config.cluster <= sms and config.steps(problem) >= _MIN_STEPS_PER_SPLIT
+        return config.cluster <= sms and (config.split_k == 1 or fills_idle_sms)
+
+    configs = (MatmulConfig(*tile, split) for tile in _TILES for split in _SPLITS)
+    return [config for config in configs if can_run(config, problem) and is_worth_trying(config)]
 
 
 def estimate_clocks(config: MatmulConfig, problem: Problem, sms: int) -> float:
     """Whole waves of tiles, each step bound by the tensor cores or by its loads."""
     jobs, clusters = config.jobs(problem), sms // config.cluster
     busy_sms = min(jobs, clusters) * config.cluster
-    multiply = config.tile_m * config.tile_n * TILE_K / _MACS_PER_CLOCK
     from_l2 = (config.tile_m + config.tile_n / config.cluster) * TILE_K
-    step = max(multiply, from_l2 * busy_sms / _L2_BYTES_PER_CLOCK, config.stage_bytes / _SM_BYTES_PER_CLOCK)
+    step = max(config.step_clocks, from_l2 * busy_sms / _L2_BYTES_PER_CLOCK, config.stage_bytes / _SM_BYTES_PER_CLOCK)
     epilogue = 500 + config.tile_m * config.tile_n / 32
     clocks = pl.cdiv(jobs, clusters) * (config.steps(problem) * step + epilogue)
-    clocks = max(clocks, problem.batch * (problem.m + problem.n) * problem.k / _DRAM_BYTES_PER_CLOCK)
+    # A soft maximum: where reading the operands sets the pace, more SMs still hide its latency better.
+    clocks = math.hypot(clocks, problem.batch * (problem.m + problem.n) * problem.k / DRAM_BYTES_PER_CLOCK)
     if config.split_k > 1:
         partial_bytes = 4 * config.split_k * problem.batch * problem.m * problem.n
         clocks += _LAUNCH_CLOCKS + 2 * partial_bytes / _L2_BYTES_PER_CLOCK

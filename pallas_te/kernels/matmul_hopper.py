@@ -22,7 +22,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_te.kernels import memory, stream
-from pallas_te.kernels.launch import BLOCK, CLUSTER, WARPGROUP_AXIS, Grid, Refs, Shapes
+from pallas_te.kernels.launch import BLOCK, CLUSTER, WARPGROUP_AXIS, Grid, Pace, Refs, Shapes
 from pallas_te.kernels.matmul_config import (
     STORE_BUFFERS,
     STORE_ROW_BYTES,
@@ -74,6 +74,11 @@ class MatmulKernel:
         config = self.config
         clusters = min(config.jobs(self.problem), self.sms // config.cluster)
         return Grid(clusters, config.cluster, config.consumers + 1, reduction_bytes=0)
+
+    @property
+    def pace(self) -> Pace:
+        config = self.config  # The consumers hold up to two stages: one being read, one in flight.
+        return Pace((config.stages - 2) * config.stage_bytes, config.step_clocks, config.consumers)
 
     @property
     def _store_columns(self) -> int:
@@ -235,9 +240,9 @@ class MatmulKernel:
         rows = pl.ds(job.row + consumer * WARPGROUP_ROWS, WARPGROUP_ROWS)
         # Every tile has an even number of pieces, so the buffers alternate across tiles too.
         for piece in range(self.config.tile_n // width):
-            panel, offset = divmod(piece * width, panel_width)
+            index, offset = divmod(piece * width, panel_width)
             buffer = refs.out_smem.at[consumer * STORE_BUFFERS + piece % STORE_BUFFERS]
             plgpu.wait_smem_to_gmem(STORE_BUFFERS - 1, wait_read_only=True)
-            buffer[...] = panels[panel][:, offset : offset + width].astype(buffer.dtype)
+            buffer[...] = panels[index][:, offset : offset + width].astype(buffer.dtype)
             plgpu.commit_smem()
             plgpu.copy_smem_to_gmem(buffer, refs.out.at[job.plane, rows, pl.ds(job.column + piece * width, width)])

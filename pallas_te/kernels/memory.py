@@ -33,7 +33,7 @@ def swizzled(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
     """Shared memory that TMA, `wgmma` and register loads all reach without bank conflicts."""
     itemsize = np.dtype(dtype).itemsize
     swizzle = min(128, shape[-1] * itemsize)
-    transforms = (plgpu.TilingTransform((TMA_ROWS, swizzle // itemsize)), plgpu.SwizzleTransform(swizzle))
+    transforms = (plgpu.TilingTransform((TMA_ROWS, swizzle // itemsize)), plgpu.SwizzleTransform(swizzle))  # type: ignore[abstract]
     return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 

@@ -157,10 +157,13 @@ class ForwardKernel(RowKernel):
         def compute(step: jax.Array, slot: jax.Array, amax: Any) -> Any:
             plgpu.barrier_wait(refs.loaded.at[slot])
             stats: Arrays = {}
+            # Reading and widening the row again for each pass would use up most of the loop's budget.
+            read = functools.partial(self.read, refs, slot)
+            read = functools.cache(read) if rows.fits_registers else read  # type: ignore[assignment]
 
             def moment(order: int) -> jax.Array:
                 spread = rows.spread(stats)
-                return rows.means(lambda chunk: (Moment(order)(**self.read(refs, slot, chunk), **spread),))[0]
+                return rows.means(lambda chunk: (Moment(order)(**read(chunk), **spread),))[0]
 
             if self.norm.centred:
                 stats["mean"] = moment(1)
@@ -170,7 +173,7 @@ class ForwardKernel(RowKernel):
             if self.result:
                 stream.wait_for_flush()
             for chunk in rows.chunks:
-                y = self.norm(**self.read(refs, slot, chunk), **rows.spread(stats), **self.read_vectors(refs, chunk))
+                y = self.norm(**read(chunk), **rows.spread(stats), **self.read_vectors(refs, chunk))
                 if self.result:
                     self.write(refs, chunk, y)
                 else:

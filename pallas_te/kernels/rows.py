@@ -15,12 +15,13 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_te.kernels import memory, stream
-from pallas_te.kernels.launch import Grid, Refs
+from pallas_te.kernels.launch import Grid, Pace, Refs
 from pallas_te.kernels.memory import resize, round_up
 from pallas_te.kernels.target import REGISTERS_PER_SM, WARPGROUP
 
-_VECTOR = 8  # Adjacent elements that a thread takes: 16 bytes of bf16.
-_CHUNK = WARPGROUP * _VECTOR
+_PER_THREAD = 8  # Elements in a chunk.
+_CHUNK = WARPGROUP * _PER_THREAD
+_COPY_ELEMENTS = 8  # A bulk copy moves multiples of 16 bytes.
 # A kernel that holds sums for each column in registers spills beyond this many columns.
 _MAX_HELD_WIDTH = 8192
 _WORKING_REGISTERS = 96
@@ -28,11 +29,13 @@ _UNROLLED_CHUNKS = 6
 _MAX_BLOCKS_PER_SM = 4
 
 # By rows a step: the tiling, and which of its dimensions go to warps and to lanes. A row gets
-# the whole warpgroup, one warp or 8 lanes; the last two reduce by shuffles alone.
+# the whole warpgroup, one warp or 16 lanes; the last two reduce by shuffles alone. A thread takes
+# 4 adjacent elements, so that in any dtype the lanes served together read 128 contiguous bytes and
+# meet no bank conflict. With 8, float32 would conflict two ways.
 _LAYOUTS = {
-    1: (((1, 1024), (256,), (8,)), (-3,), (-2,)),
-    4: (((4, 256), (8,)), (-3,), (-2,)),
-    16: (((16, 64), (4, 64), (8,)), (-5,), (-3, -2)),
+    1: (((1, 512), (128,), (4,)), (-3,), (-2,)),
+    4: (((4, 128), (4,)), (-3,), (-2,)),
+    16: (((8, 64), (2, 64), (4,)), (-5,), (-3, -2)),
 }
 
 
@@ -62,7 +65,12 @@ class Rows:
 
     @property
     def elements_per_thread(self) -> int:
-        return len(self.chunks) * _VECTOR
+        return len(self.chunks) * _PER_THREAD
+
+    @property
+    def fits_registers(self) -> bool:
+        """Whether a thread can keep its part of a step, at no cost in resident blocks."""
+        return self.elements_per_thread <= 32
 
     @property
     def padded_count(self) -> int:
@@ -71,7 +79,7 @@ class Rows:
     @property
     def padded_width(self) -> int:
         """The width in global memory: a multiple of 16 bytes, or whole chunks where 16 rows move in one copy."""
-        return self.tiled_width if self.per_step == 16 else round_up(self.width, _VECTOR)
+        return self.tiled_width if self.per_step == 16 else round_up(self.width, _COPY_ELEMENTS)
 
     @property
     def tiled_width(self) -> int:
@@ -134,8 +142,10 @@ class Rows:
             return [total + term for total, term in zip(totals, terms(chunk), strict=True)]
 
         totals = [self.real_columns(last, term) for term in terms(last)]
-        # Unrolled over a wide row, the compiler would load all of it at once and spill.
-        totals = lax.fori_loop(0, len(whole), add, totals, unroll=len(whole) < _UNROLLED_CHUNKS) if whole else totals
+        if self.fits_registers:
+            totals = functools.reduce(lambda totals, chunk: add(chunk, totals), whole, totals)
+        else:  # Unrolled over a wide row, the compiler would load all of it at once and spill.
+            totals = lax.fori_loop(0, len(whole), add, totals, unroll=len(whole) < _UNROLLED_CHUNKS)
         return [total.sum(axis=1) * (1 / self.width) for total in totals]
 
 
@@ -155,12 +165,19 @@ class RowKernel:
         raise NotImplementedError
 
     @property
+    def _bytes_written(self) -> int:
+        return self.rows.per_step * self.rows.tiled_width * self.result[1].itemsize if self.result else 0
+
+    @property
+    def pace(self) -> Pace:
+        return self.ring.pace(self._bytes_written)
+
+    @property
     def _ring(self) -> stream.Ring | None:
         if self.held_registers and self.rows.width > _MAX_HELD_WIDTH:
             return None
         width, elements = self.rows.tiled_width, self.rows.per_step * self.rows.tiled_width
-        other = 4 * _CHUNK + sum(width * dtype.itemsize for _, dtype in self.vectors)
-        other += elements * self.result[1].itemsize if self.result else 0
+        other = self._bytes_written + 4 * _CHUNK + sum(width * dtype.itemsize for _, dtype in self.vectors)
         blocks = REGISTERS_PER_SM // (WARPGROUP * (self.held_registers + _WORKING_REGISTERS))
         stage = sum(elements * dtype.itemsize for _, dtype in self.inputs)
         return stream.plan_ring(stage, other, min(blocks, _MAX_BLOCKS_PER_SM))
@@ -188,7 +205,7 @@ class RowKernel:
 
     def scratch(self) -> dict[str, Any]:
         step, stages = (self.rows.per_step, self.rows.tiled_width), self.ring.stages
-        scratch = {f"{name}_smem": plgpu.SMEM((stages, *step), dtype) for name, dtype in self.inputs}
+        scratch: dict[str, Any] = {f"{name}_smem": plgpu.SMEM((stages, *step), dtype) for name, dtype in self.inputs}
         scratch |= {f"{name}_smem": plgpu.SMEM(step[1:], dtype) for name, dtype in self.vectors}
         scratch["exchange"] = plgpu.SMEM(self.rows.chunk_shape, jnp.float32)
         if self.result:
@@ -256,8 +273,8 @@ class RowKernel:
     def write(self, refs: Refs, chunk: int, value: jax.Array) -> None:
         memory.store(refs.result_smem.at[:, self.rows.columns(chunk)], value)
 
-    # Mosaic cannot reduce 8-element vectors across warps, so the two reductions over rows, each
-    # done once a block, change layout by way of shared memory.
+    # Mosaic cannot reduce over a dimension of size 1, so the two reductions over rows, each done
+    # once a block, change layout by way of shared memory.
 
     def block_max(self, refs: Refs, chunk: jax.Array) -> jax.Array:
         memory.store(refs.exchange, chunk)

@@ -18,7 +18,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_te.kernels import memory, stream
 from pallas_te.kernels.expression import Dims, Expression, Request, Results, result_dims
-from pallas_te.kernels.launch import BLOCK, Grid, Refs, Shapes, launch
+from pallas_te.kernels.launch import BLOCK, Grid, Pace, Refs, Shapes, launch
 from pallas_te.kernels.memory import TMA_ROWS, resize, round_up
 from pallas_te.kernels.target import Target
 from pallas_te.numerics import scaling
@@ -208,11 +208,17 @@ class TileKernel:
         return stored
 
     @property
+    def _bytes_written(self) -> int:
+        return sum(dtype.itemsize for dtype in self._stored.values()) * self.extents[2] * ROWS * self.tile_columns
+
+    @property
+    def pace(self) -> Pace:
+        return self.ring.pace(self._bytes_written)
+
+    @property
     def _ring(self) -> stream.Ring | None:
         read = sum(matrix.dtype.itemsize * (matrix.parts or 1) for matrix in self.matrices)
-        written = sum(dtype.itemsize for dtype in self._stored.values()) * self.extents[2]
-        elements = ROWS * self.tile_columns
-        return stream.plan_ring(read * elements, written * elements, _MAX_BLOCKS_PER_SM)
+        return stream.plan_ring(read * ROWS * self.tile_columns, self._bytes_written, _MAX_BLOCKS_PER_SM)
 
     @property
     def ring(self) -> stream.Ring:

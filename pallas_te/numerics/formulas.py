@@ -6,7 +6,7 @@ arrays in a twin. A gated activation's two halves come and go as a tuple of *par
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Protocol
 
 import jax
@@ -15,7 +15,7 @@ import jax.numpy as jnp
 type Parts = tuple[jax.Array, ...]
 
 
-class Formula(Protocol):
+class Formula(Hashable, Protocol):
     """What `kernels.tiles` can fuse with a cast."""
 
     @property

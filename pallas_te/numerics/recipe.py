@@ -62,23 +62,27 @@ class Recipe:
       forward: Gives y. Its `lhs` is x and its `rhs` is w.
       dlhs: Gives x's gradient. Its `lhs` is y's gradient and its `rhs` is w.
       drhs: Gives w's gradient. Its `lhs` is y's gradient and its `rhs` is x.
+      recast: Save memory rather than time. The backward pass casts the weights again, and also
+        any norm's or activation's output, whose input it keeps anyway. No result changes.
     """
 
     forward: Matmul | None
     dlhs: Matmul | None
     drhs: Matmul | None
+    recast: bool = dataclasses.field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
-            _check_optional(f"Recipe's {field.name}", getattr(self, field.name), Matmul)
+        for name in ("forward", "dlhs", "drhs"):
+            _check_optional(f"Recipe's {name}", getattr(self, name), Matmul)
 
 
-def CurrentScaling(*, forward_format: Format = E4M3, gradient_format: Format = E5M2) -> Recipe:
+def CurrentScaling(*, forward_format: Format = E4M3, gradient_format: Format = E5M2, recast: bool = False) -> Recipe:
     """One scale a tensor, from the amax it has now. Accumulates fast forward, precisely backward.
 
     Args:
       forward_format: The format of inputs and weights.
       gradient_format: The format of incoming gradients.
+      recast: As in `Recipe`.
 
     Returns:
       A `Recipe`.
@@ -88,4 +92,4 @@ def CurrentScaling(*, forward_format: Format = E4M3, gradient_format: Format = E
     """
     value, gradient = Quantizer(forward_format), Quantizer(gradient_format)
     backward = Matmul(gradient, value, "precise")
-    return Recipe(Matmul(value, value, "fast"), backward, backward)
+    return Recipe(Matmul(value, value, "fast"), backward, backward, recast=recast)

@@ -64,6 +64,33 @@ class QuantizedTensor:
         return value if self.carrier is None else straight_through(value, self.carrier)
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class CastWeight:
+    """A weight together with its codes. It stands for `master`; the codes only save a cast."""
+
+    master: jax.Array
+    codes: QuantizedTensor
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.master.shape
+
+    @property
+    def ndim(self) -> int:
+        return self.master.ndim
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.master.dtype
+
+    def operand(self, formats: set[Format | None]) -> jax.Array | QuantizedTensor:
+        """The codes, if every product wants the weight in their format, or else the weight itself."""
+        if formats != {self.codes.format}:
+            return self.master
+        return dataclasses.replace(self.codes, carrier=self.master)
+
+
 @jax.custom_jvp
 def straight_through(value: jax.Array, carrier: jax.Array) -> jax.Array:
     """Has the value of `value` and the derivative of `carrier`."""

@@ -42,8 +42,10 @@ class Instruction(NamedTuple):
 
     @property
     def kernel(self) -> str | None:
-        """The name of the Pallas kernel that it launches, as a profile shows it."""
-        found = re.search(r'op_name="[^"]*\b(te_\w+)', self.attributes) if self.kind.startswith("mosaic_gpu") else None
+        """The name of the Pallas kernel that it launches. XLA forgets it when it partitions over Auto axes."""
+        # XLA wraps a kernel in a custom fusion to give it a slice of an operand in place.
+        is_kernel = self.kind.startswith("mosaic_gpu") or "kind=kCustom" in self.attributes
+        found = re.search(r'op_name="[^"]*\b(te_\w+)', self.attributes) if is_kernel else None
         return found[1] if found else None
 
     @property

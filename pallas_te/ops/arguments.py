@@ -12,7 +12,7 @@ from jax import lax
 from pallas_te.numerics.formats import check_wide
 from pallas_te.numerics.formulas import Norm
 from pallas_te.numerics.recipe import Recipe
-from pallas_te.numerics.tensor import QuantizedTensor
+from pallas_te.numerics.tensor import CastWeight, QuantizedTensor
 from pallas_te.ops.chain import Tensor
 from pallas_te.ops.product import UNQUANTIZED, DenseStage
 from pallas_te.ops.stages import NormStage, Parameters
@@ -27,8 +27,8 @@ def array(name: str, x: Any, shape: tuple[int, ...] | None = None) -> jax.Array:
     """`x` as an array of a dtype that the kernels read, and of `shape` if one is given."""
     if isinstance(x, QuantizedTensor):
         raise TypeError(f"{name} must be an array, got a QuantizedTensor. Call its dequantize() first.")
-    if x is None:
-        raise TypeError(f"{name} must be an array, got None.")
+    if x is None or isinstance(x, CastWeight):
+        raise TypeError(f"{name} must be an array, got {'None' if x is None else 'a weight from with_cast_weights'}.")
     x = jnp.asarray(x)
     check_wide(name, x.dtype)
     if shape is not None and x.shape != shape:
@@ -45,6 +45,14 @@ def tensor(name: str, x: Any) -> Tensor:
             f"{name} is a stack of QuantizedTensors with scales of shape {x.scale_inv.shape}. Map over it."
         )
     return x
+
+
+def weight(name: str, x: Any) -> Tensor | CastWeight:
+    """Like `tensor`, but lets a weight from `with_cast_weights` through."""
+    if isinstance(x, CastWeight):
+        tensor(name, x.codes)
+        return x
+    return tensor(name, x)
 
 
 def make_norm(name: NormName, epsilon: float, zero_centered: bool) -> Norm:
@@ -109,7 +117,7 @@ def gathered_shape(shape: tuple[int, ...], spec: Spec) -> tuple[int, ...]:
 
 def dense_step(
     x: Any,
-    kernel: Tensor,
+    kernel: Tensor | CastWeight,
     bias: Any,
     groups: Groups,
     collectives: Collectives,
@@ -143,5 +151,7 @@ def dense_step(
             raise ValueError(
                 f"{name} is quantized to {operand.format}, but the recipe uses it in {sorted(map(repr, formats))}."
             )
+    if isinstance(kernel, CastWeight):
+        kernel = kernel.operand({use.quantizer.format if use.quantizer else None for use in stage.uses.kernel})
     bias = None if bias is None else array(names[2], bias, shape[len(shape) - groups.n :])
     return stage, {"kernel": kernel, "bias": bias}, shape

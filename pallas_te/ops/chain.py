@@ -10,7 +10,7 @@ from jax import lax
 
 from pallas_te.kernels.matmul import add_bias
 from pallas_te.kernels.target import Target
-from pallas_te.numerics.tensor import QuantizedTensor
+from pallas_te.numerics.tensor import QuantizedTensor, straight_through
 from pallas_te.ops.operands import Pass, Source
 from pallas_te.ops.product import DenseStage
 from pallas_te.ops.stages import CastStage, Parameters, Stage
@@ -40,7 +40,8 @@ class Chain:
 
 def run_on_shards(chain: Chain, x: Tensor, parameters: tuple[Parameters, ...]) -> Tensor:
     """Runs `chain`, with one dictionary of parameters a stage."""
-    last, sum_axes, late_bias = chain.stages[-1], (), None
+    last, late_bias = chain.stages[-1], None
+    sum_axes: Axes = ()
     if isinstance(last, DenseStage) and last.collectives.reduces:
         # Left to JAX, the sum's gradient follows the convention of the caller's `check_vma`.
         sum_axes, late_bias = last.collectives.sum, parameters[-1].get("bias")
@@ -48,13 +49,20 @@ def run_on_shards(chain: Chain, x: Tensor, parameters: tuple[Parameters, ...]) -
         parameters = (*parameters[:-1], {"kernel": parameters[-1]["kernel"]})
 
     values = lax.stop_gradient(jax.tree.map(_without_carrier, (x, parameters), is_leaf=_is_quantized))
-    # Typing the carriers as varying is what sums the gradients of replicated operands.
-    varying = mesh_axes.varying(values)
-    carriers = mesh_axes.vary(_carriers(chain, x, parameters), varying)
+    # A stage's output varies over the axes of all that went into it. Typing its carriers so is what
+    # sums the gradients of replicated operands.
+    varying = tuple(mesh_axes.varying((values[0], values[1][: index + 1])) for index in range(len(chain.stages)))
+    carriers = _typed(_carriers(chain, x, parameters), varying)
     amax_axes = tuple(axis for axis in mesh_axes.may_differ(values) if axis not in chain.local_axes)
     types = tuple(jax.ShapeDtypeStruct((), leaf.dtype) for leaf in jax.tree.leaves(carriers))
     y = _differentiable(_Call(chain, amax_axes, varying, jax.tree.structure(carriers), types), values, carriers)
-    return y if isinstance(y, QuantizedTensor) else add_bias(collectives.total(y, sum_axes), late_bias, y.dtype)
+    if isinstance(y, QuantizedTensor):
+        return y
+    y = collectives.total(y, sum_axes)
+    if late_bias is not None and isinstance(last, DenseStage):
+        carrier = mesh_axes.vary(late_bias.astype(last.kernel_gradient_dtype), mesh_axes.varying(y))
+        late_bias = straight_through(mesh_axes.vary(lax.stop_gradient(late_bias), mesh_axes.varying(y)), carrier)
+    return add_bias(y, late_bias, y.dtype)
 
 
 def _is_quantized(x: Any) -> bool:
@@ -82,11 +90,16 @@ def _carriers(chain: Chain, x: Tensor, parameters: tuple[Parameters, ...]) -> An
     return carrier(x), tuple(map(of_stage, chain.stages, parameters))
 
 
+def _typed(operands: Any, varying: tuple[Axes, ...]) -> Any:
+    x, parameters = operands
+    return mesh_axes.vary(x, varying[0]), tuple(map(mesh_axes.vary, parameters, varying))
+
+
 @dataclasses.dataclass(frozen=True)
 class _Call:
     chain: Chain
     amax_axes: Axes
-    varying: Axes
+    varying: tuple[Axes, ...]
     carrier_structure: Any
     carrier_types: tuple[jax.ShapeDtypeStruct, ...]
 
@@ -102,24 +115,27 @@ def _forward(call: _Call, values: Any, carriers: Any, *, saves: bool = True) -> 
         source, residual = stage.forward(run, source, started[index], feeds_cast)
         saved.append(residual)
     if isinstance(tensor := source.value, QuantizedTensor):
-        carrier = mesh_axes.vary(jnp.zeros(tensor.shape, tensor.dtype), call.varying)
+        carrier = mesh_axes.vary(jnp.zeros(tensor.shape, tensor.dtype), call.varying[-1])
         return dataclasses.replace(tensor, carrier=carrier), saved
-    return mesh_axes.vary(run.wide(source, stages[-1].dtype), call.varying), saved
+    return mesh_axes.vary(run.wide(source, stages[-1].dtype), call.varying[-1]), saved
 
 
 def _backward(call: _Call, saved: list[Any], dy: Any) -> tuple[None, Any]:
     stages, run = call.chain.stages, Pass(call.chain.targets[1], call.amax_axes)
-    source, gradients = Source.of(dy.carrier if isinstance(dy, QuantizedTensor) else dy), []
-    for stage, residual in zip(stages[::-1], saved[::-1], strict=True):
-        source, named = stage.backward(run, residual, source)
+    source, gradients = Source.of(getattr(dy, "carrier", dy)), []
+    for index, stage in reversed(list(enumerate(stages))):
+        source, named = stage.backward(run, saved[index], source)
         gradients.append(named)
+        # Where only a stage's parameters are split, each device has a part of its input's gradient.
+        if parts := tuple(axis for axis in call.varying[index] if axis not in call.varying[max(index - 1, 0)]):
+            source = Source.of(collectives.total(run.wide(source, stage.dtype), parts))
     cotangents = jax.tree.map(
         lambda like, gradient: None if like is None else gradient.astype(like.dtype),
         call.carrier_structure.unflatten(call.carrier_types),
         (run.wide(source, stages[0].dtype), tuple(gradients[::-1])),
         is_leaf=lambda like: like is None,
     )
-    return None, mesh_axes.vary(cotangents, call.varying)
+    return None, _typed(cotangents, call.varying)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -3,8 +3,10 @@
 import contextlib
 import enum
 import functools
+import os
 import re
 import warnings
+from pathlib import Path
 from typing import Any, Final, Literal, NamedTuple
 
 import jax
@@ -12,12 +14,14 @@ import numpy as np
 from jax.sharding import AbstractMesh
 from jax.typing import DTypeLike
 
+from pallas_te.kernels import tuning
 from pallas_te.kernels.target import H100_SMS, INTERPRETER, Target
 from pallas_te.numerics.formats import check_wide
 from pallas_te.numerics.recipe import CurrentScaling, Recipe
 from pallas_te.sharding.axes import device_count
 
 type BackendName = Literal["auto", "pallas", "interpret", "xla"]
+type MatmulName = Literal["auto", "pallas", "cublaslt"]
 BACKENDS: Final = ("auto", "pallas", "interpret", "xla")
 
 
@@ -34,13 +38,27 @@ INHERIT: Final = Inherit.INHERIT
 type RecipeLike = Recipe | Inherit | None
 type DTypeArgument = DTypeLike | Inherit | None
 
-_backend = jax.make_user_context(("auto", (0, 0)))
+
+class _Backend(NamedTuple):
+    name: BackendName = "auto"
+    margins: tuple[int, ...] = (0, 0)
+    matmul: MatmulName = "auto"
+    tuning_file: Path | None = None
+
+
+_backend = jax.make_user_context(_Backend())
 _recipe = jax.make_user_context(CurrentScaling())
 # By name, since NumPy says that `dtype("float64") == None`.
 _dtype_name = jax.make_user_context(None)
 
 
-def backend(name: BackendName, sm_margin: int | tuple[int, int] = 0) -> contextlib.AbstractContextManager[Any]:
+def backend(
+    name: BackendName,
+    sm_margin: int | tuple[int, int] = 0,
+    *,
+    matmul: MatmulName = "auto",
+    tuning_file: str | os.PathLike[str] | None = None,
+) -> contextlib.AbstractContextManager[Any]:
     """Chooses what runs the ops that are traced inside this context, and their gradients.
 
     Args:
@@ -48,13 +66,22 @@ def backend(name: BackendName, sm_margin: int | tuple[int, int] = 0) -> contextl
         `"xla"` for their `jnp` twins, or `"auto"`: `"pallas"` where it can run, else `"xla"`.
       sm_margin: How many SMs' worth of blocks the kernels leave free for communication that
         overlaps them. One number, or one each for the forward and backward pass.
+      matmul: Where the kernels are compiled, what multiplies: `"pallas"`, `"cublaslt"` behind
+        the same fused casts, or `"auto"`: the tuning file's winner for each shape that it lists,
+        and otherwise `"pallas"`.
+      tuning_file: Written by `pallas-te tune`. The default is that command's. It is read once a process.
     """
     if name not in BACKENDS:
         raise ValueError(f"backend must be one of {', '.join(map(repr, BACKENDS))}, got {name!r}.")
     margins = tuple(sm_margin) if isinstance(sm_margin, tuple | list) else (sm_margin, sm_margin)
     if len(margins) != 2 or not all(isinstance(margin, int | np.integer) and margin >= 0 for margin in margins):
         raise ValueError(f"sm_margin must be a non-negative integer or a (forward, backward) pair, got {sm_margin!r}.")
-    return _backend((name, tuple(map(int, margins))))
+    if matmul not in ("auto", "pallas", "cublaslt"):
+        raise ValueError(f"matmul must be 'auto', 'pallas' or 'cublaslt', got {matmul!r}.")
+    if (name, matmul) in (("interpret", "cublaslt"), ("xla", "pallas")):
+        raise ValueError(f"backend {name!r} cannot run matmul={matmul!r}. Use backend 'pallas', or matmul='auto'.")
+    path = None if tuning_file is None else Path(tuning_file).expanduser().absolute()
+    return _backend(_Backend(name, tuple(map(int, margins)), matmul, path))
 
 
 def autocast(recipe: RecipeLike = INHERIT, dtype: DTypeArgument = INHERIT) -> contextlib.AbstractContextManager[Any]:
@@ -64,7 +91,7 @@ def autocast(recipe: RecipeLike = INHERIT, dtype: DTypeArgument = INHERIT) -> co
       recipe: A `Recipe`, `None` for no quantization, or `INHERIT` to keep the enclosing one.
       dtype: A float dtype, `None` for Flax's promotion, or `INHERIT` to keep the enclosing one.
     """
-    settings = []
+    settings: list[tuple[Any, Any]] = []
     if recipe is not INHERIT:
         settings.append((_recipe, resolve_recipe(recipe)))
     if dtype is not INHERIT:
@@ -144,9 +171,16 @@ def _warn_no_kernels(kind: str) -> None:
     )
 
 
+@functools.cache
+def _tuned(path: Path | None, kind: str) -> frozenset[tuple[tuning.Case, tuning.Choice]]:
+    if path is None and not tuning.default_path().exists():
+        return frozenset()
+    return frozenset(tuning.load(path or tuning.default_path(), kind).items())
+
+
 def targets(mesh: AbstractMesh) -> tuple[Target, Target]:
     """What the forward and the backward pass of an op traced here will run on."""
-    name, margins = _backend.value
+    name, margins, matmul, tuning_file = _backend.value
     if name == "interpret":
         if device_count(mesh, mesh.auto_axes) > 1:
             raise ValueError(
@@ -158,7 +192,7 @@ def targets(mesh: AbstractMesh) -> tuple[Target, Target]:
     if name == "auto" and device.is_gpu and not device.is_hopper:
         _warn_no_kernels(device.kind)
     if name == "xla" or (name == "auto" and not device.is_hopper):
-        twins = Target("xla", fp8_dot=device.capability >= (8, 9))
+        twins = Target("xla", cublaslt=device.capability >= (8, 9))
         return twins, twins
     if device.is_gpu and not device.is_hopper:
         raise ValueError(
@@ -166,4 +200,8 @@ def targets(mesh: AbstractMesh) -> tuple[Target, Target]:
         )
     if max(margins) >= device.sms:
         raise ValueError(f"sm_margin must be less than the {device.sms} SMs of this GPU, got {max(margins)}.")
-    return Target("pallas", device.sms - margins[0]), Target("pallas", device.sms - margins[1])
+    tuned = _tuned(tuning_file, device.kind) if device.is_gpu and matmul != "cublaslt" else frozenset()
+    if matmul == "pallas":
+        tuned = frozenset((case, choice) for case, choice in tuned if choice != tuning.CUBLASLT)
+    forward, backward = (Target("pallas", device.sms - margin, matmul == "cublaslt", tuned) for margin in margins)
+    return forward, backward

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from pallas_te.numerics.formats import check_wide
 from pallas_te.numerics.formulas import Activation
-from pallas_te.numerics.tensor import QuantizedTensor
+from pallas_te.numerics.tensor import CastWeight, QuantizedTensor
 from pallas_te.ops import arguments, dispatch
 from pallas_te.ops.arguments import NormName
 from pallas_te.ops.context import INHERIT, RecipeLike, resolve_recipe
@@ -19,7 +19,7 @@ from pallas_te.ops.stages import ActivationStage, Parameters, Stage
 from pallas_te.sharding.axes import AxesLike, manual_axes, mesh_of
 from pallas_te.sharding.layout import Groups
 
-type TensorLike = ArrayLike | QuantizedTensor
+type TensorLike = ArrayLike | QuantizedTensor | CastWeight
 
 
 def dense(
@@ -58,7 +58,7 @@ def dense(
     [4.0, 5.0, 6.0]
     """
     del key
-    x, kernel = arguments.tensor("x", x), arguments.tensor("kernel", kernel)
+    x, kernel = arguments.tensor("x", x), arguments.weight("kernel", kernel)
     _check_weight("kernel", kernel, x.dtype)
     return dense_general(
         x,
@@ -91,14 +91,15 @@ def dense_general(
 
     The compute dtype is `dtype`, whatever the operands' own.
     """
-    x, kernel = arguments.tensor("x", x), arguments.tensor("kernel", kernel)
+    x, kernel = arguments.tensor("x", x), arguments.weight("kernel", kernel)
     groups = _groups(x, kernel, contracted, batch)
     manual, recipe = arguments.manual_collectives(groups, **axes), resolve_recipe(recipe)  # type: ignore[arg-type]
     stage, parameters, shape = arguments.dense_step(x, kernel, bias, groups, manual, recipe, dtype)
     spec = dispatch.out_spec(out_sharding, len(shape), (x, kernel))
     if recipe is None and not any(axes.values()) and not mesh_of((x, kernel)).explicit_axes:
         # Plain JAX, rounded as Flax rounds it, and open to every transformation.
-        wide = [t.dequantize(dtype) if isinstance(t, QuantizedTensor) else t.astype(dtype) for t in (x, kernel)]
+        operands = x, parameters["kernel"]
+        wide = [t.dequantize(dtype) if isinstance(t, QuantizedTensor) else t.astype(dtype) for t in operands]
         summed = range(x.ndim - contracted, x.ndim), range(batch, batch + contracted)
         y = lax.dot_general(wide[0], wide[1], (summed, (range(batch), range(batch))))
         return y if bias is None else y + lax.expand_dims(parameters["bias"].astype(dtype), range(batch + groups.m))
@@ -145,7 +146,7 @@ def norm_dense(
     Returns:
       `(..., *outputs)`.
     """
-    x, kernel = arguments.array("x", x), arguments.tensor("kernel", kernel)
+    x, kernel = arguments.array("x", x), arguments.weight("kernel", kernel)
     dtype = _compute_dtype(dtype, x, kernel=kernel)
     formula, features = (
         arguments.make_norm(norm, epsilon, zero_centered),
@@ -212,8 +213,8 @@ def norm_mlp(
     """
     x, wi, wo = (
         arguments.array("x", x),
-        arguments.tensor("wi_kernel", wi_kernel),
-        arguments.tensor("wo_kernel", wo_kernel),
+        arguments.weight("wi_kernel", wi_kernel),
+        arguments.weight("wo_kernel", wo_kernel),
     )
     dtype, recipe, formula = (
         _compute_dtype(dtype, x, wi_kernel=wi, wo_kernel=wo),

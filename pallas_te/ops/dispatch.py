@@ -12,13 +12,13 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh, NamedSharding
 
-from pallas_te.numerics.tensor import QuantizedTensor, rotate
+from pallas_te.numerics.tensor import CastWeight, QuantizedTensor, rotate
 from pallas_te.ops import context
 from pallas_te.ops.chain import Chain, Tensor, run_on_shards
 from pallas_te.ops.product import DenseStage
 from pallas_te.ops.stages import ActivationStage, CastStage, NormStage, Parameters, Stage
 from pallas_te.sharding import axes as mesh_axes
-from pallas_te.sharding import layout
+from pallas_te.sharding import explicit, layout
 from pallas_te.sharding.axes import AxesLike, Spec
 
 type OutSharding = jax.P | NamedSharding | None
@@ -43,21 +43,21 @@ def out_spec(out_sharding: OutSharding, ndim: int, operands: Any) -> Spec | None
     """Checks an `out_sharding` argument for a result of rank `ndim`."""
     if out_sharding is None:
         return None
-    partitions = out_sharding.spec if isinstance(out_sharding, NamedSharding) else out_sharding
-    if not isinstance(partitions, jax.P):
+    given = out_sharding.spec if isinstance(out_sharding, NamedSharding) else out_sharding
+    if not isinstance(given, jax.P):
         raise ValueError(f"out_sharding must be a PartitionSpec or a NamedSharding, got {out_sharding!r}.")
-    if partitions.unreduced or partitions.reduced or len(partitions) > ndim:
-        raise ValueError(f"out_sharding must have at most {ndim} entries and no unreduced axes, got {partitions}.")
-    spec, explicit = mesh_axes.as_spec(partitions, ndim), mesh_axes.mesh_of(operands).explicit_axes
+    if given.unreduced or given.reduced or len(given) > ndim:
+        raise ValueError(f"out_sharding must have at most {ndim} entries and no unreduced axes, got {given}.")
+    spec, available = mesh_axes.as_spec(given, ndim), mesh_axes.mesh_of(operands).explicit_axes
     for axis in mesh_axes.flatten(spec):
-        if axis not in explicit:
-            raise ValueError(f"out_sharding names mesh axis {axis!r}, but the mesh's Explicit axes are {explicit}.")
+        if axis not in available:
+            raise ValueError(f"out_sharding names mesh axis {axis!r}, but the mesh's Explicit axes are {available}.")
     return spec
 
 
-def spec_of(x: Tensor) -> Spec:
+def spec_of(x: Tensor | CastWeight) -> Spec:
     """How Explicit mesh axes split `x`."""
-    return mesh_axes.as_spec(jax.typeof(x.data if isinstance(x, QuantizedTensor) else x).sharding.spec, x.ndim)
+    return mesh_axes.as_spec(jax.typeof(jax.tree.leaves(x)[0]).sharding.spec, x.ndim)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
@@ -68,38 +68,38 @@ def _run(
         return run_on_shards(chain, x, parameters)
     stages, x_spec, parameter_specs, y_spec = _plan(chain.stages, x, parameters, wanted)
     in_specs = (
-        _partitions(x, x_spec),
+        partitions(x, x_spec),
         tuple(
-            {name: _partitions(named[name], specs[name]) for name in named}
+            {name: partitions(named[name], specs[name]) for name in named}
             for named, specs in zip(parameters, parameter_specs, strict=True)
         ),
     )
     last, shape = stages[-1], _result_shape(stages, x, parameters)
     mesh_axes.check_divides("the result", shape, y_spec if wanted is None else wanted, mesh)
-    out_specs: Any = _partition(y_spec)
+    out_specs: Any = partition(y_spec)
     if isinstance(last, CastStage):
         template: Any = {"data": 0, "scale_inv": 0, "carrier": 0, "transposed": 0 if last.transposed else None}
-        out_specs = _partitions(QuantizedTensor(**template, dtype=last.dtype), y_spec)
+        out_specs = partitions(QuantizedTensor(**template, dtype=last.dtype), y_spec)
     with jax.sharding.use_abstract_mesh(mesh):
-        y = jax.shard_map(
-            functools.partial(run_on_shards, dataclasses.replace(chain, stages=stages)),
-            in_specs=in_specs,
-            out_specs=out_specs,
-            axis_names=set(mesh.explicit_axes),
-        )(*jax.reshard((x, parameters), in_specs))
-        return y if wanted is None else jax.reshard(y, _partition(wanted))
+        local = functools.partial(run_on_shards, dataclasses.replace(chain, stages=stages))
+        y = explicit.on_shards(local, (x, parameters), in_specs, out_specs)
+        return y if wanted is None else jax.reshard(y, partition(wanted))
 
 
-def _partition(spec: Spec) -> jax.P:
+def partition(spec: Spec) -> jax.P:
+    """`spec` as JAX spells it."""
     return jax.P(*(axes or None for axes in spec))
 
 
-def _partitions(x: Tensor, spec: Spec) -> Any:
+def partitions(x: Tensor | CastWeight, spec: Spec) -> Any:
     """A `PartitionSpec` for each array in `x`."""
+    if isinstance(x, CastWeight):
+        return CastWeight(partitions(x.master, spec), partitions(x.codes, spec))
     if not isinstance(x, QuantizedTensor):
-        return _partition(spec)
+        return partition(spec)
     specs = {"data": spec, "carrier": spec, "transposed": rotate(spec, 0, 1), "scale_inv": ()}
-    return dataclasses.replace(x, **{name: _partition(s) for name, s in specs.items() if getattr(x, name) is not None})
+    fields: dict[str, Any] = {name: partition(s) for name, s in specs.items() if getattr(x, name) is not None}
+    return dataclasses.replace(x, **fields)
 
 
 def _result_shape(stages: tuple[Stage, ...], x: Tensor, parameters: tuple[Parameters, ...]) -> tuple[int, ...]:
@@ -118,7 +118,8 @@ def _plan(
     stages: tuple[Stage, ...], x: Tensor, parameters: tuple[Parameters, ...], wanted: Spec | None
 ) -> tuple[tuple[Stage, ...], Spec, list[dict[str, Spec]], Spec]:
     """Returns the stages with their collectives, and the shardings of x, the parameters and the result."""
-    planned, specs = list(stages), [dict.fromkeys(named, ()) for named in parameters]
+    planned = list(stages)
+    specs: list[dict[str, Spec]] = [dict.fromkeys(named, ()) for named in parameters]
     x_spec = spec = spec_of(x)
     products = [index for index, stage in enumerate(stages) if isinstance(stage, DenseStage)]
     if len(products) > 1 and wanted is None:  # An MLP's output joins the stream that its input came from.
@@ -144,9 +145,9 @@ def _plan(
     return tuple(planned), x_spec, specs, spec
 
 
-def _check_disjoint(manual: layout.Collectives, explicit: layout.Layout) -> None:
+def _check_disjoint(manual: layout.Collectives, chosen: layout.Layout) -> None:
     """Gathering the outer split of a dimension while the inner one stays would interleave its pieces."""
-    for gathered, held in zip((manual.gather_lhs, manual.gather_rhs, manual.scatter), explicit, strict=False):
+    for gathered, held in zip((manual.gather_lhs, manual.gather_rhs, manual.scatter), chosen[:3], strict=True):
         for outer, inner in zip(gathered, held, strict=True):
             if outer and inner:
                 raise ValueError(

@@ -172,7 +172,8 @@ def _checked_dimensions(numbers: Any, *shapes: Indices) -> tuple[tuple[Indices, 
         left, right = (tuple(shape[dim] for dim in dims) for shape, dims in zip(shapes, pair, strict=True))
         if left != right:
             raise ValueError(
-                f"The {kind} dimensions of lhs {shapes[0]} and rhs {shapes[1]} must have equal sizes, got {left} and {right}."
+                f"The {kind} dimensions of lhs {shapes[0]} and rhs {shapes[1]} must have equal sizes, "
+                f"got {left} and {right}."
             )
     return (lhs_k, rhs_k), (lhs_batch, rhs_batch)
 

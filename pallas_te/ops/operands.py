@@ -70,6 +70,13 @@ class Copy:
     transposed: bool = dataclasses.field(default=False, metadata={"static": True})
 
 
+class Recast(NamedTuple):
+    """What the backward pass needs to make a `Copy` by itself."""
+
+    value: Expression
+    amax: jax.Array
+
+
 class Use(NamedTuple):
     """What one product needs of a tensor: its quantizer, and whether it sums over rows or columns."""
 
@@ -94,12 +101,12 @@ class Operand(NamedTuple):
         return any(columns) if any(rows) != any(columns) else use.over_rows
 
     def copies(
-        self, run: Pass, source: Source, uses: Sequence[Use], dtype: np.dtype, *, column_sums: bool = False
+        self, run: Pass, source: Source, uses: Sequence[Use], dtype: np.dtype, *, column_sums: np.dtype | None = None
     ) -> tuple[list[Copy], jax.Array | None]:
         """A copy for each use, from one pass a quantizer. Equal uses share one.
 
         Returns:
-          The copies and, if asked for, the tensor's column sums.
+          The copies and, if a dtype is given for them, the tensor's column sums.
         """
         source = source.grouped(self.dims)
         if isinstance(source.value, QuantizedTensor):
@@ -117,13 +124,13 @@ class Operand(NamedTuple):
                 format=quantizer.format,
                 plain=False in wanted,
                 transposed=True in wanted,
-                column_sums=column_sums and sums is None,
+                column_sums=column_sums is not None and sums is None,
             )
-            cast = steps.sweep(run.target, value, request, amax=source.amax())
+            cast = steps.sweep(run.target, value, request, amax=source.amax(), sums_dtype=column_sums or dtype)
             sums = cast.column_sums if request.column_sums else sums
             made |= {(quantizer, t): Copy(cast.transposed if t else cast.plain, cast.scale_inv, t) for t in wanted}
-        if column_sums and sums is None:
-            sums = steps.sweep(run.target, value, Request(column_sums=True)).column_sums
+        if column_sums is not None and sums is None:
+            sums = steps.sweep(run.target, value, Request(column_sums=True), sums_dtype=column_sums).column_sums
         return [made[use.quantizer, self.stored_transposed(use)] for use in uses], sums
 
     def _reuse(self, run: Pass, tensor: QuantizedTensor, use: Use, dtype: np.dtype) -> Copy:

@@ -7,10 +7,10 @@ import jax
 import numpy as np
 from jax import lax
 
-from pallas_te.kernels.expression import Dims
+from pallas_te.kernels.expression import Dims, Expression
 from pallas_te.kernels.matmul import add_bias
 from pallas_te.numerics.recipe import Matmul, Recipe
-from pallas_te.ops.operands import Copy, Operand, Pass, Side, Source, Use
+from pallas_te.ops.operands import Copy, Operand, Pass, Recast, Side, Source, Use
 from pallas_te.ops.stages import Parameters, Stage
 from pallas_te.sharding import collectives, steps
 from pallas_te.sharding.layout import Collectives, Groups
@@ -33,7 +33,7 @@ class DenseStage(Stage):
 
     Attributes:
       compute_dtype: That of unquantized products and of x's gradient.
-      kernel_gradient_dtype: That of the kernel's gradient.
+      kernel_gradient_dtype: That of the kernel's gradient, and the bias's.
       collectives: All but `sum`, which the chain applies outside its custom gradient.
     """
 
@@ -78,31 +78,53 @@ class DenseStage(Stage):
         return parameters | {"kernel": run.measured(kernel) if is_cast else kernel}
 
     def forward(self, run: Pass, x: Source, parameters: Parameters, feeds_cast: bool) -> tuple[Source, Any]:
-        sides, saved = [], []
-        for operand, source, uses in zip(self._operands, (x, parameters["kernel"]), self.uses, strict=False):
-            (now, *later), _ = operand.copies(run, source, uses[: 1 + run.saves], self.compute_dtype)
+        sides: list[Side] = []
+        saved: list[Copy | Recast] = []
+        kernel = parameters["kernel"]
+        for operand, source, uses in zip(self._operands, (x, kernel), self.uses, strict=False):
+            # A plain input is not kept for anything else, so its codes are the least that can be saved.
+            value = source.value
+            is_kept = isinstance(value, Expression) and (source is kernel or value.array is None)
+            recasts = run.saves and self.recipe.recast and is_kept and uses[1].quantizer is not None
+            if recasts:
+                source = run.measured(source)
+                assert isinstance(value, Expression) and source.amax is not None
+                saved.append(Recast(value, source.amax()))
+            (now, *later), _ = operand.copies(run, source, uses[: 1 + (run.saves and not recasts)], self.compute_dtype)
             sides.append(operand.side(operand.gathered(now), uses[0]))
             saved += later
         y = self._multiply(run, sides, self._matmuls[0], self.dtype, parameters.get("bias"))
         return Source.of(collectives.scatter(y, self.collectives.scatter)), saved
 
-    def backward(self, run: Pass, saved: list[Copy], dy: Source) -> tuple[Source, Parameters]:
+    def backward(self, run: Pass, saved: list[Copy | Recast], dy: Source) -> tuple[Source, Parameters]:
         (x, kernel, y), uses, (_, dlhs, drhs) = self._operands, self.uses, self._matmuls
-        (for_dx, for_dw), dbias = y.copies(run, dy, uses.dy, self.compute_dtype, column_sums=self.has_bias)
-        if any(x.gather) or any(kernel.gather):
-            # Otherwise XLA would reuse the forward pass's gather, and hold the whole tensor till now.
-            saved, _ = lax.optimization_barrier((saved, for_dx.data))
+        bias_dtype = self.kernel_gradient_dtype if self.has_bias else None
+        (for_dx, for_dw), dbias = y.copies(run, dy, uses.dy, self.compute_dtype, column_sums=bias_dtype)
+        saved_x, saved_kernel = (
+            self._restore(run, operand, kept, use, for_dx.data)
+            for operand, kept, (_, use) in zip((x, kernel), saved, uses, strict=False)
+        )
         whole = y.gathered(for_dx)
         dy_sides = y.side(whole, uses.dy[0]), y.side(whole if for_dw is for_dx else y.gathered(for_dw), uses.dy[1])
 
         # A gradient has its operand's layout, which the order of a product's two sides decides.
-        sides = [dy_sides[0], kernel.side(kernel.gathered(saved[1]), uses.kernel[1])]
+        sides = [dy_sides[0], saved_kernel]
         dx = self._multiply(run, sides[:: -1 if self.groups.lhs_flipped else 1], dlhs, self.compute_dtype)
-        sides = [x.side(x.gathered(saved[0]), uses.x[1]), dy_sides[1]]
+        sides = [saved_x, dy_sides[1]]
         dw = self._multiply(run, sides[:: -1 if self.groups.rhs_flipped else 1], drhs, self.kernel_gradient_dtype)
 
         gradients = {"kernel": collectives.scatter(dw, kernel.gather)} | ({"bias": dbias} if self.has_bias else {})
         return Source.of(collectives.scatter(dx, x.gather)), gradients
+
+    def _restore(self, run: Pass, operand: Operand, saved: Copy | Recast, use: Use, dy: jax.Array) -> Side:
+        """Recasts and gathers once `dy` exists. XLA would otherwise do it early, and hold the result till now."""
+        if isinstance(saved, Recast):
+            amax, _ = lax.optimization_barrier((saved.amax, dy))
+            (saved,), _ = operand.copies(run, Source(saved.value, lambda: amax), [use], self.compute_dtype)
+        elif any(operand.gather):
+            saved, _ = lax.optimization_barrier((saved, dy))
+        assert isinstance(saved, Copy)
+        return operand.side(operand.gathered(saved), use)
 
     def _multiply(
         self, run: Pass, sides: list[Side], how: Matmul, dtype: np.dtype, bias: jax.Array | None = None

@@ -16,7 +16,9 @@ from pallas_te.sharding.axes import Axes, AxesLike
 def across(partials: Sequence[jax.Array], axes: Axes) -> list[jax.Array]:
     """Reduces several tensors' partial amaxes over `axes` in one `pmax`. Each result has shape `(1,)`."""
     bits = jnp.stack([scaling.magnitude_bits(scaling.amax_of(partial)) for partial in partials])
-    amaxes = lax.bitcast_convert_type(lax.pmax(bits, axes), jnp.float32)
+    amaxes = lax.bitcast_convert_type(
+        lax.pmax(mesh_axes.vary(bits, axes if mesh_axes.varying(bits) else ()), axes), jnp.float32
+    )
     return jnp.split(amaxes, len(partials))
 
 

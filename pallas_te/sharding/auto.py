@@ -5,12 +5,18 @@ Shardy how the dimensions relate, as an einsum does, and is called back with the
 """
 
 import contextvars
+import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable
+import itertools
+from collections.abc import Callable, Iterable, Mapping
+from types import MappingProxyType
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
 from jax.custom_batching import custom_vmap
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import AbstractMesh, NamedSharding
@@ -24,7 +30,13 @@ _on_shards = contextvars.ContextVar("on_shards", default=False)
 
 
 class Split(dict[str, Axes]):
-    """The mesh axes that each named dimension is split over."""
+    """The mesh axes that each named dimension is split over.
+
+    Attributes:
+      scattered: Axes of a product's contraction that also split a dimension of its result.
+    """
+
+    scattered: Mapping[str, Axes] = MappingProxyType({})
 
     def axes(self, names: Iterable[str] | None = None) -> Axes:
         """Those of the given dimensions, or of all."""
@@ -36,6 +48,13 @@ def names(prefix: str, count: int) -> tuple[str, ...]:
     return tuple(f"{prefix}{index}" for index in range(count))
 
 
+def is_active() -> bool:
+    """Whether the compiler may yet split arrays that are traced here."""
+    mesh = jax.sharding.get_abstract_mesh()
+    # No mesh does not mean one device: `jit(in_shardings=...)` shows none while tracing.
+    return not _on_shards.get() and (mesh.empty or mesh_axes.device_count(mesh, mesh.auto_axes) > 1)
+
+
 def call(
     target: Target,
     local: Callable[..., Any],
@@ -45,6 +64,7 @@ def call(
     *,
     whole: tuple[str, ...] = (),
     contracted: tuple[str, ...] = (),
+    scatterable: tuple[str, ...] = (),
 ) -> Any:
     """Computes `local(split, *shards)` on every device.
 
@@ -56,25 +76,26 @@ def call(
       result_dims: The same for the result.
       whole: Dimensions that must not be split.
       contracted: Dimensions that a product sums over.
+      scatterable: Dimensions of its result that `local` can reduce-scatter along.
     """
     mesh = jax.sharding.get_abstract_mesh()
     arrays, structure = jax.tree.flatten(operands)
-    # No mesh does not mean one device: `jit(in_shardings=...)` shows none while tracing.
-    may_be_split = mesh.empty or mesh_axes.device_count(mesh, mesh.auto_axes) > 1
-    if not may_be_split or target.backend == "interpret" or _on_shards.get() or not all(x.size for x in arrays):
+    if not is_active() or target.backend == "interpret" or not all(x.size for x in arrays):
         result = local(Split(), *operands)
     else:
 
         def flat(split: Split, *shards: jax.Array) -> list[jax.Array]:
             token = _on_shards.set(True)
             try:
-                return jax.tree.leaves(local(split, *structure.unflatten(shards)))
+                return jax.tree.leaves(local(split, *jax.tree.unflatten(structure, shards[: len(arrays)])))
             finally:
                 _on_shards.reset(token)
 
         dims = [tuple(tuple(leaf.split()) for leaf in jax.tree.leaves(tree)) for tree in (operand_dims, result_dims)]
-        step = _Step(flat, dims[0], dims[1], whole, contracted, mesh)
-        result = jax.tree.structure(result_dims).unflatten(step(*arrays))
+        markers = _markers(mesh)
+        marked = names("marker", len(markers))
+        step = _Step(flat, dims[0] + tuple((name,) for name in marked), dims[1], whole, contracted, scatterable, mesh)
+        result = jax.tree.unflatten(jax.tree.structure(result_dims), step(*arrays, *markers))
     # Inside `shard_map`, a kernel's outputs come back typed as equal on every device.
     return mesh_axes.vary(result, mesh_axes.varying(arrays))
 
@@ -86,6 +107,7 @@ class _Step:
     results: tuple[tuple[str, ...], ...]
     whole: tuple[str, ...]
     contracted: tuple[str, ...]
+    scatterable: tuple[str, ...]
     mesh: AbstractMesh
 
     def __call__(self, *arrays: jax.Array) -> list[jax.Array]:
@@ -116,40 +138,24 @@ class _Step:
         return step(*arrays), [True] * len(self.results)
 
     def _partition(self, mesh: Any, operands: Any, results: Any) -> Any:
-        if mesh.empty:  # Inside a partly manual `shard_map`, JAX passes neither mesh nor axis names.
-            mesh = self._stand_in_mesh()
-        split = self._choose(mesh, operands, results)
-
-        def shardings(arrays: tuple[tuple[str, ...], ...]) -> tuple[NamedSharding, ...]:
-            return tuple(
-                NamedSharding(self._auto_part(mesh), jax.P(*(split.get(name) or None for name in dims)))
-                for dims in arrays
-            )
-
-        return (
-            mesh,
-            lambda *shards: tuple(self.local(split, *shards)),
-            shardings(self.results),
-            shardings(self.operands),
-        )
-
-    def _stand_in_mesh(self) -> Any:
-        if self.mesh.empty:
+        auto_mesh = mesh
+        if self.mesh.manual_axes:
+            mesh = AbstractMesh(self.mesh.axis_sizes, self.mesh.axis_names)
+            auto_mesh = _identify(self.mesh, operands[-len(self.mesh.auto_axes) :])
+        elif mesh.empty:
             raise ValueError(
                 "pallas_te cannot tell which mesh this program's arrays are on. Call it under jax.set_mesh."
             )
-        return AbstractMesh(self.mesh.axis_sizes, self.mesh.axis_names)
+        split = self._choose(auto_mesh, operands, results)
 
-    def _auto_part(self, mesh: Any) -> Any:
-        if not self.mesh.manual_axes:
-            return mesh
-        return AbstractMesh(tuple(mesh.shape[axis] for axis in self.mesh.auto_axes), self.mesh.auto_axes)
+        def shardings(arrays: tuple[tuple[str, ...], ...], extra: Mapping[str, Axes]) -> tuple[NamedSharding, ...]:
+            specs = ([split.axes([name]) + extra.get(name, ()) or None for name in dims] for dims in arrays)
+            return tuple(NamedSharding(auto_mesh, jax.P(*spec)) for spec in specs)
 
-    def _spec(self, mesh: Any, array: Any) -> Spec:
-        if isinstance(array.sharding, NamedSharding):
-            return mesh_axes.as_spec(array.sharding.spec, array.ndim)
-        (spec,) = parse_flatten_op_sharding(array.sharding._to_xla_hlo_sharding(array.ndim), self._auto_part(mesh))
-        return mesh_axes.as_spec(spec, array.ndim)
+        def local(*shards: jax.Array) -> tuple[jax.Array, ...]:
+            return tuple(self.local(split, *shards))
+
+        return mesh, local, shardings(self.results, split.scattered), shardings(self.operands, {})
 
     def _choose(self, mesh: Any, operands: Any, results: Any) -> Split:
         """Gives each mesh axis to one dimension. XLA reshards whichever arrays disagree.
@@ -162,10 +168,10 @@ class _Step:
             return [
                 offer
                 for d, x in zip(dims, arrays, strict=True)
-                for offer in zip(d, self._spec(mesh, x), x.shape, strict=True)
+                for offer in zip(d, _spec(mesh, x), x.shape, strict=True)
             ]
 
-        wishes = offers(self.operands, operands)
+        wishes = [wish for wish in offers(self.operands, operands) if not wish[0].startswith(("marker", "unread"))]
         if self.contracted:
             shared = []
             for name in self.contracted:
@@ -177,9 +183,55 @@ class _Step:
             free = tuple(axis for axis in axes if axis not in split.axes())
             if free and name not in split and name not in self.whole and size % mesh_axes.device_count(mesh, free) == 0:
                 split[name] = free
+        split.scattered = {
+            name: extra
+            for name, axes, size in offers(self.results, results)
+            if name in self.scatterable and size % mesh_axes.device_count(mesh, axes) == 0
+            if (extra := mesh_axes.beyond(axes, split.axes([name]), split.axes(self.contracted)))
+        }
         return split
 
 
 def _without(split: Split, name: str) -> Split:
     """Under `vmap` each example has its own scale, so nothing is reduced across examples."""
-    return Split({other: axes for other, axes in split.items() if other != name})
+    inner = copy.copy(split)
+    inner.pop(name, None)
+    return inner
+
+
+def _spec(mesh: Any, array: Any) -> Spec:
+    if isinstance(array.sharding, NamedSharding):
+        return mesh_axes.as_spec(array.sharding.spec, array.ndim)
+    (spec,) = parse_flatten_op_sharding(array.sharding._to_xla_hlo_sharding(array.ndim), mesh)
+    return mesh_axes.as_spec(spec, array.ndim)
+
+
+def _markers(mesh: AbstractMesh) -> list[jax.Array]:
+    """For `_identify`: an array split over each Auto axis, when inside a partly manual `shard_map`."""
+    axes = mesh.auto_axes if mesh.manual_axes else ()
+    return [lax.with_sharding_constraint(jnp.arange(mesh.shape[axis]), jax.P(axis)) for axis in axes]
+
+
+def _identify(mesh: AbstractMesh, markers: Any) -> AbstractMesh:
+    """The mesh of Auto axes in which XLA describes one call's shardings.
+
+    Inside a partly manual `shard_map` it gives no axis names, and numbers the devices afresh for
+    each call. The markers, whose shardings we know, show in which order.
+    """
+    for order in itertools.permutations(mesh.auto_axes):
+        candidate = AbstractMesh(tuple(mesh.shape[axis] for axis in order), order)
+        expected = (NamedSharding(candidate, jax.P(axis))._to_xla_hlo_sharding(1) for axis in mesh.auto_axes)
+        if all(_tiles(x.sharding._to_xla_hlo_sharding(1)) == _tiles(y) for x, y in zip(markers, expected, strict=True)):
+            return candidate
+    raise ValueError(
+        f"pallas_te cannot match XLA's shardings to mesh axes {mesh.auto_axes}. Make them manual or Explicit."
+    )
+
+
+def _tiles(sharding: Any) -> list[set[int]]:
+    """Which devices hold each piece of a vector."""
+    if sharding.is_replicated():
+        return []
+    return list(
+        map(set, np.reshape(sharding.tile_assignment_devices(), (sharding.tile_assignment_dimensions()[0], -1)))
+    )

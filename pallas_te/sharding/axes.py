@@ -1,7 +1,7 @@
 """Mesh axes by name, and which of them a value inside `shard_map` varies over."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -36,6 +36,12 @@ def common_prefix(first: Axes, second: Axes) -> Axes:
         (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), min(len(first), len(second))
     )
     return first[:count]
+
+
+def beyond(axes: Axes, prefix: Axes, allowed: Axes) -> Axes:
+    """The axes that follow `prefix`, if `axes` starts with it and adds only allowed ones. Otherwise none."""
+    extra = axes[len(prefix) :]
+    return extra if axes[: len(prefix)] == prefix and set(extra) <= set(allowed) else ()
 
 
 def mesh_of(tree: Any) -> AbstractMesh:
@@ -84,18 +90,37 @@ def varying(tree: Any) -> Axes:
     return tuple(axis for axis in jax.sharding.get_abstract_mesh().manual_axes if axis in found)
 
 
+def summable[T](collective: Callable[[jax.Array], jax.Array], tree: T) -> T:
+    """Applies something that sums across devices, or whose gradient does, to every array.
+
+    XLA's CPU compiler aborts the process on a bf16 sum inside a partly manual `shard_map`, so there
+    the sum is made in float32.
+    """
+    mesh = jax.sharding.get_abstract_mesh()
+    on_cpu = mesh.abstract_device is not None and mesh.abstract_device.platform == "cpu"
+    if on_cpu and not mesh.are_all_axes_manual:
+        return jax.tree.map(
+            lambda x: collective(x.astype("float32")).astype(x.dtype) if x.dtype == "bfloat16" else collective(x), tree
+        )
+    return jax.tree.map(collective, tree)
+
+
 def vary[T](tree: T, axes: Axes) -> T:
     """Types every array as varying over `axes`. Its gradient is then summed over the added ones."""
 
     def cast(x: jax.Array) -> jax.Array:
         added = tuple(axis for axis in axes if axis not in jax.typeof(x).mat.varying)
-        return lax.pcast(x, added, to="varying") if added else x
+        return summable(lambda x: lax.pcast(x, added, to="varying"), x) if added else x
 
     return jax.tree.map(cast, tree)
 
 
+def types_are_tracked() -> bool:
+    """Whether this is inside a `shard_map` with `check_vma` on."""
+    manual = jax.sharding.get_abstract_mesh().manual_axes
+    return bool(manual) and bool(varying(lax.axis_index(manual[0])))
+
+
 def may_differ(tree: Any) -> Axes:
     """The manual axes along which devices may hold different values of these arrays."""
-    manual = jax.sharding.get_abstract_mesh().manual_axes
-    types_are_tracked = bool(manual) and bool(varying(lax.axis_index(manual[0])))
-    return varying(tree) if types_are_tracked else manual
+    return varying(tree) if types_are_tracked() else jax.sharding.get_abstract_mesh().manual_axes

@@ -1,10 +1,12 @@
 """Gathers and sums over manual mesh axes, dimension by dimension."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_te.sharding.axes import Axes, Spec
+from pallas_te.sharding.axes import Axes, Spec, summable
 
 
 def gather(x: jax.Array, spec: Spec) -> jax.Array:
@@ -22,10 +24,10 @@ def scatter(x: jax.Array, spec: Spec) -> jax.Array:
     """The transpose of `gather`: sums over each dimension's axes, and leaves it split over them."""
     for dim, axes in enumerate(spec):
         if axes:
-            x = lax.psum_scatter(x, axes, scatter_dimension=dim, tiled=True)
+            x = summable(functools.partial(lax.psum_scatter, axis_name=axes, scatter_dimension=dim, tiled=True), x)
     return x
 
 
 def total[T](tree: T, axes: Axes) -> T:
     """Sums over `axes`, which may be none."""
-    return lax.psum(tree, axes) if axes else tree
+    return summable(lambda x: lax.psum(x, axes), tree) if axes else tree

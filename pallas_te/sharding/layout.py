@@ -3,7 +3,7 @@
 import dataclasses
 from typing import NamedTuple
 
-from pallas_te.sharding.axes import Axes, Spec, common_prefix, flatten
+from pallas_te.sharding.axes import Axes, Spec, beyond, common_prefix, flatten
 
 
 class Groups(NamedTuple):
@@ -107,20 +107,15 @@ def plan(
                     break
                 split[name] += (axis,)
 
-    def beyond(held: Axes, name: str, allowed: set[str]) -> Axes:
-        """The axes that `held` adds to a dimension's split, if it only adds allowed ones."""
-        extra = held[len(split[name]) :]
-        return extra if held[: len(split[name])] == split[name] and allowed.issuperset(extra) else ()
-
     def gathers(operand: dict[str, Axes]) -> Spec:
-        elsewhere = set(flatten(axes for name, axes in split.items() if name not in operand))
-        return tuple(beyond(held, name, elsewhere) for name, held in operand.items())
+        elsewhere = flatten(axes for name, axes in split.items() if name not in operand)
+        return tuple(beyond(held, split[name], elsewhere) for name, held in operand.items())
 
     def spec(names: tuple[str, ...], extra: Spec) -> Spec:
         return tuple(split[name] + axes for name, axes in zip(names, extra, strict=True))
 
     summed = flatten(split[name] for name in k)
-    scatter = tuple(beyond(asked.get(name, ()), name, set(summed)) for name in result_names)
+    scatter = tuple(beyond(asked.get(name, ()), split[name], summed) for name in result_names)
     collectives = Collectives(
         gathers(left), gathers(right), scatter, tuple(a for a in summed if a not in flatten(scatter))
     )

@@ -63,6 +63,7 @@ def backward(
             dx, gradients = _backward_in_passes(target, norm, x, dy, parameters, statistics, split.axes("f"))
         else:
             dx, gradients = row_kernels.backward(target, norm, x, dy, parameters, statistics)
+        gradients = {name: gradient.astype(parameters[name].dtype) for name, gradient in gradients.items()}
         return dx, collectives.total(gradients, split.axes(names))
 
     rows, vectors = " ".join(names), dict.fromkeys(parameters, "f")

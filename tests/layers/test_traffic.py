@@ -6,6 +6,9 @@ import jax
 import jax.numpy as jnp
 import pytest
 
+import pallas_te as te
+from pallas_te.cli import inputs, models, workloads
+from pallas_te.kernels.target import Target
 from pallas_te.layers import linen
 from pallas_te.offline import compiler, traffic
 from tests.helpers import shaped, with_gradients
@@ -46,3 +49,26 @@ def test_inference_casts_each_operand_once_in_one_orientation(variables):
     launches = traffic.launches(compiler.compile_for_h100(BLOCK.apply, variables, X))
     codes = [buffer.bytes for launch in launches for buffer in launch.outputs if "f8" in buffer.dtype]
     assert sorted(codes) == [TOKENS * HIDDEN, INTERMEDIATE * HIDDEN, TOKENS * INTERMEDIATE, 2 * INTERMEDIATE * HIDDEN]
+
+
+def test_with_weights_already_cast_it_moves_at_most_5900_mib(variables):
+    def step(dy, variables, cast, x):
+        return with_gradients(lambda v, x: BLOCK.apply(te.with_cast_weights(v, cast), x))(dy, variables, x)
+
+    compiled = compiler.compile_for_h100(step, X, variables, jax.eval_shape(te.cast_weights, variables), X)
+    assert traffic.mib_moved(compiled) == pytest.approx(5777, abs=10)  # The figure in docs/performance.md.
+
+
+def test_with_recast_8_blocks_hold_no_more_than_bf16_and_repeat_no_matmul():
+    program = workloads.stack(Target("pallas"), workloads.Sizes(), models.RECAST)
+    compiled = compiler.compile_for_h100(program.function, *inputs.abstract(program.inputs))
+    assert compiled.memory_analysis().temp_size_in_bytes <= 5104 * traffic.MIB
+    assert sum("matmul" in (launch.kernel or "") for launch in traffic.launches(compiled)) == 8 * 6
+
+
+def test_with_cublaslt_chosen_the_casts_stay_fused_and_nothing_else_moves(variables):
+    with te.backend("pallas", matmul="cublaslt"):
+        compiled = compiler.compile_for_h100(with_gradients(BLOCK.apply), X, variables, X)
+    large = [launch for launch in traffic.launches(compiled) if launch.bytes > 16 * traffic.MIB]
+    assert [launch.kind for launch in large if not launch.kernel] == ["__cublas$lt$matmul$f8"] * 6
+    assert traffic.mib_moved(compiled) <= 6800

@@ -1,0 +1,139 @@
+"""The tuning file: which matmul was fastest for each shape, on each kind of GPU.
+
+Format, version 1, in JSON:
+
+    {"format": "pallas_te tuning", "version": 1, "devices": {"<device kind>": [<entry>, ...]}}
+
+An entry has the fields of `Case`, and `choice`: `"cublaslt"` or the fields of `MatmulConfig`.
+Readers ignore any other field.
+"""
+
+import dataclasses
+import json
+import os
+import tempfile
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from pallas_te.kernels.matmul_config import MatmulConfig, Problem, can_run
+
+FORMAT, VERSION = "pallas_te tuning", 1
+CUBLASLT: Literal["cublaslt"] = "cublaslt"
+
+type Choice = MatmulConfig | Literal["cublaslt"]
+
+
+class Case(NamedTuple):
+    """One device's matmul. `lhs`, `rhs` and `out` name dtypes."""
+
+    batch: int
+    m: int
+    n: int
+    k: int
+    lhs: str
+    rhs: str
+    out: str
+    accumulation: str
+    bias: bool
+
+    @property
+    def problem(self) -> Problem:
+        return Problem(self.batch, self.m, self.n, self.k)
+
+    @property
+    def suits_cublaslt(self) -> bool:
+        """cuBLASLt has no E5M2 by E5M2 product, and XLA would quietly widen both operands instead."""
+        return not self.lhs == self.rhs == "float8_e5m2"
+
+
+type Table = dict[Case, Choice]
+
+
+def default_path() -> Path:
+    """`pallas_te/tuning.json` in the user's cache folder."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "pallas_te" / "tuning.json"
+
+
+def _entry(fields: Mapping[str, Any]) -> tuple[Case, Choice]:
+    case = Case(*(fields[name] for name in Case._fields))
+    if any(type(value) is not kind for value, kind in zip(case, Case.__annotations__.values(), strict=True)):
+        raise ValueError(f"an entry has a field of the wrong type: {dict(fields)}")
+    if fields["choice"] == CUBLASLT and case.suits_cublaslt:
+        return case, CUBLASLT
+    config = MatmulConfig(**fields["choice"])
+    if any(type(value) is not int for value in dataclasses.astuple(config)) or not can_run(config, case.problem):
+        raise ValueError(f"the kernel cannot run {config} on {case.problem}")
+    return case, config
+
+
+def read(path: Path) -> dict[str, Table]:
+    """Every device's table. Raises `OSError`, or `ValueError` with what is wrong with the contents."""
+    try:
+        document = json.loads(path.read_bytes())
+        if not isinstance(document, dict) or document.get("format") != FORMAT:
+            raise ValueError("it is not a pallas_te tuning file")
+        if document["version"] != VERSION:
+            raise ValueError(f"it has format version {document['version']!r}, and this release reads {VERSION}")
+        return {device: dict(map(_entry, entries)) for device, entries in document["devices"].items()}
+    except (KeyError, TypeError, AttributeError, RecursionError, json.JSONDecodeError, UnicodeDecodeError) as error:
+        raise ValueError(f"it is damaged ({type(error).__name__}: {error})") from None
+
+
+def load(path: Path, device: str) -> Table:
+    """This device's table. A file that cannot give one gets a warning, and an empty table."""
+    try:
+        tables = read(path)
+    except (OSError, ValueError) as error:
+        problem = str(error)
+    else:
+        if device in tables:
+            return tables[device]
+        problem = f"it was tuned on {sorted(tables)}, not on this {device}"
+    warnings.warn(
+        f"Ignoring {path}: {problem}. Matmuls take their defaults until `pallas-te tune` is run.", stacklevel=2
+    )
+    return {}
+
+
+def store(path: Path, device: str, winners: Table) -> Path | None:
+    """Adds `winners` to the file. Readers see the old file or the new one, never a part.
+
+    Returns:
+      Where the old file's contents were kept, if they could not be read and so not be merged.
+    """
+    tables: dict[str, Table] = {}
+    backup = None
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        tables = read(path)
+    except FileNotFoundError:
+        pass
+    except ValueError:
+        backup = _write_beside(path, path.read_bytes(), ".unreadable")
+    tables[device] = tables.get(device, {}) | winners
+    devices = {
+        name: [
+            case._asdict() | {"choice": choice if isinstance(choice, str) else dataclasses.asdict(choice)}
+            for case, choice in sorted(table.items())
+        ]
+        for name, table in tables.items()
+    }
+    text = json.dumps({"format": FORMAT, "version": VERSION, "devices": devices}, indent=1)
+    _write_beside(path, text.encode(), ".new").replace(path)
+    return backup
+
+
+def _write_beside(path: Path, contents: bytes, suffix: str) -> Path:
+    descriptor, name = tempfile.mkstemp(suffix, f"{path.name}.", path.parent)
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            file.write(contents)
+            file.flush()
+            os.fsync(file.fileno())
+        os.chmod(name, 0o644)  # mkstemp's files are private, and a cluster's jobs may run as another user.
+    except BaseException:
+        os.unlink(name)
+        raise
+    return Path(name)

@@ -1,0 +1,171 @@
+"""Choosing a matmul: the estimate, cuBLASLt, and the tuning file."""
+
+import functools
+import json
+import os
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import pallas_te as te
+from pallas_te.kernels import cublaslt, tuning
+from pallas_te.kernels.matmul import matmul
+from pallas_te.kernels.matmul_config import MatmulConfig, Problem, can_run, candidates, pick
+from pallas_te.kernels.target import Target
+from pallas_te.kernels.tuning import CUBLASLT, Case
+from pallas_te.offline import compiler, traffic
+from tests import oracle
+from tests.helpers import WIDE, shaped
+
+H100 = "NVIDIA H100 80GB HBM3"
+CASE = Case(1, 256, 512, 1024, "float8_e4m3fn", "float8_e4m3fn", "bfloat16", "fast", False)
+
+
+@pytest.mark.parametrize(
+    ("problem", "config"),
+    [
+        (Problem(1, 8192, 28672, 4096), MatmulConfig(128, 256, cluster=2)),
+        (Problem(1, 8192, 8192, 28672), MatmulConfig(128, 256, cluster=2)),
+        (Problem(1, 1024, 2048, 4096), MatmulConfig(128, 128, cluster=2)),  # Wider tiles would idle half the SMs.
+        (Problem(1, 16, 16384, 4096), MatmulConfig(64, 128)),
+    ],
+)
+def test_the_picker_minds_waves_and_small_m(problem, config):
+    assert pick(problem, 132) == config
+
+
+def test_k_is_split_where_there_are_too_few_tiles():
+    config = pick(problem := Problem(1, 256, 256, 65536), 132)
+    assert config.split_k > 1
+    assert 64 <= config.jobs(problem) * config.cluster <= 132
+
+
+@given(st.builds(Problem, st.integers(1, 4), *[st.integers(1, 40000)] * 3), st.integers(1, 132))
+def test_every_candidate_can_run_and_fills_shared_memory(problem, sms):
+    assert pick(problem, sms) in candidates(problem, sms)
+    for config in candidates(problem, sms):
+        assert can_run(config, problem)
+        assert config.cluster <= sms
+        assert config.steps(problem) * config.split_k == -(-problem.k // 128)
+        assert (
+            227 * 1024 - config.stage_bytes - 1024
+            < config.stages * config.stage_bytes + config.tile_m * 256
+            < 227 * 1024
+        )
+
+
+def test_the_two_bf16_scales_keep_11_bits_of_the_product():
+    rng = np.random.default_rng(0)
+    first, second = (np.float32(rng.uniform(1, 2, 20000) * 2.0 ** rng.integers(-126, 120, 20000)) for _ in range(2))
+    factors = jax.jit(jax.vmap(cublaslt.bf16_factors))(first, second)
+    exact = oracle.f64(first) * oracle.f64(second)
+    errors = np.abs(oracle.f64(factors[0]) * oracle.f64(factors[1]) / exact - 1)[exact > 1e-70]
+    assert errors.max() < 2.0**-11
+    assert jnp.isnan(jnp.multiply(*cublaslt.bf16_factors(jnp.float32(1), jnp.float32(np.nan))))
+
+
+@pytest.mark.parametrize("where", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("dtype", WIDE)
+def test_the_cublaslt_form_computes_the_same_product(where, dtype):
+    lhs, rhs = oracle.normal(0, 1, 48, 32, dtype=oracle.E5M2), oracle.normal(1, 1, 80, 32, dtype=oracle.E4M3)
+    bias, scales = oracle.normal(2, 80, dtype=dtype), (1.003, 0.2507)  # bf16 rounds both down, by 0.3%.
+    y = matmul(Target("xla", cublaslt=True), lhs, rhs, *map(jnp.float32, scales), bias, np.dtype(dtype), "precise")
+    exact = oracle.f64(lhs) @ oracle.f64(rhs).swapaxes(1, 2) * scales[0] * scales[1] + oracle.f64(bias)
+    assert oracle.error(y, exact) < oracle.rounding(dtype) + (2.0**-12 if where == "gpu" else 0)
+
+
+@pytest.mark.offline
+@pytest.mark.parametrize(("batch", "dtype"), [(1, jnp.bfloat16), (1, jnp.float32), (1, jnp.float16), (3, jnp.bfloat16)])
+def test_the_cublaslt_form_is_one_fp8_call(batch, dtype):
+    codes, scale = shaped(batch, 1024, 1024, dtype=oracle.E4M3), shaped(dtype="f4")
+    function = functools.partial(matmul, Target("pallas", cublaslt=True), dtype=np.dtype(dtype), accumulation="fast")
+    compiled = compiler.compile_for_h100(function, codes, codes, scale, scale, shaped(1024, dtype=dtype))
+    large = [launch.kind for launch in traffic.launches(compiled) if launch.bytes > traffic.MIB]
+    assert large == ["__cublas$lt$matmul$f8"] + ["fusion"] * (dtype != jnp.bfloat16)
+
+
+def test_cublaslt_refuses_what_it_would_quietly_widen():
+    x, recipe = shaped(16, 16), te.CurrentScaling(forward_format=te.E5M2)
+    with te.backend("pallas", matmul="cublaslt"), pytest.raises(ValueError, match="E5M2 by E5M2"):
+        jax.eval_shape(functools.partial(te.dense, recipe=recipe), x, x)
+
+
+def test_storing_merges_with_what_other_runs_and_other_gpus_stored(tmp_path):
+    path, other = tmp_path / "new folder" / "tuning.json", CASE._replace(bias=True)
+    tuning.store(path, H100, {CASE: CUBLASLT, other: CUBLASLT})
+    tuning.store(path, "NVIDIA H200", {CASE: MatmulConfig(64, 128)})
+    tuning.store(path, H100, {CASE: MatmulConfig(128, 256, 2, 2)})
+    expected = {
+        H100: {CASE: MatmulConfig(128, 256, 2, 2), other: CUBLASLT},
+        "NVIDIA H200": {CASE: MatmulConfig(64, 128)},
+    }
+    assert tuning.read(path) == expected
+    assert os.listdir(path.parent) == ["tuning.json"]
+
+
+VERSION_1 = """{"format": "pallas_te tuning", "version": 1, "devices": {"NVIDIA H100 80GB HBM3": [
+ {"batch": 1, "m": 256, "n": 512, "k": 1024, "lhs": "float8_e4m3fn", "rhs": "float8_e4m3fn", "out": "bfloat16",
+  "accumulation": "fast", "bias": false, "choice": {"tile_m": 128, "tile_n": 256, "cluster": 2, "split_k": 1}},
+ {"batch": 1, "m": 256, "n": 512, "k": 1024, "lhs": "float8_e4m3fn", "rhs": "float8_e4m3fn", "out": "bfloat16",
+  "accumulation": "fast", "bias": true, "choice": "cublaslt"}]}}"""
+
+
+def test_format_version_1_opens(tmp_path):
+    (path := tmp_path / "tuning.json").write_text(VERSION_1)
+    assert tuning.load(path, H100) == {CASE: MatmulConfig(128, 256, 2), CASE._replace(bias=True): CUBLASLT}
+
+
+UNUSABLE = {
+    "damaged .JSONDecodeError": VERSION_1[:200],
+    "damaged .UnicodeDecodeError": b"\x80\x81 not text",
+    "damaged .KeyError": VERSION_1.replace('"lhs"', '"left"'),
+    "not a pallas_te tuning file": json.dumps({"results": []}),
+    "format version 2": VERSION_1.replace('"version": 1', '"version": 2'),
+    "wrong type": VERSION_1.replace('"m": 256', '"m": "256"'),
+    "cannot run 128x512": VERSION_1.replace('"tile_n": 256', '"tile_n": 512'),
+    "cannot run 128x256 cluster 2 split 16": VERSION_1.replace('"split_k": 1', '"split_k": 16'),
+    "not on this NVIDIA H100": VERSION_1.replace(H100, "NVIDIA H200"),
+}
+
+
+@pytest.mark.parametrize("message", UNUSABLE)
+def test_a_damaged_or_foreign_file_gets_a_warning_and_is_not_lost_to_the_next_store(tmp_path, message):
+    contents = UNUSABLE[message] if isinstance(UNUSABLE[message], bytes) else UNUSABLE[message].encode()
+    (path := tmp_path / "tuning.json").write_bytes(contents)
+    with pytest.warns(UserWarning, match=message):
+        assert tuning.load(path, H100) == {}
+    backup = tuning.store(path, H100, {CASE: CUBLASLT})
+    assert tuning.load(path, H100) == {CASE: CUBLASLT}
+    assert len(tuning.read(path)["NVIDIA H200"]) == 2 if backup is None else backup.read_bytes() == contents
+
+
+def test_a_write_that_fails_leaves_the_old_file(tmp_path, monkeypatch):
+    def full_disk(_):
+        raise OSError("No space left on device")
+
+    (path := tmp_path / "tuning.json").write_text(VERSION_1)
+    monkeypatch.setattr(os, "fsync", full_disk)
+    with pytest.raises(OSError, match="No space"):
+        tuning.store(path, H100, {CASE: CUBLASLT})
+    assert (os.listdir(tmp_path), path.read_text()) == (["tuning.json"], VERSION_1)
+
+
+@pytest.mark.offline
+@pytest.mark.parametrize(
+    ("choice", "expected"),
+    [
+        ("auto", ["te_matmul_fast_128x256", "__cublas$lt$matmul$f8"]),
+        ("pallas", ["te_matmul_fast_128x256", "te_matmul_fast_64x128"]),
+    ],
+)
+def test_a_compiled_program_follows_the_file(tmp_path, choice, expected):
+    (path := tmp_path / "tuning.json").write_text(VERSION_1)
+    with te.backend("auto", matmul=choice, tuning_file=path):
+        function = lambda x, w: (te.dense(x, w), te.dense(x, w, w[0]))  # noqa: E731
+        compiled = compiler.compile_for_h100(function, shaped(256, 1024), shaped(1024, 512))
+    names = [launch.kernel or launch.kind for launch in traffic.launches(compiled)]
+    assert {name for name in names if "matmul" in name} == set(expected)
