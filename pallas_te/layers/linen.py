@@ -26,6 +26,8 @@ __all__ = ["Dense", "DenseGeneral", "LayerNorm", "LayerNormDenseGeneral", "Layer
 def _declare(layer: Any, parameters: _shared.Parameters, fsdp_axes: AxesLike = None) -> _shared.Values:
     """Creates or fetches the parameters. Under `fsdp_axes`, this device has a shard of each kernel."""
     shards, values = lax.axis_size(manual_axes("fsdp_axes", fsdp_axes)), {}
+    if shards > 1 and layer.is_initializing():
+        raise ValueError("With fsdp_axes a kernel would be initialized for its shard's fan-in. Call init without them.")
     for name, parameter in parameters.items():
         if parameter is None:
             continue

@@ -37,8 +37,8 @@ def scale_from_amax(amax: jax.Array, format: Format) -> jax.Array:
 
 
 def invert(scale: jax.Array, amax: jax.Array) -> jax.Array:
-    """`1 / scale`, or NaN if the tensor held an infinity or a NaN, which saturation would hide."""
-    return jnp.where(amax < jnp.inf, 1 / scale, jnp.nan)
+    """`1 / scale`, or NaN where saturation would hide a fault: a non-finite amax, or an unusable scale."""
+    return jnp.where((amax < jnp.inf) & (scale >= 1 / _MAX_SCALE) & (scale <= _MAX_SCALE), 1 / scale, jnp.nan)
 
 
 def rescale(product: jax.Array, lhs_scale_inv: jax.Array, rhs_scale_inv: jax.Array) -> jax.Array:

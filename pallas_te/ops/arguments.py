@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pallas_te.numerics.formats import check_wide
+from pallas_te.numerics.formats import FORMATS, check_wide
 from pallas_te.numerics.formulas import Norm
 from pallas_te.numerics.recipe import Recipe
 from pallas_te.numerics.tensor import CastWeight, QuantizedTensor
@@ -40,6 +40,11 @@ def tensor(name: str, x: Any) -> Tensor:
     """Like `array`, but lets a `QuantizedTensor` through."""
     if not isinstance(x, QuantizedTensor):
         return array(name, x)
+    if x.data.dtype not in FORMATS or x.scale_inv.dtype != jnp.float32:
+        raise TypeError(
+            f"{name} must have FP8 codes and a float32 scale, got {x.data.dtype} and {x.scale_inv.dtype}. "
+            "Convert dtypes before quantizing, not after."
+        )
     if x.scale_inv.shape:
         raise ValueError(
             f"{name} is a stack of QuantizedTensors with scales of shape {x.scale_inv.shape}. Map over it."

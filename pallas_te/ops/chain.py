@@ -40,6 +40,7 @@ class Chain:
 
 def run_on_shards(chain: Chain, x: Tensor, parameters: tuple[Parameters, ...]) -> Tensor:
     """Runs `chain`, with one dictionary of parameters a stage."""
+    _check_gathers_share_a_scale(chain, x, parameters)
     last, late_bias = chain.stages[-1], None
     sum_axes: Axes = ()
     if isinstance(last, DenseStage) and last.collectives.reduces:
@@ -63,6 +64,21 @@ def run_on_shards(chain: Chain, x: Tensor, parameters: tuple[Parameters, ...]) -
         carrier = mesh_axes.vary(late_bias.astype(last.kernel_gradient_dtype), mesh_axes.varying(y))
         late_bias = straight_through(mesh_axes.vary(lax.stop_gradient(late_bias), mesh_axes.varying(y)), carrier)
     return add_bias(y, late_bias, y.dtype)
+
+
+def _check_gathers_share_a_scale(chain: Chain, x: Tensor, parameters: tuple[Parameters, ...]) -> None:
+    """Gathered codes are read with one device's scale, so all their shards must have that scale."""
+    for stage, named in zip(chain.stages, parameters, strict=True):
+        if not isinstance(stage, DenseStage):
+            continue
+        moves = stage.collectives
+        for operand, spec in ((x, moves.gather_lhs), (named["kernel"], moves.gather_rhs), (None, moves.scatter)):
+            own = mesh_axes.varying(operand.scale_inv) if isinstance(operand, QuantizedTensor) else ()
+            if apart := tuple(axis for axis in mesh_axes.flatten(spec) if axis in chain.local_axes + own):
+                raise ValueError(
+                    f"A tensor is gathered over mesh axes {apart}, so its shards need one scale. "
+                    "Add them to amax_axes, here and wherever an operand was quantized."
+                )
 
 
 def _is_quantized(x: Any) -> bool:

@@ -18,7 +18,7 @@ from pallas_te.ops.chain import Chain, Tensor, run_on_shards
 from pallas_te.ops.product import DenseStage
 from pallas_te.ops.stages import ActivationStage, CastStage, NormStage, Parameters, Stage
 from pallas_te.sharding import axes as mesh_axes
-from pallas_te.sharding import explicit, layout
+from pallas_te.sharding import layout, nesting
 from pallas_te.sharding.axes import AxesLike, Spec
 
 type OutSharding = jax.P | NamedSharding | None
@@ -31,6 +31,8 @@ def run(
     stages = tuple(stage for stage, _ in steps)
     parameters = tuple({name: value for name, value in named.items() if value is not None} for _, named in steps)
     mesh = mesh_axes.mesh_of((x, parameters))
+    if mesh.explicit_axes and mesh.auto_axes and jax.sharding.get_abstract_mesh().empty:
+        raise ValueError("On a mesh with both Explicit and Auto axes, call pallas_te under jax.set_mesh.")
     shared = mesh.manual_axes if amax_axes is None else mesh_axes.manual_axes("amax_axes", amax_axes)
     chain = Chain(stages, context.targets(mesh), tuple(axis for axis in mesh.manual_axes if axis not in shared))
     y = _run(chain, mesh, out_spec, x, parameters)
@@ -57,7 +59,12 @@ def out_spec(out_sharding: OutSharding, ndim: int, operands: Any) -> Spec | None
 
 def spec_of(x: Tensor | CastWeight) -> Spec:
     """How Explicit mesh axes split `x`."""
-    return mesh_axes.as_spec(jax.typeof(jax.tree.leaves(x)[0]).sharding.spec, x.ndim)
+    spec = jax.typeof(jax.tree.leaves(x)[0]).sharding.spec
+    if spec.reduced or spec.unreduced:
+        raise ValueError(
+            f"The operand of shape {x.shape} is sharded as {spec}. Reshard it without reduced or unreduced axes."
+        )
+    return mesh_axes.as_spec(spec, x.ndim)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
@@ -81,9 +88,18 @@ def _run(
         template: Any = {"data": 0, "scale_inv": 0, "carrier": 0, "transposed": 0 if last.transposed else None}
         out_specs = partitions(QuantizedTensor(**template, dtype=last.dtype), y_spec)
     with jax.sharding.use_abstract_mesh(mesh):
-        local = functools.partial(run_on_shards, dataclasses.replace(chain, stages=stages))
-        y = explicit.on_shards(local, (x, parameters), in_specs, out_specs)
+        local = functools.partial(_run_on_explicit_shards, dataclasses.replace(chain, stages=stages))
+        y = nesting.shard_map(local, in_specs, out_specs, mesh.explicit_axes)(*jax.reshard((x, parameters), in_specs))
         return y if wanted is None else jax.reshard(y, partition(wanted))
+
+
+def _run_on_explicit_shards(chain: Chain, x: Tensor, parameters: tuple[Parameters, ...]) -> Tensor:
+    if mapped_over := jax.sharding.get_abstract_mesh().explicit_axes:
+        raise ValueError(
+            f"pallas_te cannot be vmapped over a dimension that Explicit mesh axes {mapped_over} split. "
+            "Pass the whole batch instead, or put the vmap inside a shard_map."
+        )
+    return run_on_shards(chain, x, parameters)
 
 
 def partition(spec: Spec) -> jax.P:

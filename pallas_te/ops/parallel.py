@@ -17,6 +17,7 @@ from pallas_te.ops.context import INHERIT, RecipeLike
 from pallas_te.ops.dense import TensorLike, dense, norm_mlp
 from pallas_te.ops.dispatch import partition, partitions, spec_of
 from pallas_te.sharding import axes as mesh_axes
+from pallas_te.sharding import nesting
 from pallas_te.sharding.axes import Axes, AxesLike, Spec
 
 
@@ -183,13 +184,7 @@ class _Layout:
             values[name], specs[name] = self._resharded(value, spec), partitions(value, spec)
         if not manual:
             return local(**values)
-        mapped = jax.shard_map(
-            lambda values: local(**values),
-            mesh=self.mesh,
-            in_specs=(specs,),
-            out_specs=partition(result),
-            axis_names=set(manual),
-        )
+        mapped = nesting.shard_map(lambda values: local(**values), (specs,), partition(result), manual, self.mesh)
         return jax.jit(mapped)(values)
 
     def _resharded(self, value: Any, spec: Spec) -> Any:

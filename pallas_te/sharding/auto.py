@@ -153,7 +153,9 @@ class _Step:
             return tuple(NamedSharding(auto_mesh, jax.P(*spec)) for spec in specs)
 
         def local(*shards: jax.Array) -> tuple[jax.Array, ...]:
-            return tuple(self.local(split, *shards))
+            # This is traced while compiling, under whichever mesh is in force then. Shards have none.
+            with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+                return tuple(self.local(split, *shards))
 
         return mesh, local, shardings(self.results, split.scattered), shardings(self.operands, {})
 

@@ -15,7 +15,7 @@ from tests.helpers import each_backend, shaped, target_of
 from tests.kernels.compiled import H100, compile_soundly
 from tests.oracle import E4M3, E5M2
 
-# `split_k` changes only indices, so one split stands for all.
+# `split_k` changes only indices and loop counts, so the larger splits are tested on one tile.
 CONFIGS = [config for config in matmul_config.candidates(Problem(1, 256, 256, 1024), 132) if config.split_k <= 2]
 each_config = pytest.mark.parametrize("config", CONFIGS, ids=str)
 each_accumulation = pytest.mark.parametrize("accumulation", ["fast", "precise"])
@@ -73,6 +73,16 @@ def test_every_configuration_compiles_to_fp8_wgmma(config, accumulation):
     assert f"k32.f32.{names[0]}.{names[1]}" in kernel.ptx
     assert ("multicast::cluster" in kernel.ptx) == (config.cluster > 1)
     assert ("setmaxnreg" in kernel.ptx) == (config.consumers == 2)
+
+
+@pytest.mark.offline
+@pytest.mark.parametrize("backend", ["interpret", pytest.param("pallas", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("split", [4, 8, 16])
+def test_larger_splits_of_k_match_the_oracle_and_compile(backend, split):
+    config, dtype = MatmulConfig(64, 128, split_k=split), np.dtype(jnp.bfloat16)
+    check(backend, Problem(1, 8, 8, 2048), (E4M3, E4M3), dtype, True, "fast", config)
+    codes, scale = shaped(1, 8, 8192, dtype=E4M3), shaped(dtype="f4")
+    compile_soundly(lambda *args: matmul(H100, *args, None, dtype, "fast", config), codes, codes, scale, scale)
 
 
 PROBLEMS = [Problem(1, 1, 1, 1), Problem(3, 70, 130, 200), Problem(1, 2300, 8, 64), Problem(2, 8, 8, 4096)]

@@ -1,5 +1,6 @@
 """Bad input is refused while tracing, with a message that names the cause."""
 
+import jax
 import jax.numpy as jnp
 import pytest
 
@@ -23,6 +24,7 @@ TYPE_ERRORS = {
     "wo_kernel must have x's dtype": lambda: te.norm_mlp(X, WI, WO.astype("f2")),
     "bias must be bfloat16": lambda: te.dense(X, W, jnp.arange(6)),
     "got a QuantizedTensor": lambda: te.layer_norm(te.quantize(X, te.E4M3), V),
+    "must have FP8 codes": lambda: te.dense(X, jax.tree.map(jnp.bfloat16, te.quantize(W, te.E4M3))),
     "dtype must be bfloat16": lambda: te.autocast(None, dtype=jnp.int8),
 }
 VALUE_ERRORS = {

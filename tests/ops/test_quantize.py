@@ -84,3 +84,8 @@ def test_under_vmap_each_example_has_its_own_scale(backend):
     np.testing.assert_allclose(q.scale_inv, np.abs(oracle.f64(x)).max(1) / 448, rtol=5e-7)
     for row, expected in zip(q.dequantize(jnp.float32), x, strict=True):
         assert oracle.error(row, expected) < oracle.rounding(oracle.E4M3)
+
+
+@pytest.mark.parametrize("scale", [0.0, -1.0, 2e38, np.inf, np.nan])
+def test_an_unusable_scale_that_cannot_be_checked_while_tracing_gives_nan(scale):
+    assert np.isnan(te.quantize(jnp.array([1.0, 2.0]), te.E4M3, scale=jnp.float32(scale)).dequantize()).all()

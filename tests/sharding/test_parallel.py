@@ -62,6 +62,32 @@ def test_a_wrapper_takes_a_mesh_argument_and_runs_the_kernels(way):
     assert_same(y, te.dense(x, w))
 
 
+@each_mesh
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_a_wrapper_inside_another_shard_map_shares_its_amax_and_has_gradients(way, check_vma):
+    dy, x, w = arrays((8, 8), (8, 16), (16, 8))
+    x = x.at[0, 0].set(100)
+
+    local = functools.partial(te.row_parallel_dense, tensor_axes=("f", "t"))
+    with jax.set_mesh(cpu_mesh(way)):
+        op = jax.shard_map(local, in_specs=(P("d"), P()), out_specs=P("d"), axis_names={"d"}, check_vma=check_vma)
+        actual = jax.jit(with_gradients(op))(*jax.device_put((dy, x, w), (P("d"), P("d"), P())))
+    assert_same(actual, with_gradients(te.dense)(dy, x, w))
+
+
+def test_explicit_and_auto_axes_mix():
+    kinds = jax.sharding.AxisType
+    mesh = jax.make_mesh((2, 4), ("a", "c"), (kinds.Explicit, kinds.Auto), devices=jax.devices("cpu"))
+    arguments = arrays((4, 4, 8), (4, 4, 8), (8, 1, 12), (12, 8))
+    specs = P("a"), P("a"), P("a", None, "c"), P("c", "a")
+    placed = jax.device_put(arguments, [jax.NamedSharding(mesh, spec) for spec in specs])
+    with jax.set_mesh(mesh):
+        actual = jax.jit(with_gradients(te.norm_mlp))(*placed)
+    assert_same(actual, with_gradients(te.norm_mlp)(*arguments))
+    with pytest.raises(ValueError, match=r"under jax\.set_mesh"):
+        te.norm_mlp(*placed[1:])
+
+
 def annotated(flax):
     init = functools.partial(flax.with_partitioning, jax.nn.initializers.normal(0.3))
     return {
@@ -134,6 +160,15 @@ def inside(function, manual="dft", w_spec=P()):  # noqa: B008
 
 
 ERRORS = {
+    r"gathered over mesh axes \('f',\)": lambda: inside(lambda x, w: te.dense(x, w[:4], fsdp_axes="f", amax_axes="d")),
+    r"gathered over mesh axes \('t',\)": lambda: inside(
+        lambda x, w: te.dense(x, w, contracting_axes="t", sequence_axes="t", amax_axes=())
+    ),
+    r"gathered over mesh axes \('d',\)": lambda: inside(
+        lambda x, w: te.dense(x, te.quantize(w[:4] + jax.lax.axis_index("d"), te.E4M3, amax_axes=()), fsdp_axes="d")
+    ),
+    "its shard's fan-in": lambda: inside(lambda x, _: layers.linen.Dense(4).init(jax.random.key(0), x, fsdp_axes="f")),
+    "without reduced or unreduced": lambda: te.dense(X, jax.device_put(W, P(reduced={"d"}))),
     r"vmapped over a dimension that Explicit mesh axes \('d',\)": lambda: jax.vmap(te.dense, (0, None))(
         jax.device_put(X, P("d")), W
     ),

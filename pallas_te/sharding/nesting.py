@@ -1,4 +1,4 @@
-"""A `shard_map` over a mesh's Explicit axes that can be differentiated inside another one."""
+"""A `shard_map` that stays right, and can be differentiated, inside another one."""
 
 import dataclasses
 import itertools
@@ -11,31 +11,22 @@ from pallas_te.sharding import axes as mesh_axes
 from pallas_te.sharding.axes import Axes
 
 
-def on_shards(
-    function: Callable[..., Any], arguments: tuple[Any, ...], in_specs: tuple[Any, ...], out_specs: Any
-) -> Any:
-    """Reshards `arguments` as `in_specs` say, and applies `function` to each device's part."""
-    mesh = jax.sharding.get_abstract_mesh()
-    arguments, axes = jax.reshard(arguments, in_specs), mesh.explicit_axes
+def shard_map(
+    function: Callable[..., Any], in_specs: tuple[Any, ...], out_specs: Any, axes: Axes, mesh: Any = None
+) -> Callable[..., Any]:
+    """`jax.shard_map` over `axes` of `mesh`, which inside another `shard_map` is the one in force."""
+    outer = jax.sharding.get_abstract_mesh()
     # Types that the enclosing `shard_map` does not track cannot be trusted inside it either.
-    check_vma = not mesh.manual_axes or mesh_axes.types_are_tracked()
-
+    check_vma = not outer.manual_axes or mesh_axes.types_are_tracked()
     # The default, all axes, leaves out one that an enclosing `vmap` has mapped over.
-    names = set() if mesh.are_all_axes_explicit else set(axes)
-
-    def checked(*shards: Any) -> Any:
-        if mapped_over := jax.sharding.get_abstract_mesh().explicit_axes:
-            raise ValueError(
-                f"pallas_te cannot be vmapped over a dimension that Explicit mesh axes {mapped_over} split. "
-                "Pass the whole batch instead, or put the vmap inside a shard_map."
-            )
-        return function(*shards)
+    names = set() if set(axes) == set(outer.axis_names) else set(axes)
+    options: dict[str, Any] = {"mesh": None if outer.manual_axes else mesh, "axis_names": names, "check_vma": check_vma}
 
     def mapped(local: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
-        return jax.shard_map(local, in_specs=in_specs, out_specs=out_specs, axis_names=names, check_vma=check_vma)
+        return jax.shard_map(local, in_specs=in_specs, out_specs=out_specs, **options)
 
-    if not (mesh.manual_axes and check_vma):
-        return mapped(checked, in_specs, out_specs)(*arguments)
+    if not (outer.manual_axes and check_vma):
+        return mapped(function, in_specs, out_specs)
 
     # JAX would stack the residuals over the outer axes that they vary on as well as over these, and
     # then reject its own program. So carry them across by hand, filed by the axes that they vary on.
@@ -46,7 +37,7 @@ def on_shards(
         filings = []
 
         def local(*shards: Any) -> tuple[Any, dict[Axes, list[jax.Array]]]:
-            result, pullback = jax.vjp(checked, *shards)
+            result, pullback = jax.vjp(function, *shards)
             leaves, structure = jax.tree.flatten(pullback)
             keys = tuple(tuple(axis for axis in axes if axis in mesh_axes.varying(leaf)) for leaf in leaves)
             filings.append(_Filing(structure, keys))
@@ -65,9 +56,9 @@ def on_shards(
 
         return mapped(local, (residual_specs, out_specs), in_specs)(residuals, cotangent)
 
-    differentiable = jax.custom_vjp(lambda *arguments: mapped(checked, in_specs, out_specs)(*arguments))
+    differentiable = jax.custom_vjp(lambda *arguments: mapped(function, in_specs, out_specs)(*arguments))
     differentiable.defvjp(forward, backward)
-    return differentiable(*arguments)
+    return differentiable
 
 
 @jax.tree_util.register_static
