@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from typing import Any
 
 import jax
@@ -15,8 +16,8 @@ from pallas_te.ops.operands import Pass, Source
 from pallas_te.ops.product import DenseStage
 from pallas_te.ops.stages import CastStage, Parameters, Stage
 from pallas_te.sharding import axes as mesh_axes
-from pallas_te.sharding import collectives
-from pallas_te.sharding.axes import Axes
+from pallas_te.sharding import auto, collectives
+from pallas_te.sharding.axes import Axes, Spec
 
 type Tensor = jax.Array | QuantizedTensor
 
@@ -41,6 +42,10 @@ class Chain:
 def run_on_shards(chain: Chain, x: Tensor, parameters: tuple[Parameters, ...]) -> Tensor:
     """Runs `chain`, with one dictionary of parameters a stage."""
     _check_gathers_share_a_scale(chain, x, parameters)
+    if (folded := _with_tokens_folded(chain)) is not None:
+        assert not isinstance(x, QuantizedTensor)
+        y: Any = run_on_shards(folded, x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), parameters)
+        return y.reshape(*x.shape[:-1], y.shape[-1])
     last, late_bias = chain.stages[-1], None
     sum_axes: Axes = ()
     if isinstance(last, DenseStage) and last.collectives.reduces:
@@ -64,6 +69,30 @@ def run_on_shards(chain: Chain, x: Tensor, parameters: tuple[Parameters, ...]) -
         carrier = mesh_axes.vary(late_bias.astype(last.kernel_gradient_dtype), mesh_axes.varying(y))
         late_bias = straight_through(mesh_axes.vary(lax.stop_gradient(late_bias), mesh_axes.varying(y)), carrier)
     return add_bias(y, late_bias, y.dtype)
+
+
+def _with_tokens_folded(chain: Chain) -> Chain | None:
+    """A sequence-parallel MLP over one token dimension instead of several, where that is the same thing.
+
+    It scatters the tokens that it gathered, so their order in between does not matter, and XLA
+    can gather or scatter along the first dimension without transposing.
+    """
+    products = [stage for stage in chain.stages if isinstance(stage, DenseStage)]
+    if len(products) < 2 or (m := products[0].groups.m) < 2 or auto.is_active():
+        return None
+    tokens = products[0].collectives.gather_lhs[:m]
+    if not any(tokens) or tokens != products[-1].collectives.scatter[:m]:
+        return None
+
+    def merged(spec: Spec) -> Spec:
+        return mesh_axes.flatten(spec[:m]), *spec[m:]
+
+    def fold(stage: DenseStage) -> DenseStage:
+        moves = stage.collectives
+        moves = dataclasses.replace(moves, gather_lhs=merged(moves.gather_lhs), scatter=merged(moves.scatter))
+        return dataclasses.replace(stage, groups=stage.groups._replace(m=1), collectives=moves)
+
+    return dataclasses.replace(chain, stages=tuple(fold(s) if isinstance(s, DenseStage) else s for s in chain.stages))
 
 
 def _check_gathers_share_a_scale(chain: Chain, x: Tensor, parameters: tuple[Parameters, ...]) -> None:

@@ -90,15 +90,15 @@ class Operand(NamedTuple):
     dims: Dims
     gather: Spec
 
-    def stored_transposed(self, use: Use) -> bool:
-        """Which orientation to cast to: the product's own, unless a gather decides.
-
-        XLA can gather only along an array's major dimensions without a transpose of its own.
-        """
+    @property
+    def gathers_transposed(self) -> bool:
+        """Whether only columns are gathered. XLA gathers along major dimensions, or else adds a transpose."""
         _, rows, _, columns = self.dims.split(self.gather)
-        if use.quantizer is None:
-            return False
-        return any(columns) if any(rows) != any(columns) else use.over_rows
+        return any(columns) and not any(rows)
+
+    def stored_transposed(self, use: Use) -> bool:
+        """Which orientation to cast to: the product's own, unless a gather decides."""
+        return use.quantizer is not None and (self.gathers_transposed if any(self.gather) else use.over_rows)
 
     def copies(
         self, run: Pass, source: Source, uses: Sequence[Use], dtype: np.dtype, *, column_sums: np.dtype | None = None

@@ -10,6 +10,7 @@ from jax import lax
 from pallas_te.kernels.expression import Dims, Expression
 from pallas_te.kernels.matmul import add_bias
 from pallas_te.numerics.recipe import Matmul, Recipe
+from pallas_te.numerics.tensor import rotate
 from pallas_te.ops.operands import Copy, Operand, Pass, Recast, Side, Source, Use
 from pallas_te.ops.stages import Parameters, Stage
 from pallas_te.sharding import collectives, steps
@@ -107,14 +108,23 @@ class DenseStage(Stage):
         whole = y.gathered(for_dx)
         dy_sides = y.side(whole, uses.dy[0]), y.side(whole if for_dw is for_dx else y.gathered(for_dw), uses.dy[1])
 
-        # A gradient has its operand's layout, which the order of a product's two sides decides.
-        sides = [dy_sides[0], saved_kernel]
-        dx = self._multiply(run, sides[:: -1 if self.groups.lhs_flipped else 1], dlhs, self.compute_dtype)
-        sides = [saved_x, dy_sides[1]]
-        dw = self._multiply(run, sides[:: -1 if self.groups.rhs_flipped else 1], drhs, self.kernel_gradient_dtype)
+        dx = self._gradient(run, x, [dy_sides[0], saved_kernel], self.groups.lhs_flipped, dlhs, self.compute_dtype)
+        dw = self._gradient(
+            run, kernel, [saved_x, dy_sides[1]], self.groups.rhs_flipped, drhs, self.kernel_gradient_dtype
+        )
+        return Source.of(dx), {"kernel": dw} | ({"bias": dbias} if self.has_bias else {})
 
-        gradients = {"kernel": collectives.scatter(dw, kernel.gather)} | ({"bias": dbias} if self.has_bias else {})
-        return Source.of(collectives.scatter(dx, x.gather)), gradients
+    def _gradient(
+        self, run: Pass, operand: Operand, sides: list[Side], flipped: bool, how: Matmul, dtype: np.dtype
+    ) -> jax.Array:
+        """An operand's gradient, laid out and split as the operand is. The order of the sides sets the layout."""
+        batch, rows, columns = operand.dims
+        if not operand.gathers_transposed:
+            return collectives.scatter(self._multiply(run, sides[:: -1 if flipped else 1], how, dtype), operand.gather)
+        # Scatter along the major dimensions too, so that only the shard has to be transposed.
+        whole = self._multiply(run, sides[:: 1 if flipped else -1], how, dtype)
+        shard = collectives.scatter(whole, rotate(operand.gather, batch, rows))
+        return shard.transpose(rotate(tuple(range(shard.ndim)), batch, columns))
 
     def _restore(self, run: Pass, operand: Operand, saved: Copy | Recast, use: Use, dy: jax.Array) -> Side:
         """Recasts and gathers once `dy` exists. XLA would otherwise do it early, and hold the result till now."""

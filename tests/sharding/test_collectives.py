@@ -147,6 +147,13 @@ def test_fsdp_weights_travel_at_one_byte_an_element(way):
     assert matrices_sent(compiled)[SCATTER] == 2 * 4096 * 16384 / 1024  # bf16, though the weights are float32.
 
 
+def test_xla_transposes_nothing_larger_than_a_shard_around_the_collectives():
+    launches = traffic.launches(compiled_mlp("explicit", "fsdp, sequence"))
+    transposed = [launch.outputs[0].bytes for launch in launches if "transpose" in launch.name and not launch.kernel]
+    assert max(transposed, default=0) <= 2 * HIDDEN * INTERMEDIATE / 8
+    assert any(launch.kernel == "te_transpose" for launch in launches)
+
+
 def test_amaxes_that_are_ready_together_share_a_pmax():
     layout = MLP["fsdp, sequence"]
     with jax.set_mesh(cpu_mesh("explicit")):
