@@ -1,5 +1,6 @@
 """Settings for the tests and the doctests. They have to be made before JAX starts."""
 
+import gc
 import os
 import shutil
 
@@ -16,6 +17,7 @@ from pallas_te.kernels import tuning
 from pallas_te.offline import compiler
 from pallas_te.ops import context
 
+gc.set_threshold(100_000)  # Tracing makes millions of objects, and the default collects far too often.
 jax.config.update("jax_num_cpu_devices", 8)
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 hypothesis.settings.load_profile("seeded")

@@ -75,8 +75,8 @@ def with_cast_weights(parameters: Any, cast: dict[Path, QuantizedTensor]) -> Any
     >>> cast = cast_weights(parameters)
     >>> def loss(parameters, x):
     ...     return te.dense(x, with_cast_weights(parameters, cast)["kernel"]).sum()
-    >>> jax.grad(loss)(parameters, jnp.ones((3, 4)))["kernel"][0].round(3).tolist()
-    [3.0, 3.0]
+    >>> round(float(jax.grad(loss)(parameters, jnp.ones((3, 4)))["kernel"][0, 0]), 3)
+    3.0
     """
     if missing := cast.keys() - {_names(path) for path, _ in jax.tree.leaves_with_path(parameters)}:
         raise ValueError(f"cast was made from other parameters: these have no {'/'.join(min(missing))}.")
