@@ -32,7 +32,7 @@ TEST_EXTRAS := dev+examples+$(or $(CUDA),offline)
 comma := ,
 INSTALL = $(@D)/bin/python -m pip install --quiet --disable-pip-version-check --editable '.[$(subst +,$(comma),$*)]'
 
-.PHONY: train mnist test test-oldest lint
+.PHONY: test-environments train mnist test test-oldest lint
 
 train: $(VENV)/.has-$(TRAIN_EXTRAS)
 	$(VENV)/bin/python -m examples.train_lm $(ARGS)
@@ -45,6 +45,8 @@ test: $(VENV)/.has-$(TEST_EXTRAS)
 
 test-oldest: $(VENV)-oldest/.has-$(TEST_EXTRAS)
 	$(VENV)-oldest/bin/python $(PYTEST) tests/kernels $(ARGS)
+
+test-environments: $(VENV)/.has-$(TEST_EXTRAS) $(VENV)-oldest/.has-$(TEST_EXTRAS)
 
 lint: $(VENV)/.has-dev+examples
 	$(VENV)/bin/ruff check

@@ -1,9 +1,10 @@
-"""JAX's GPU interpreter, taught three things that the hardware does and it does not.
+"""JAX's GPU interpreter, taught four things that the hardware does and it does not.
 
 * `wgmma` reads shared memory asynchronously, until a wait retires it.
 * A multicast copy lands in every block of the cluster, so it waits for all of them to issue
   it, and each must know that the others have finished with the buffer.
 * A conversion to FP8 saturates.
+* A maximum keeps NaN, which XLA's reductions on the CPU may drop.
 
 The changes hold only while one of our kernels runs.
 """
@@ -16,6 +17,7 @@ from typing import Any
 from unittest import mock
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.experimental import io_callback
 
@@ -121,7 +123,10 @@ class _Interpreter(jaxpr_interpret.JaxprInterpreter):
     def _interpret_arithmetic_primitive(self, eqn: Any, get_invals: Any) -> Any:
         if eqn.primitive is lax.convert_element_type_p and eqn.params["new_dtype"] in FORMATS:
             return FORMATS[eqn.params["new_dtype"]].encode(*get_invals())
-        return super()._interpret_arithmetic_primitive(eqn, get_invals)
+        result = super()._interpret_arithmetic_primitive(eqn, get_invals)
+        if eqn.primitive is lax.reduce_max_p and jnp.issubdtype(result.dtype, jnp.floating):
+            return jnp.where(jnp.isnan(*get_invals()).any(eqn.params["axes"]), jnp.nan, result)
+        return result
 
 
 @contextlib.contextmanager

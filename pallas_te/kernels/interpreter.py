@@ -87,10 +87,13 @@ def _own_client() -> Iterator[None]:
 
 def _run(name: str, kernel: Callable[..., Any], operands: Any) -> Any:
     with _own_client(), hardware_model():
-        results = jax.tree.map(np.array, kernel(operands))
-        jax.effects_barrier()
-        if gpu_callbacks.get_races().races_found:  # jax 0.11 only prints them.
-            raise RuntimeError(f"RACE DETECTED in kernel {name}.")
+        try:
+            results = jax.tree.map(np.array, kernel(operands))
+            jax.effects_barrier()
+        finally:
+            # jax 0.11 only prints a race, and may then fail on one of its consequences.
+            if gpu_callbacks._races is not None and gpu_callbacks._races.races_found:
+                raise RuntimeError(f"RACE DETECTED in kernel {name}.")
     return results
 
 
