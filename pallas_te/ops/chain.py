@@ -15,8 +15,8 @@ from pallas_te.numerics.tensor import QuantizedTensor, straight_through
 from pallas_te.ops.operands import Pass, Source
 from pallas_te.ops.product import DenseStage
 from pallas_te.ops.stages import CastStage, Parameters, Stage
-from pallas_te.sharding import axes as mesh_axes
 from pallas_te.sharding import auto, collectives
+from pallas_te.sharding import axes as mesh_axes
 from pallas_te.sharding.axes import Axes, Spec
 
 type Tensor = jax.Array | QuantizedTensor
