@@ -2,13 +2,23 @@
 
 from pallas_te import sharding
 from pallas_te.numerics.formats import E4M3, E5M2
-from pallas_te.numerics.recipe import CurrentScaling, Matmul, Quantizer, Recipe
+from pallas_te.numerics.recipe import (
+    BlockScaling,
+    CurrentScaling,
+    DelayedScaling,
+    Matmul,
+    Quantizer,
+    Recipe,
+    RowwiseScaling,
+)
 from pallas_te.numerics.tensor import QuantizedTensor
 from pallas_te.ops.context import INHERIT, autocast, backend
 from pallas_te.ops.dense import dense, norm_dense, norm_mlp
 from pallas_te.ops.dot import dot_general, einsum, make_dot_general
 from pallas_te.ops.norms import layer_norm, rms_norm
+from pallas_te.ops.optimizer import amax_histories, with_scaling_state
 from pallas_te.ops.parallel import column_parallel_dense, parallel_mlp, row_parallel_dense
+from pallas_te.ops.product import dots_saveable
 from pallas_te.ops.quantize import quantize
 from pallas_te.ops.weights import cast_weights, with_cast_weights
 
@@ -18,17 +28,22 @@ __all__ = [
     "E4M3",
     "E5M2",
     "INHERIT",
+    "BlockScaling",
     "CurrentScaling",
+    "DelayedScaling",
     "Matmul",
     "QuantizedTensor",
     "Quantizer",
     "Recipe",
+    "RowwiseScaling",
+    "amax_histories",
     "autocast",
     "backend",
     "cast_weights",
     "column_parallel_dense",
     "dense",
     "dot_general",
+    "dots_saveable",
     "einsum",
     "layer_norm",
     "make_dot_general",
@@ -40,4 +55,5 @@ __all__ = [
     "row_parallel_dense",
     "sharding",
     "with_cast_weights",
+    "with_scaling_state",
 ]

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
+import pallas_te as te
 from pallas_te.kernels.target import INTERPRETER, Target
 from pallas_te.ops import context
 
@@ -12,6 +13,9 @@ WIDE = [jnp.bfloat16, jnp.float16, jnp.float32]
 # Every case runs on the twin, in the interpreter and, where there is one, on the GPU.
 BACKENDS = ["xla", "interpret", pytest.param("pallas", marks=pytest.mark.gpu)]
 each_backend = pytest.mark.parametrize("backend", BACKENDS)
+
+# The presets with no state, by name.
+RECIPES = {"current": te.CurrentScaling(), "rowwise": te.RowwiseScaling(), "block": te.BlockScaling()}
 
 
 def target_of(backend):

@@ -49,6 +49,54 @@ def fake_quantize(x, dtype):
     return f64(cast(x, dtype, scale)) / float(scale)
 
 
+def block_amax(x, granularity):
+    """For each element of x (..., free, contracted), the amax of all that share its scale."""
+    x = np.abs(f64(x))
+    height, width = {"tensor": x.shape[-2:], "row": (1, x.shape[-1])}.get(granularity, granularity)
+    amax = np.zeros_like(x)
+    for top in range(0, x.shape[-2], max(height, 1)):
+        for left in range(0, x.shape[-1], max(width, 1)):
+            block = ..., slice(top, top + height), slice(left, left + width)
+            amax[block] = x[block].max(None if granularity == "tensor" else (-2, -1), keepdims=True)
+    return amax
+
+
+def scales_for(amax, dtype, power_of_two=False):
+    top = float(ml_dtypes.finfo(dtype).max)
+    amax = np.where(amax > 0, amax, top).astype(np.float32)
+    return 2.0 ** np.floor(np.log2(top / f64(amax))) if power_of_two else f64(np.float32(top) / amax)
+
+
+def rounded(x, quantizer):
+    """x (..., free, contracted) as a product sees it."""
+    if quantizer is None:
+        return f64(x)
+    scales = scales_for(block_amax(x, quantizer.granularity), quantizer.format.dtype, quantizer.power_of_two)
+    return f64(cast(x, quantizer.format.dtype, scales)) / scales
+
+
+def dense(recipe, x, w):
+    """`x @ w` for matrices, or stacks of them: returns the output, and a function from its gradient to theirs."""
+
+    def product(how, lhs, rhs):
+        return rounded(lhs, how and how.lhs) @ rounded(rhs, how and how.rhs).mT
+
+    x, w = f64(x), f64(w)
+    return product(recipe.forward, x, w.mT), lambda dy: (
+        product(recipe.dlhs, f64(dy), w),
+        product(recipe.drhs, f64(dy).mT, x.mT).mT,
+    )
+
+
+def uneven(seed, *shape, dtype=BF16):
+    """Normal samples whose size changes along every dimension, so that no two scales are alike."""
+    rng = np.random.default_rng(seed)
+    x = rng.standard_normal(shape)
+    for dim, size in enumerate(shape):
+        x *= np.exp(rng.standard_normal(size) / 2).reshape(size, *[1] * (len(shape) - dim - 1))
+    return jnp.asarray(x.astype(np.float32).astype(dtype))
+
+
 def same_bytes(actual, expected):
     actual, expected = np.asarray(actual), np.asarray(expected)
     return actual.dtype == expected.dtype and actual.shape == expected.shape and actual.tobytes() == expected.tobytes()

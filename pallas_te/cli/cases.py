@@ -162,7 +162,7 @@ def _norm_pair(kind: str, norm: Norm, dtype: np.dtype, shape: Shape, amax: bool,
         return jax.shard_map(function, mesh=mesh, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)
 
     def forward(target: Target, x: jax.Array, parameters: Outputs) -> Outputs:
-        y = manual(lambda x, p: norms.forward(target, norm, x, p, None if amax else dtype, axes))(x, parameters)
+        y = manual(lambda x, p: norms.forward(target, norm, x, p, "amax" if amax else dtype, axes))(x, parameters)
         return _outputs(**y.statistics, y=y.wide, amax=y.amax)
 
     def backward(target: Target, *arrays: Any) -> Outputs:

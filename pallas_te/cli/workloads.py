@@ -145,7 +145,7 @@ def memory_bound(target: Target, sizes: Sizes) -> Iterator[Workload]:
     def norm_workloads(norm: Norm, parameters: Any, statistics: Any) -> Iterator[Workload]:
         name, shape = norm.name, x.shape
         yield workload(f"{name} forward", lambda t, x, p: norms.forward(t, norm, x, p, _BF16, ()), shape, x, parameters)
-        yield workload(f"{name} amax", lambda t, x, p: norms.forward(t, norm, x, p, None, ()), shape, x, parameters)
+        yield workload(f"{name} amax", lambda t, x, p: norms.forward(t, norm, x, p, "amax", ()), shape, x, parameters)
         yield sweep(f"{name} cast", both, norm, {"x": x}, statistics, parameters)
         backward = lambda t, x, dy, p, stats: norms.backward(t, norm, x, dy, p, stats, ())  # noqa: E731
         yield workload(f"{name} backward", backward, shape, x, x, parameters, statistics)

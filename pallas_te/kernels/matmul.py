@@ -9,13 +9,14 @@ from jax import lax
 
 from pallas_te.kernels import cublaslt
 from pallas_te.kernels.launch import launch
-from pallas_te.kernels.matmul_config import TILE_K, MatmulConfig, Problem, pick
+from pallas_te.kernels.matmul_config import TILE_K, MatmulConfig, Problem, Scaling, pick
 from pallas_te.kernels.matmul_hopper import MatmulKernel
 from pallas_te.kernels.memory import TMA_ROWS, resize, round_up
 from pallas_te.kernels.target import Target
 from pallas_te.kernels.tuning import CUBLASLT, Case, Choice
-from pallas_te.numerics import scaling
 from pallas_te.numerics.recipe import Accumulation
+from pallas_te.numerics.scaling import rescale
+from pallas_te.numerics.tiling import STRIP, Tiling
 
 _K_MAJOR = (((2,), (2,)), ((0,), (0,)))
 
@@ -33,17 +34,27 @@ def matmul_twin(
     bias: jax.Array | None,
     dtype: np.dtype,
     accumulation: Accumulation,
+    scaling: Scaling = "tensor",
 ) -> jax.Array:
     """`matmul` in plain `jnp`."""
+    if scaling in ("block", "square"):
+        spread = Tiling(STRIP, 1, 1, over_rows=False).spread
+        operands = (lhs, lhs_scale_inv), (rhs, rhs_scale_inv)
+        lhs, rhs = (codes.astype(jnp.float32) * spread(scales, codes.shape) for codes, scales in operands)
+        return add_bias(lax.dot_general(lhs, rhs, _K_MAJOR, lax.Precision.HIGHEST), bias, dtype)
+    if scaling == "row":
+        lhs_scale_inv, rhs_scale_inv = lhs_scale_inv[:, :, None], rhs_scale_inv[:, None, :]
     precision = lax.Precision.DEFAULT if accumulation == "fast" else lax.Precision.HIGHEST
     product = lax.dot_general(lhs, rhs, _K_MAJOR, precision, preferred_element_type=jnp.float32)
-    return add_bias(scaling.rescale(product, lhs_scale_inv, rhs_scale_inv), bias, dtype)
+    return add_bias(rescale(product, lhs_scale_inv, rhs_scale_inv), bias, dtype)
 
 
 def choose(target: Target, case: Case) -> Choice:
     """cuBLASLt if the target says so, or else what was tuned for `case`, or else the estimate's favourite."""
     if target.cublaslt:
         if target.backend != "xla" and not case.suits_cublaslt:
+            if case.scaling in ("block", "square"):
+                raise ValueError("XLA cannot give cuBLASLt block scales. Use matmul='pallas', or another recipe.")
             raise ValueError("cuBLASLt cannot multiply E5M2 by E5M2. Use matmul='pallas', or E4M3 for one operand.")
         return CUBLASLT
     tuned = dict(target.tuned).get(case)
@@ -52,7 +63,7 @@ def choose(target: Target, case: Case) -> Choice:
     return tuned
 
 
-@functools.partial(jax.jit, static_argnums=(0, 6, 7, 8), inline=True)
+@functools.partial(jax.jit, static_argnums=(0, 6, 7, 8, 9), inline=True)
 def matmul(
     target: Target,
     lhs: jax.Array,
@@ -63,6 +74,7 @@ def matmul(
     dtype: np.dtype,
     accumulation: Accumulation,
     config: Choice | None = None,
+    scaling: Scaling = "tensor",
 ) -> jax.Array:
     """Computes `(lhs @ rhs.mT) * lhs_scale_inv * rhs_scale_inv + bias`, all batches in one launch.
 
@@ -70,12 +82,13 @@ def matmul(
       target: What runs.
       lhs: FP8 codes, `(batch, m, k)`. Hopper needs K last in both operands.
       rhs: FP8 codes, `(batch, n, k)`, in either format.
-      lhs_scale_inv: A float32 scalar.
-      rhs_scale_inv: A float32 scalar.
+      lhs_scale_inv: Float32, in the shape that `scaling` says.
+      rhs_scale_inv: The same.
       bias: `(n,)` or `None`.
       dtype: The result's dtype.
       accumulation: See `Matmul`.
       config: Overrides the target's choice of configuration, or of cuBLASLt.
+      scaling: See `Scaling`. Blocks need precise accumulation.
 
     Returns:
       `(batch, m, n)`.
@@ -83,22 +96,27 @@ def matmul(
     problem = batch, m, n, k = Problem(*lhs.shape[:2], *rhs.shape[1:])
     arguments = lhs, rhs, lhs_scale_inv, rhs_scale_inv, bias, dtype, accumulation
     if 0 in problem or (target.backend == "xla" and not target.cublaslt):
-        return matmul_twin(*arguments)
-    case = Case(*problem, lhs.dtype.name, rhs.dtype.name, np.dtype(dtype).name, accumulation, bias is not None)
-    config = config or choose(target, case)
+        return matmul_twin(*arguments, scaling)
+    dtypes = lhs.dtype.name, rhs.dtype.name, np.dtype(dtype).name
+    config = config or choose(target, Case(*problem, *dtypes, accumulation, bias is not None, scaling))
     if isinstance(config, str):
-        return cublaslt.matmul(*arguments)
+        # XLA takes only scalar scales into cuBLASLt. It sends the twin's product of codes there, and scales it after.
+        return cublaslt.matmul(*arguments) if scaling == "tensor" else matmul_twin(*arguments, scaling)
     whole = config.split_k == 1
     fused_bias = {"bias": resize(bias, (round_up(n, config.tile_n),))} if whole and bias is not None else {}
-    out_dtype = np.dtype(dtype if whole else jnp.float32)
+    stored = lhs.dtype, rhs.dtype, np.dtype(dtype if whole else jnp.float32)
     y = launch(
-        MatmulKernel(problem, config, (lhs.dtype, rhs.dtype, out_dtype), accumulation, bool(fused_bias), target.sms),
+        MatmulKernel(problem, config, stored, accumulation, bool(fused_bias), target.sms, scaling),
         target,
         lhs=resize(lhs, (batch, round_up(m, TMA_ROWS), round_up(k, TILE_K))),
         rhs=resize(rhs, (batch, round_up(n, TMA_ROWS), round_up(k, TILE_K))),
-        lhs_scale_inv=lhs_scale_inv.reshape(1),
-        rhs_scale_inv=rhs_scale_inv.reshape(1),
+        lhs_scale_inv=_padded_scales(lhs_scale_inv, config.tile_m),
+        rhs_scale_inv=_padded_scales(rhs_scale_inv, config.tile_n),
         **fused_bias,
     )["out"]
     y = resize(y, (batch * config.split_k, m, n))
     return y if whole else add_bias(y.reshape(batch, config.split_k, m, n).sum(1), bias, dtype)
+
+
+def _padded_scales(scales: jax.Array, tile: int) -> jax.Array:
+    return resize(scales, (*scales.shape[:-1], round_up(scales.shape[-1], tile))) if scales.ndim else scales.reshape(1)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from jax.experimental import pallas as pl
 
@@ -23,6 +23,13 @@ _MIN_STEPS_PER_SPLIT = 4
 # Estimates for an H100, in clocks. Only their ratios matter.
 _L2_BYTES_PER_CLOCK, _SM_BYTES_PER_CLOCK = 4096, 64  # What L2 gives the chip, and one SM can take.
 _LAUNCH_CLOCKS = 5000
+
+
+# How a matmul's inverse scales are given. "tensor": two scalars. "row": `(batch, m)` and `(batch, n)`.
+# "block": `(batch, k / 128, m)` and `(batch, k / 128, n)`. "square": the same, with the right operand's
+# equal over each 128 of n.
+type Scaling = Literal["tensor", "row", "block", "square"]
+SCALINGS = ("tensor", "row", "block", "square")
 
 
 class Problem(NamedTuple):
@@ -58,11 +65,15 @@ class MatmulConfig:
     def stage_bytes(self) -> int:
         return (self.tile_m + self.tile_n) * TILE_K
 
-    @property
-    def stages(self) -> int:
+    def staged_scales(self, scaling: Scaling) -> dict[str, int]:
+        """How many of each operand's scales travel through the ring with a slice of K."""
+        return {"block": {"lhs": self.tile_m, "rhs": self.tile_n}, "square": {"lhs": self.tile_m}}.get(scaling, {})
+
+    def stages(self, scaling: Scaling = "tensor") -> int:
         """As many as shared memory holds."""
         stores = self.tile_m * STORE_BUFFERS * STORE_ROW_BYTES
-        return (SMEM_PER_SM - SMEM_RESERVED_PER_BLOCK - _BARRIER_BYTES - stores) // self.stage_bytes
+        stage = self.stage_bytes + 4 * sum(self.staged_scales(scaling).values())
+        return (SMEM_PER_SM - SMEM_RESERVED_PER_BLOCK - _BARRIER_BYTES - stores) // stage
 
     @property
     def step_clocks(self) -> float:

@@ -4,14 +4,18 @@ One producer warpgroup keeps a ring of shared-memory slots filled by TMA. One or
 warpgroups each multiply 64 rows of the tile with `wgmma`. The ring runs on from one tile to
 the next, so the next tile's operands arrive while the consumers store this one.
 
+Tensor and row scales are applied to the finished tile. Block scales come through the ring with
+their slice of K, and are applied as each slice's product is added to the float32 total.
+
 Barriers:
-  * `full[slot]` completes when both operands of the slot have landed.
-  * `empty[slot]` completes when every consumer of the cluster has retired the MMAs that read it.
+  * `full[slot]` completes when the slot's operands and scales have landed.
+  * `empty[slot]` completes when every consumer of the cluster has read its scales and retired its MMAs.
   * `turn[consumer]`, in precise mode, completes when the other consumer has issued its MMAs.
 """
 
 import dataclasses
 import functools
+import operator
 from typing import Any, NamedTuple
 
 import jax
@@ -30,6 +34,7 @@ from pallas_te.kernels.matmul_config import (
     WARPGROUP_ROWS,
     MatmulConfig,
     Problem,
+    Scaling,
 )
 from pallas_te.kernels.memory import TMA_ROWS, round_up
 from pallas_te.numerics import scaling
@@ -41,6 +46,7 @@ _PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 40, 232
 # Precise mode holds a running total and a fresh accumulator. Over 256 columns the two would
 # need 256 registers, so the accumulator covers 128 at a time.
 _PRECISE_COLUMNS = 128
+_PANEL = WARPGROUP_ROWS, _PRECISE_COLUMNS
 # Tiles are walked down bands of this many rows. A wave of 132 tiles of 128 x 256 then covers a
 # near-square patch of the output, which reads the fewest distinct operand bytes into L2.
 _BAND_ROWS = 2048
@@ -64,10 +70,20 @@ class MatmulKernel:
     accumulation: Accumulation
     has_bias: bool
     sms: int
+    scaling: Scaling = "tensor"
 
     @property
     def name(self) -> str:
-        return f"matmul_{self.accumulation}_{self.config.tile_m}x{self.config.tile_n}"
+        scaling = "" if self.scaling == "tensor" else f"{self.scaling}_"
+        return f"matmul_{scaling}{self.accumulation}_{self.config.tile_m}x{self.config.tile_n}"
+
+    @property
+    def stages(self) -> int:
+        return self.config.stages(self.scaling)
+
+    @property
+    def _staged_scales(self) -> dict[str, int]:
+        return self.config.staged_scales(self.scaling)
 
     @property
     def grid(self) -> Grid:
@@ -78,7 +94,7 @@ class MatmulKernel:
     @property
     def pace(self) -> Pace:
         config = self.config  # The consumers hold up to two stages: one being read, one in flight.
-        return Pace((config.stages - 2) * config.stage_bytes, config.step_clocks, config.consumers)
+        return Pace((self.stages - 2) * config.stage_bytes, config.step_clocks, config.consumers)
 
     @property
     def _store_columns(self) -> int:
@@ -101,11 +117,15 @@ class MatmulKernel:
             else functools.partial(plgpu.ClusterBarrier, collective_axes=(CLUSTER,))
         )
         scratch = {
-            "lhs_smem": memory.swizzled((config.stages, config.tile_m, TILE_K), lhs),
-            "rhs_smem": memory.swizzled((config.stages, config.tile_n, TILE_K), rhs),
+            "lhs_smem": memory.swizzled((self.stages, config.tile_m, TILE_K), lhs),
+            "rhs_smem": memory.swizzled((self.stages, config.tile_n, TILE_K), rhs),
             "out_smem": memory.swizzled((config.consumers * STORE_BUFFERS, WARPGROUP_ROWS, self._store_columns), out),
-            "full": plgpu.Barrier(num_arrivals=2, num_barriers=config.stages),
-            "empty": released(num_arrivals=config.consumers, num_barriers=config.stages),
+            **{
+                f"{side}_scale_smem": plgpu.SMEM((self.stages, count), jnp.float32)
+                for side, count in self._staged_scales.items()
+            },
+            "full": plgpu.Barrier(num_arrivals=2 + len(self._staged_scales), num_barriers=self.stages),
+            "empty": released(num_arrivals=config.consumers, num_barriers=self.stages),
         }
         return scratch | ({"turn": plgpu.Barrier(num_barriers=2)} if self._takes_turns else {})
 
@@ -131,6 +151,10 @@ class MatmulKernel:
             row = row * config.cluster + lax.axis_index(CLUSTER)
         return _Job(plane, row * config.tile_m, lax.div(within, height) * config.tile_n)
 
+    def _batch_and_first_slice(self, job: _Job) -> tuple[jax.Array, jax.Array]:
+        split_k = self.config.split_k
+        return lax.div(job.plane, split_k), lax.rem(job.plane, split_k) * self.config.steps(self.problem)
+
     def _produce(self, refs: Refs, jobs: jax.Array) -> None:
         config, steps = self.config, self.config.steps(self.problem)
         if config.consumers == 2:
@@ -139,13 +163,13 @@ class MatmulKernel:
         @pl.loop(0, jobs)
         def _(index: jax.Array) -> None:
             job = self._job(index)
-            batch, first = lax.div(job.plane, config.split_k), lax.rem(job.plane, config.split_k) * steps
+            batch, first = self._batch_and_first_slice(job)
 
             @pl.loop(0, steps)
             def _(step: jax.Array) -> None:
                 count = index * steps + step
-                slot, k = lax.rem(count, config.stages), pl.ds((first + step) * TILE_K, TILE_K)
-                pl.when(count >= config.stages)(lambda: plgpu.barrier_wait(refs.empty.at[slot]))
+                slot, k = lax.rem(count, self.stages), pl.ds((first + step) * TILE_K, TILE_K)
+                pl.when(count >= self.stages)(lambda: plgpu.barrier_wait(refs.empty.at[slot]))
                 rows, columns, full = (
                     pl.ds(job.row, config.tile_m),
                     pl.ds(job.column, config.tile_n),
@@ -158,24 +182,36 @@ class MatmulKernel:
                     full,
                     collective_axes=CLUSTER if config.cluster > 1 else None,
                 )
+                for side in self._staged_scales:
+                    window = rows if side == "lhs" else columns
+                    scales = getattr(refs, f"{side}_scale_inv").at[batch, first + step, window]
+                    plgpu.copy_gmem_to_smem(scales, getattr(refs, f"{side}_scale_smem").at[slot], full)
 
         # A block must outlive its neighbour's last arrivals on its barriers.
-        @pl.loop(0, jnp.minimum(jobs * steps, config.stages))
+        @pl.loop(0, jnp.minimum(jobs * steps, self.stages))
         def _(slot: jax.Array) -> None:
             plgpu.barrier_wait(refs.empty.at[slot])
 
     def _consume(self, refs: Refs, jobs: jax.Array, consumer: jax.Array) -> None:
         if self.config.consumers == 2:
             plgpu.set_max_registers(_CONSUMER_REGISTERS, action="increase")
-        scales = refs.lhs_scale_inv[0], refs.rhs_scale_inv[0]
-        accumulate = self._accumulate_fast if self.accumulation == "fast" else self._accumulate_precisely
+        scalars = (refs.lhs_scale_inv[0], refs.rhs_scale_inv[0]) if self.scaling == "tensor" else None
         if self._takes_turns:
             pl.when(consumer == 1)(lambda: plgpu.barrier_arrive(refs.turn.at[0]))
 
         @pl.loop(0, jobs)
         def _(index: jax.Array) -> None:
-            panels = accumulate(refs, consumer, index * self.config.steps(self.problem))
-            self._store(refs, consumer, self._job(index), [scaling.rescale(panel, *scales) for panel in panels])
+            start = index * self.config.steps(self.problem)
+            if self.accumulation == "fast":
+                panels = self._accumulate_fast(refs, consumer, start)
+            else:
+                panels = self._accumulate_precisely(refs, consumer, start, index)
+            job = self._job(index)
+            if scalars is not None:
+                panels = [scaling.rescale(panel, *scalars) for panel in panels]
+            elif self.scaling == "row":
+                panels = self._scale_rows_and_columns(refs, consumer, job, panels)
+            self._store(refs, consumer, job, panels)
 
         if self._takes_turns:
             pl.when(consumer == 0)(lambda: plgpu.barrier_wait(refs.turn.at[0]))
@@ -186,7 +222,7 @@ class MatmulKernel:
         plgpu.wgmma(acc, lhs, refs.rhs_smem.at[slot, pl.ds(column, acc.shape[1])].transpose((1, 0)))
 
     def _accumulate_fast(self, refs: Refs, consumer: jax.Array, start: jax.Array) -> list[jax.Array]:
-        steps, stages = self.config.steps(self.problem), self.config.stages
+        steps, stages = self.config.steps(self.problem), self.stages
 
         def run(acc: Any) -> jax.Array:
             @pl.loop(0, steps)
@@ -204,8 +240,10 @@ class MatmulKernel:
 
         return [pl.run_scoped(run, plgpu.ACC((WARPGROUP_ROWS, self.config.tile_n), jnp.float32))]
 
-    def _accumulate_precisely(self, refs: Refs, consumer: jax.Array, start: jax.Array) -> list[jax.Array]:
-        shape = WARPGROUP_ROWS, _PRECISE_COLUMNS
+    def _accumulate_precisely(
+        self, refs: Refs, consumer: jax.Array, start: jax.Array, index: jax.Array
+    ) -> list[jax.Array]:
+        job = self._job(index) if self.scaling == "square" else None
 
         def panel_product(slot: jax.Array, panel: int, acc: Any) -> jax.Array:
             # Consumers issue strictly in turn, so one adds to its total while the other's MMAs run.
@@ -217,17 +255,50 @@ class MatmulKernel:
             return acc[...]
 
         def add_step(step: jax.Array, totals: list[jax.Array]) -> list[jax.Array]:
-            slot, totals = lax.rem(start + step, self.config.stages), list(totals)
+            slot, totals = lax.rem(start + step, self.stages), list(totals)
+            squares = [] if job is None else self._square_scales(refs, job, step)
             plgpu.barrier_wait(refs.full.at[slot])
+            if self._staged_scales:
+                rows = pl.ds(consumer * WARPGROUP_ROWS, WARPGROUP_ROWS)
+                per_row = memory.load(refs.lhs_scale_smem.at[slot, rows], _LAYOUT.reduce(1))
             for panel in range(len(totals)):
-                product = pl.run_scoped(functools.partial(panel_product, slot, panel), plgpu.ACC(shape, jnp.float32))
+                product = pl.run_scoped(functools.partial(panel_product, slot, panel), plgpu.ACC(_PANEL, jnp.float32))
+                factors = []
+                if self.scaling == "square":
+                    factors = [memory.spread(x, _PANEL, 0) for x in scaling.safe_factors(per_row, squares[panel])]
+                elif self.scaling == "block":
+                    columns = pl.ds(panel * _PRECISE_COLUMNS, _PRECISE_COLUMNS)
+                    per_column = memory.load(refs.rhs_scale_smem.at[slot, columns], _LAYOUT.reduce(0))
+                    factors = [memory.spread(per_row, _PANEL, 0), memory.spread(per_column, _PANEL, 1)]
                 if panel == len(totals) - 1:
+                    if factors:
+                        plgpu.commit_smem()  # Orders our reads of the scales before TMA overwrites them.
                     plgpu.barrier_arrive(refs.empty.at[slot])
-                totals[panel] += product
+                totals[panel] += functools.reduce(operator.mul, factors, product)
             return totals
 
-        zeros = [memory.zeros(shape, _LAYOUT) for _ in range(self.config.tile_n // _PRECISE_COLUMNS)]
+        zeros = [memory.zeros(_PANEL, _LAYOUT) for _ in range(self.config.tile_n // _PRECISE_COLUMNS)]
         return lax.fori_loop(0, self.config.steps(self.problem), add_step, zeros)
+
+    def _square_scales(self, refs: Refs, job: _Job, step: jax.Array) -> list[jax.Array]:
+        """One scalar a panel, from global memory: in the ring they would cost the widest tile a stage."""
+        batch, first = self._batch_and_first_slice(job)
+        columns = range(0, self.config.tile_n, _PRECISE_COLUMNS)
+        return [refs.rhs_scale_inv[batch, first + step, job.column + column] for column in columns]
+
+    def _scale_rows_and_columns(
+        self, refs: Refs, consumer: jax.Array, job: _Job, panels: list[jax.Array]
+    ) -> list[jax.Array]:
+        batch, shape = self._batch_and_first_slice(job)[0], panels[0].shape
+        rows = pl.ds(job.row + consumer * WARPGROUP_ROWS, WARPGROUP_ROWS)
+        per_row = memory.load(refs.lhs_scale_inv.at[batch, rows], _LAYOUT.reduce(1))
+        before, after = (memory.spread(factor, shape, 0) for factor in scaling.split_factor(per_row))
+        scaled = []
+        for index, panel in enumerate(panels):
+            columns = pl.ds(job.column + index * shape[1], shape[1])
+            per_column = memory.load(refs.rhs_scale_inv.at[batch, columns], _LAYOUT.reduce(0))
+            scaled.append(panel * before * memory.spread(per_column, shape, 1) * after)
+        return scaled
 
     def _store(self, refs: Refs, consumer: jax.Array, job: _Job, panels: list[jax.Array]) -> None:
         width, panel_width = self._store_columns, panels[0].shape[1]

@@ -51,6 +51,18 @@ def store(ref: Any, value: jax.Array) -> None:
         ref[...] = value
 
 
+def store_transposed(ref: Any, value: jax.Array) -> None:
+    """Stores the transpose of a float32 tile in swizzled shared memory."""
+    # One shuffle gives each thread two neighbours in a column instead of two in a row.
+    paired = plgpu.layout_cast(plgpu.layout_cast(value, plgpu.Layout.WGMMA), plgpu.Layout.WGMMA_TRANSPOSED)
+    ref.transpose((1, 0))[...] = paired.astype(ref.dtype)
+
+
+def spread(vector: jax.Array, shape: tuple[int, ...], axis: int) -> jax.Array:
+    """Broadcasts a vector that runs along `axis` of a tile."""
+    return lax.broadcast_in_dim(vector, shape, (axis,))
+
+
 def iota(shape: tuple[int, int], axis: int, layout: Any) -> jax.Array:
     """Each element's index along `axis`."""
     return plgpu.layout_cast(lax.broadcasted_iota(jnp.int32, shape, axis), layout)

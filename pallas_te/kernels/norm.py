@@ -6,7 +6,7 @@ instead: see `sharding.norms`.
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +23,8 @@ from pallas_te.numerics import scaling
 from pallas_te.numerics.formulas import Moment, Norm, NormGradient, NormParameterTerms, NormProjections
 
 type Arrays = dict[str, jax.Array]
+# What a forward pass gives besides the statistics: the output in some dtype, its amax, or nothing.
+type Output = np.dtype | Literal["amax", "statistics"]
 
 
 class Normalized(NamedTuple):
@@ -31,7 +33,7 @@ class Normalized(NamedTuple):
     Attributes:
       statistics: Float32 `rstd` and, for LayerNorm, `mean`: one value a row.
       wide: The output, if a dtype was given for it.
-      amax: Otherwise, a vector whose maximum is the amax of the float32 output.
+      amax: If asked for, a vector whose maximum is the amax of the float32 output.
     """
 
     statistics: Arrays
@@ -48,14 +50,16 @@ def scale_only(parameters: Arrays) -> Arrays:
     return {name: x for name, x in parameters.items() if name == "scale"}
 
 
-def forward_twin(norm: Norm, x: jax.Array, parameters: Arrays, dtype: np.dtype | None) -> Normalized:
+def forward_twin(norm: Norm, x: jax.Array, parameters: Arrays, output: Output) -> Normalized:
     """`forward` in plain `jnp`."""
     x, width = x.astype(jnp.float32), max(x.shape[-1], 1)
     stats = {"mean": x.sum(-1, keepdims=True) / width} if norm.centred else {}
     stats["rstd"] = lax.rsqrt(Moment(2)(x, **stats).sum(-1, keepdims=True) / width + norm.epsilon)
     y = norm(x, **stats, **_widen(parameters))
     stats = {name: value[..., 0] for name, value in stats.items()}
-    return Normalized(stats, amax=scaling.amax_of(y)[None]) if dtype is None else Normalized(stats, y.astype(dtype))
+    if isinstance(output, np.dtype):
+        return Normalized(stats, y.astype(output))
+    return Normalized(stats, amax=scaling.amax_of(y)[None] if output == "amax" else None)
 
 
 def backward_twin(
@@ -71,7 +75,7 @@ def backward_twin(
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 4), inline=True)
-def forward(target: Target, norm: Norm, x: jax.Array, parameters: Arrays, dtype: np.dtype | None) -> Normalized:
+def forward(target: Target, norm: Norm, x: jax.Array, parameters: Arrays, output: Output) -> Normalized:
     """Normalizes the last dimension of `x`. Needs `forward_fits`.
 
     Args:
@@ -79,18 +83,14 @@ def forward(target: Target, norm: Norm, x: jax.Array, parameters: Arrays, dtype:
       norm: Which norm.
       x: `(..., features)`.
       parameters: `scale`, `bias`, both or neither, each `(features,)`.
-      dtype: The output's dtype, or `None` to find its amax and not write it.
+      output: See `Output`.
     """
     if target.backend == "xla" or not x.size:
-        return forward_twin(norm, x, parameters, dtype)
-    kernel = ForwardKernel.plan(target, norm, x, parameters, dtype)
-    out = launch(kernel, target, **kernel.rows.pad({"x": x}, {}, parameters))
+        return forward_twin(norm, x, parameters, output)
+    kernel = ForwardKernel.plan(target, norm, x, parameters, output)
+    out = launch(kernel, target, **kernel.rows.pad({"x": x}, {}, parameters if kernel.vectors else {}))
     stats = {name: kernel.rows.unpad(out[name], x.shape[:-1]) for name in kernel.statistics}
-    return (
-        Normalized(stats, amax=out["amax"])
-        if dtype is None
-        else Normalized(stats, kernel.rows.unpad(out["y"], x.shape))
-    )
+    return Normalized(stats, kernel.rows.unpad(out["y"], x.shape) if kernel.result else None, out.get("amax"))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
@@ -106,9 +106,9 @@ def backward(
     return kernel.rows.unpad(out["dx"], x.shape), gradients
 
 
-def forward_fits(target: Target, norm: Norm, x: jax.Array, parameters: Arrays, dtype: np.dtype | None) -> bool:
+def forward_fits(target: Target, norm: Norm, x: jax.Array, parameters: Arrays, output: Output) -> bool:
     """Whether rows of this width fit the forward kernel."""
-    return target.backend == "xla" or not x.size or ForwardKernel.plan(target, norm, x, parameters, dtype).fits
+    return target.backend == "xla" or not x.size or ForwardKernel.plan(target, norm, x, parameters, output).fits
 
 
 def backward_fits(target: Target, norm: Norm, x: jax.Array, dy: jax.Array, parameters: Arrays) -> bool:
@@ -122,20 +122,21 @@ def _dtypes(**arrays: jax.Array) -> tuple[tuple[str, np.dtype], ...]:
 
 @dataclasses.dataclass(frozen=True)
 class ForwardKernel(RowKernel):
-    """Writes each row's statistics, and either the output or its amax."""
+    """Writes each row's statistics, and perhaps the output or its amax."""
 
     norm: Norm
+    finds_amax: bool
 
     @classmethod
-    def plan(
-        cls, target: Target, norm: Norm, x: jax.Array, parameters: Arrays, dtype: np.dtype | None
-    ) -> "ForwardKernel":
-        result = None if dtype is None else ("y", dtype)
-        return cls(Rows.of(x.shape), _dtypes(x=x), _dtypes(**parameters), result, target.sms, norm)
+    def plan(cls, target: Target, norm: Norm, x: jax.Array, parameters: Arrays, output: Output) -> "ForwardKernel":
+        result = ("y", output) if isinstance(output, np.dtype) else None
+        finds_amax = result is None and output == "amax"
+        vectors = _dtypes(**parameters) if result or finds_amax else ()
+        return cls(Rows.of(x.shape), _dtypes(x=x), vectors, result, target.sms, norm, finds_amax)
 
     @property
     def name(self) -> str:
-        return self.norm.name + ("" if self.result else "_amax")
+        return self.norm.name + ("" if self.result else "_amax" if self.finds_amax else "_statistics")
 
     @property
     def statistics(self) -> tuple[str, ...]:
@@ -147,7 +148,7 @@ class ForwardKernel(RowKernel):
 
     def outputs(self) -> Shapes:
         outputs = {name: jax.ShapeDtypeStruct((self.rows.padded_count,), jnp.float32) for name in self.statistics}
-        if self.result is None:
+        if self.finds_amax:
             outputs["amax"] = jax.ShapeDtypeStruct((stream.amax_slots(self.grid.clusters),), jnp.float32)
         return outputs | self.result_shape()
 
@@ -172,7 +173,7 @@ class ForwardKernel(RowKernel):
                 memory.store(getattr(refs, name).at[rows.window(step)], value)
             if self.result:
                 stream.wait_for_flush()
-            for chunk in rows.chunks:
+            for chunk in rows.chunks if self.result or self.finds_amax else ():
                 y = self.norm(**read(chunk), **rows.spread(stats), **self.read_vectors(refs, chunk))
                 if self.result:
                     self.write(refs, chunk, y)
@@ -180,7 +181,7 @@ class ForwardKernel(RowKernel):
                     amax = jnp.maximum(amax, jnp.abs(rows.real_rows(step, rows.real_columns(chunk, y))))
             return amax
 
-        amax = self.run(refs, compute, lambda: None if self.result else rows.zeros())
+        amax = self.run(refs, compute, lambda: rows.zeros() if self.finds_amax else None)
         if amax is not None:
             stream.write_amax(refs.amax, self.grid.clusters, self.block_max(refs, amax))
 

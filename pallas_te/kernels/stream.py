@@ -1,6 +1,7 @@
 """The skeleton of the memory-bound kernels: persistent blocks fed by a ring of TMA loads."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -99,6 +100,52 @@ def stream[Carry](
     result = lax.fori_loop(0, count, turn, carry())
     plgpu.wait_smem_to_gmem(0)
     return result
+
+
+def stream_pieces[Piece](
+    steps: int,
+    pieces: int,
+    blocks: int,
+    stages: int,
+    *,
+    fetch: Callable[[jax.Array, jax.Array, jax.Array], None],
+    read: Callable[[jax.Array, int, jax.Array], Piece],
+    use: Callable[[jax.Array, list[Piece]], None],
+    flush: Callable[[jax.Array], None],
+) -> None:
+    """`stream` for steps too large for a slot: they pass through the ring in pieces, and meet in registers.
+
+    Args:
+      steps: How many there are in the grid.
+      pieces: How many make a step.
+      blocks: The size of the grid.
+      stages: The length of the ring.
+      fetch: `fetch(step, piece, slot)` starts the loads of a piece.
+      read: `read(step, piece, slot)` waits for them and returns the piece.
+      use: `use(step, pieces)` gets the step's pieces so far, after each. Before it first writes an
+        output buffer it calls `wait_for_flush`.
+      flush: `flush(step)` starts the stores of the output buffers.
+    """
+    block, count = lax.axis_index(BLOCK), share(steps, blocks)
+
+    def start(index: jax.Array) -> None:
+        fetch(block + lax.div(index, pieces) * blocks, lax.rem(index, pieces), lax.rem(index, stages))
+
+    pl.loop(0, jnp.minimum(count * pieces, stages))(start)
+
+    @pl.loop(0, count)
+    def _(turn: jax.Array) -> None:
+        step, held = block + turn * blocks, []
+        for piece in range(pieces):
+            index = turn * pieces + piece
+            held.append(read(step, piece, lax.rem(index, stages)))
+            plgpu.commit_smem()  # Orders our reads before TMA overwrites the slot.
+            pl.when(index + stages < count * pieces)(functools.partial(start, index + stages))
+            use(step, held)
+        plgpu.commit_smem()  # Orders our writes before TMA reads them.
+        flush(step)
+
+    plgpu.wait_smem_to_gmem(0)
 
 
 def wait_for_flush() -> None:

@@ -1,13 +1,12 @@
 """The tile kernel: one pass over an `Expression` that casts, transposes and reduces it.
 
-Every amax, cast, activation and FP8 transpose is a variant of this kernel.
+Every per-tensor amax and cast, every activation and every FP8 transpose is a variant of this kernel.
 """
 
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,18 +19,11 @@ from pallas_te.kernels import memory, stream
 from pallas_te.kernels.expression import Dims, Expression, Request, Results, result_dims
 from pallas_te.kernels.launch import BLOCK, Grid, Pace, Refs, Shapes, launch
 from pallas_te.kernels.memory import TMA_ROWS, resize, round_up
+from pallas_te.kernels.reader import COLUMNS, LAYOUT, MAX_BLOCKS_PER_SM, ROWS, Position, Reader
 from pallas_te.kernels.target import Target
 from pallas_te.numerics import scaling
 from pallas_te.numerics.formats import FORMATS
-from pallas_te.numerics.formulas import Formula
 from pallas_te.numerics.tensor import rotate
-
-ROWS = 64  # One warpgroup's register layout covers 64 rows.
-_MIN_COLUMNS = 64
-_LAYOUT = plgpu.Layout.WGMMA
-# Mosaic cannot cap a kernel's registers, and two blocks of 128 threads fit an SM however many
-# they take. One computes while the other waits at a barrier.
-_MAX_BLOCKS_PER_SM = 2
 
 
 def sweep_twin(
@@ -89,7 +81,7 @@ def sweep(
 
 def _sweep_flat(target: Target, x: jax.Array, request: Request, scalars: dict[str, jax.Array]) -> Results:
     """Refolds an array whose shape does not matter, so that tiles are contiguous and none is half empty."""
-    width = 2 * _MIN_COLUMNS
+    width = 2 * COLUMNS
     folded = resize(x.ravel(), (round_up(x.size, TMA_ROWS * width),)).reshape(-1, width)
     results = _sweep(target, Expression.of(folded, Dims(0, 1, 1)), request, scalars)
     wide, plain = jax.tree.map(lambda y: resize(y.ravel(), (x.size,)).reshape(x.shape), (results.wide, results.plain))
@@ -99,23 +91,9 @@ def _sweep_flat(target: Target, x: jax.Array, request: Request, scalars: dict[st
 def _sweep(target: Target, value: Expression, request: Request, scalars: dict[str, jax.Array]) -> Results:
     kernel = TileKernel.plan(target, value, request, tuple(scalars))
     batch, rows, parts, columns = value.extents
-    operands = dict(scalars)
-    for name, x in value.matrices.items():
-        x = x.reshape(batch, rows, -1, columns)
-        x = resize(x, (batch, kernel.padded_rows, x.shape[2], kernel.padded_columns))
-        operands[name] = x.reshape(batch, kernel.padded_rows, -1)
-    for name, x in value.per_row.items():
-        operands[name] = resize(x.reshape(batch, rows), (batch, kernel.row_tiles * ROWS))
-    for name, x in value.per_column.items():
-        operands[name] = resize(x.ravel(), (kernel.padded_columns,))
-
-    out = launch(kernel, target, **operands)
-
-    for name in {"wide", "plain"} & out.keys():
-        out[name] = resize(out[name].reshape(batch, kernel.padded_rows, parts, -1), (batch, rows, parts, columns))
-    if request.transposed:
-        padded = out["transposed"].reshape(batch, parts, kernel.padded_columns, -1)
-        out["transposed"] = resize(padded, (batch, parts, columns, rows))
+    out = launch(kernel, target, **scalars, **kernel.operands(value))
+    for name in {"wide", "plain", "transposed"} & out.keys():
+        out[name] = kernel.unpadded(out[name], transposed=name == "transposed")
     if request.column_sums:
         out["column_sums"] = resize(out["column_sums"].sum((0, 1)), (parts, columns))
     if request.row_sums:
@@ -124,43 +102,22 @@ def _sweep(target: Target, value: Expression, request: Request, scalars: dict[st
     return Results(**{name: x.reshape(shapes.get(name, x.shape)) for name, x in out.items()})
 
 
-class _Matrix(NamedTuple):
-    name: str
-    dtype: np.dtype
-    parts: int | None
-
-
-class _Position(NamedTuple):
-    batch: jax.Array
-    row: jax.Array
-    column: jax.Array
-
-
 @dataclasses.dataclass(frozen=True)
-class TileKernel:
+class TileKernel(Reader):
     """Walks tiles of `ROWS` by `tile_columns` in row-major order, so that neighbours share DRAM pages."""
 
-    formula: Formula
     request: Request
-    matrices: tuple[_Matrix, ...]
-    per_row: tuple[str, ...]
-    per_column: tuple[str, ...]
     scalars: tuple[str, ...]
-    extents: tuple[int, int, int, int]
-    tile_columns: int
     sms: int
 
     @classmethod
     def plan(cls, target: Target, value: Expression, request: Request, scalars: tuple[str, ...]) -> "TileKernel":
         """Takes the wider tile where it divides the columns and costs no resident block."""
-        matrices = tuple(_Matrix(name, x.dtype, value.parts_of(name)) for name, x in value.matrices.items())
-        names = tuple(value.per_row), tuple(value.per_column), scalars
-        narrow = cls(value.formula, request, matrices, *names, value.extents, _MIN_COLUMNS, target.sms)
-        wide = dataclasses.replace(narrow, tile_columns=2 * _MIN_COLUMNS)
+        narrow = cls(*Reader.describe(value), COLUMNS, request, scalars, target.sms)
+        wide = dataclasses.replace(narrow, tile_columns=2 * COLUMNS)
         # Each input costs a register for every 2 columns of the tile: more would risk a spill.
-        few_inputs = sum(matrix.parts or 1 for matrix in matrices) == 1
-        fits = few_inputs and wide.padded_columns == narrow.padded_columns
-        return wide if fits and wide._ring is not None and wide.ring.blocks_per_sm == _MAX_BLOCKS_PER_SM else narrow
+        fits = narrow.loads == 1 and wide.padded_columns == narrow.padded_columns
+        return wide if fits and wide._ring is not None and wide.ring.blocks_per_sm == MAX_BLOCKS_PER_SM else narrow
 
     @property
     def name(self) -> str:
@@ -176,22 +133,6 @@ class TileKernel:
             "row_sums": request.row_sums,
         }
         return "_".join(word for word, present in words.items() if present)
-
-    @property
-    def padded_rows(self) -> int:
-        return round_up(self.extents[1], TMA_ROWS)
-
-    @property
-    def padded_columns(self) -> int:
-        return round_up(self.extents[3], self.tile_columns)
-
-    @property
-    def row_tiles(self) -> int:
-        return pl.cdiv(self.extents[1], ROWS)
-
-    @property
-    def column_tiles(self) -> int:
-        return self.padded_columns // self.tile_columns
 
     @property
     def steps(self) -> int:
@@ -217,8 +158,7 @@ class TileKernel:
 
     @property
     def _ring(self) -> stream.Ring | None:
-        read = sum(matrix.dtype.itemsize * (matrix.parts or 1) for matrix in self.matrices)
-        return stream.plan_ring(read * ROWS * self.tile_columns, self._bytes_written, _MAX_BLOCKS_PER_SM)
+        return stream.plan_ring(self.stage_bytes, self._bytes_written, MAX_BLOCKS_PER_SM)
 
     @property
     def ring(self) -> stream.Ring:
@@ -231,33 +171,27 @@ class TileKernel:
 
     def outputs(self) -> Shapes:
         batch, _, parts, _ = self.extents
-        width, tiled_rows = parts * self.padded_columns, self.row_tiles * ROWS
         outputs = {
-            name: jax.ShapeDtypeStruct(
-                (batch, width, tiled_rows) if name == "transposed" else (batch, self.padded_rows, width), dtype
-            )
-            for name, dtype in self._stored.items()
+            name: self.matrix_output(dtype, transposed=name == "transposed") for name, dtype in self._stored.items()
         }
         # Reductions across blocks are left as partials, which needs no atomics and is deterministic.
         partials = {
             "amax": (self.request.amax, (stream.amax_slots(self.grid.clusters),)),
             "scale_inv": ("amax_in" in self.scalars, (1,)),
             "column_sums": (self.request.column_sums, (batch, self.row_tiles, parts, self.padded_columns)),
-            "row_sums": (self.request.row_sums, (batch, parts, self.column_tiles, tiled_rows)),
+            "row_sums": (self.request.row_sums, (batch, parts, self.column_tiles, self.tiled_rows)),
         }
         return outputs | {
             name: jax.ShapeDtypeStruct(shape, jnp.float32) for name, (on, shape) in partials.items() if on
         }
 
     def scratch(self) -> dict[str, Any]:
-        tile, stages = (ROWS, self.tile_columns), self.ring.stages
-        scratch = {f"{m.name}_smem": memory.swizzled((stages * (m.parts or 1), *tile), m.dtype) for m in self.matrices}
+        tile, scratch = (ROWS, self.tile_columns), self.ring_buffers(self.ring.stages)
         for name, dtype in self._stored.items():
             scratch[f"{name}_smem"] = memory.swizzled(
                 (self.extents[2], *tile[:: -1 if name == "transposed" else 1]), dtype
             )
-        copies = sum(matrix.parts or 1 for matrix in self.matrices)
-        return scratch | {"loaded": plgpu.Barrier(num_arrivals=copies, num_barriers=stages)}
+        return scratch
 
     def body(self, refs: Refs) -> None:
         blocks = self.grid.clusters
@@ -265,7 +199,7 @@ class TileKernel:
         def compute(step: jax.Array, slot: jax.Array, carry: Any) -> Any:
             scale, row_amax = carry
             position = self._position(step)
-            parts = self._evaluate(refs, position, slot)
+            parts = self.evaluate(refs, position, slot)
             row_amax = self._reduce(refs, position, parts, row_amax)
             self._store(refs, parts, scale)
             return scale, row_amax
@@ -274,21 +208,17 @@ class TileKernel:
             self.steps,
             blocks,
             self.ring.stages,
-            fetch=functools.partial(self._fetch, refs),
+            fetch=lambda step, slot: self.fetch(refs, self._position(step), slot),
             compute=compute,
             flush=functools.partial(self._flush, refs),
-            carry=lambda: (self._scale(refs), memory.zeros((ROWS,), _LAYOUT.reduce(1)) if self.request.amax else None),
+            carry=lambda: (self._scale(refs), memory.zeros((ROWS,), LAYOUT.reduce(1)) if self.request.amax else None),
         )
         if row_amax is not None:
             stream.write_amax(refs.amax, blocks, row_amax.max(axis=0))
 
-    def _position(self, step: jax.Array) -> _Position:
+    def _position(self, step: jax.Array) -> Position:
         band, column = lax.div(step, self.column_tiles), lax.rem(step, self.column_tiles)
-        return _Position(lax.div(band, self.row_tiles), lax.rem(band, self.row_tiles), column)
-
-    def _window(self, position: _Position, part: int = 0) -> tuple[Any, Any]:
-        column = part * self.column_tiles + position.column
-        return pl.ds(position.row * ROWS, ROWS), pl.ds(column * self.tile_columns, self.tile_columns)
+        return Position(lax.div(band, self.row_tiles), lax.rem(band, self.row_tiles), column)
 
     def _scale(self, refs: Refs) -> jax.Array | None:
         if "amax_in" not in self.scalars:
@@ -303,34 +233,6 @@ class TileKernel:
 
         return scale
 
-    def _fetch(self, refs: Refs, step: jax.Array, slot: jax.Array) -> None:
-        position = self._position(step)
-        for name, _, parts in self.matrices:
-            for part in range(parts or 1):
-                plgpu.copy_gmem_to_smem(
-                    getattr(refs, name).at[position.batch, *self._window(position, part)],
-                    getattr(refs, f"{name}_smem").at[slot * (parts or 1) + part],
-                    refs.loaded.at[slot],
-                )
-
-    def _evaluate(self, refs: Refs, position: _Position, slot: jax.Array) -> tuple[jax.Array, ...]:
-        tile, (rows, columns) = (ROWS, self.tile_columns), self._window(position)
-        spread: Callable[[Any, int], jax.Array] = lambda ref, axis: lax.broadcast_in_dim(  # noqa: E731
-            memory.load(ref, _LAYOUT.reduce(1 - axis)), tile, (axis,)
-        )
-        # The vectors come straight from global memory, so ask for them before waiting.
-        values: dict[str, Any] = {
-            name: spread(getattr(refs, name).at[position.batch, rows], 0) for name in self.per_row
-        }
-        values |= {name: spread(getattr(refs, name).at[columns], 1) for name in self.per_column}
-        plgpu.barrier_wait(refs.loaded.at[slot])
-        for name, _, count in self.matrices:
-            buffers = [getattr(refs, f"{name}_smem").at[slot * (count or 1) + part] for part in range(count or 1)]
-            loaded = tuple(plgpu.load(buffer, layout=_LAYOUT).astype(jnp.float32) for buffer in buffers)
-            values[name] = loaded if count else loaded[0]
-        value = self.formula(**values)
-        return value if isinstance(value, tuple) else (value,)
-
     def _store(self, refs: Refs, parts: tuple[jax.Array, ...], scale: jax.Array | None) -> None:
         if self._stored:
             stream.wait_for_flush()
@@ -342,14 +244,12 @@ class TileKernel:
             if "plain" in self._stored:
                 refs.plain_smem[part] = scaled.astype(refs.plain.dtype)
             if "transposed" in self._stored:
-                # One shuffle gives each thread two neighbours in a column instead of two in a row.
-                paired = plgpu.layout_cast(plgpu.layout_cast(scaled, _LAYOUT), plgpu.Layout.WGMMA_TRANSPOSED)
-                refs.transposed_smem.at[part].transpose((1, 0))[...] = paired.astype(refs.transposed.dtype)
+                memory.store_transposed(refs.transposed_smem.at[part], scaled)
 
-    def _reduce(self, refs: Refs, position: _Position, parts: tuple[jax.Array, ...], row_amax: Any) -> Any:
-        rows, columns = self._window(position)
+    def _reduce(self, refs: Refs, position: Position, parts: tuple[jax.Array, ...], row_amax: Any) -> Any:
+        rows, columns = self.window(position)
         for part, value in enumerate(parts):
-            value = self._without_padding(position, value)
+            value = self.without_padding(position, value)
             if self.request.amax:
                 row_amax = jnp.maximum(row_amax, jnp.abs(value).max(axis=1))
             if self.request.column_sums:
@@ -358,20 +258,10 @@ class TileKernel:
                 memory.store(refs.row_sums.at[position.batch, part, position.column, rows], value.sum(axis=1))
         return row_amax
 
-    def _without_padding(self, position: _Position, value: jax.Array) -> jax.Array:
-        """Padding is read as zeros, but a vector operand can turn those into anything."""
-        if not (self.per_row or self.per_column):
-            return value
-        for axis, index, size in ((0, position.row, self.extents[1]), (1, position.column, self.extents[3])):
-            tile = (ROWS, self.tile_columns)
-            if size % tile[axis]:
-                value = jnp.where(memory.iota(tile, axis, _LAYOUT) < size - index * tile[axis], value, 0.0)
-        return value
-
     def _flush(self, refs: Refs, step: jax.Array) -> None:
         position = self._position(step)
         for name in self._stored:
             for part in range(self.extents[2]):
-                window = self._window(position, part)[:: -1 if name == "transposed" else 1]
+                window = self.window(position, part)[:: -1 if name == "transposed" else 1]
                 buffer = getattr(refs, f"{name}_smem").at[part]
                 plgpu.copy_smem_to_gmem(buffer, getattr(refs, name).at[position.batch, *window])

@@ -26,7 +26,7 @@ type Choice = MatmulConfig | Literal["cublaslt"]
 
 
 class Case(NamedTuple):
-    """One device's matmul. `lhs`, `rhs` and `out` name dtypes."""
+    """One device's matmul. `lhs`, `rhs` and `out` name dtypes, and `scaling` is a `Scaling`."""
 
     batch: int
     m: int
@@ -37,6 +37,7 @@ class Case(NamedTuple):
     out: str
     accumulation: str
     bias: bool
+    scaling: str = "tensor"
 
     @property
     def problem(self) -> Problem:
@@ -44,8 +45,8 @@ class Case(NamedTuple):
 
     @property
     def suits_cublaslt(self) -> bool:
-        """cuBLASLt has no E5M2 by E5M2 product, and XLA would quietly widen both operands instead."""
-        return not self.lhs == self.rhs == "float8_e5m2"
+        """XLA gives cuBLASLt no block scales and no E5M2 by E5M2. It would quietly widen both operands instead."""
+        return self.scaling in ("tensor", "row") and not self.lhs == self.rhs == "float8_e5m2"
 
 
 type Table = dict[Case, Choice]

@@ -4,8 +4,9 @@ Both kinds of module keep their options under the same attribute names, and pass
 """
 
 import dataclasses
+import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypedDict, Unpack
 
 import jax
@@ -13,10 +14,12 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from pallas_te.numerics import history
 from pallas_te.numerics.formulas import Activation
 from pallas_te.ops import arguments, dense, norms
 from pallas_te.ops.arguments import NormName
-from pallas_te.ops.context import resolve_dtype
+from pallas_te.ops.context import resolve_dtype, resolve_recipe
+from pallas_te.ops.delayed import Tracked
 from pallas_te.ops.dispatch import OutSharding
 from pallas_te.sharding.axes import AxesLike
 
@@ -34,6 +37,7 @@ class ManualAxes(TypedDict, total=False):
     contracting_axes: AxesLike
     sequence_axes: AxesLike
     fsdp_axes: AxesLike
+    output_axes: AxesLike
     amax_axes: AxesLike
 
 
@@ -54,6 +58,23 @@ class Parameter(NamedTuple):
 
 
 type Parameters = dict[str, Parameter | None]
+
+
+def scaling_states(layer: Any, names: Iterable[str]) -> dict[str, Callable[[], jax.Array]]:
+    """If the layer's recipe is delayed: for each kernel among `names`, the name and initializer of its state."""
+    kernels = [name for name in names if name.endswith("kernel")]
+    recipe = resolve_recipe(layer.recipe) if kernels else None
+    if recipe is None or not recipe.history:
+        return {}
+    return {
+        name.replace("kernel", history.NAME): functools.partial(history.initial, recipe.history) for name in kernels
+    }
+
+
+def tracked(values: Values, states: dict[str, jax.Array | None]) -> Values:
+    """Pairs each kernel with its state."""
+    kernels = {name.replace(history.NAME, "kernel"): state for name, state in states.items()}
+    return values | {name: Tracked(values[name], state) for name, state in kernels.items()}
 
 
 def as_tuple(sizes: Sizes) -> tuple[int, ...]:
@@ -172,6 +193,8 @@ def mlp_parameters(layer: Any, hidden: int) -> Parameters:
 def apply_mlp(
     layer: Any, x: jax.Array, values: Values, out_sharding: OutSharding, **axes: Unpack[ManualAxes]
 ) -> jax.Array:
+    if axes.pop("output_axes", None) is not None:
+        raise ValueError("An MLP takes no output_axes: its contracting_axes split the intermediate dimension.")
     weights = values["wi_kernel"], values["wo_kernel"], values.get("wi_bias"), values.get("wo_bias")
-    options = _fused_options(layer, x, values)
-    return dense.norm_mlp(x, *weights, activation=layer.activation, out_sharding=out_sharding, **options, **axes)
+    options: dict[str, Any] = {**_fused_options(layer, x, values), **axes}
+    return dense.norm_mlp(x, *weights, activation=layer.activation, out_sharding=out_sharding, **options)

@@ -5,6 +5,7 @@ in `nn.with_partitioning` carry sharding annotations. `dtype` and `recipe` defau
 Calls take `out_sharding` and, inside `shard_map`, the axis arguments of `pallas_te.dense`.
 """
 
+from collections.abc import Callable
 from typing import Any, Unpack
 
 import jax
@@ -21,6 +22,8 @@ from pallas_te.ops.dispatch import OutSharding
 from pallas_te.sharding.axes import AxesLike, manual_axes
 
 __all__ = ["Dense", "DenseGeneral", "LayerNorm", "LayerNormDenseGeneral", "LayerNormMLP", "RMSNorm"]
+
+_COLLECTION = "scaling"
 
 
 def _declare(layer: Any, parameters: _shared.Parameters, fsdp_axes: AxesLike = None) -> _shared.Values:
@@ -40,7 +43,20 @@ def _declare(layer: Any, parameters: _shared.Parameters, fsdp_axes: AxesLike = N
             shape[dim] //= shards
             parameter = parameter._replace(shape=tuple(shape))
         values[name] = layer.param(name, parameter.initialize, layer.param_dtype)
-    return values
+    states = _shared.scaling_states(layer, parameters)
+    return _shared.tracked(values, {name: _state(layer, name, initial) for name, initial in states.items()})
+
+
+def _state(layer: Any, name: str, initial: Callable[[], jax.Array]) -> jax.Array | None:
+    """Fetches delayed scaling's state, or creates it if the collection is mutable. A checkpoint may have none."""
+    if layer.has_variable(_COLLECTION, name) or layer.is_mutable_collection(_COLLECTION):
+        return layer.variable(_COLLECTION, name, initial).value
+    if layer.is_initializing():
+        raise ValueError(
+            f"Delayed scaling keeps its history in the {_COLLECTION!r} collection, which init cannot write here. "
+            f"Add it to mutable=, or under nn.scan or nn.vmap use variable_axes={{'params': 0, {_COLLECTION!r}: 0}}."
+        )
+    return None
 
 
 def _features(x: jax.Array) -> int:

@@ -21,10 +21,27 @@ from pallas_te.ops.context import INHERIT, DTypeArgument, RecipeLike
 from pallas_te.ops.dispatch import OutSharding
 from pallas_te.sharding.axes import AxesLike
 
-__all__ = ["Dense", "DenseGeneral", "LayerNorm", "LayerNormDenseGeneral", "LayerNormMLP", "RMSNorm"]
+__all__ = [
+    "TRAINED",
+    "Dense",
+    "DenseGeneral",
+    "LayerNorm",
+    "LayerNormDenseGeneral",
+    "LayerNormMLP",
+    "RMSNorm",
+    "ScalingState",
+]
 
 type Metadata = Mapping[str, Any]
 _NONE: Mapping[Any, Any] = MappingProxyType({})
+
+
+class ScalingState(nnx.Variable):
+    """The amax history of a layer that was built under delayed scaling. See `pallas_te.with_scaling_state`."""
+
+
+# The filter for `nnx.DiffState`, `nnx.split` and `nnx.Optimizer`: the history moves by way of its gradient.
+TRAINED = nnx.Any(nnx.Param, ScalingState)
 
 
 class _Layer(nnx.Module):
@@ -35,9 +52,14 @@ class _Layer(nnx.Module):
                 setattr(self, name, nnx.data(None))
             else:
                 setattr(self, name, nnx.Param(parameter.initialize(rngs.params(), dtype), **metadata.get(name, {})))
+        states = _shared.scaling_states(self, parameters)
+        self._states = tuple(states)
+        for name, initial in states.items():
+            setattr(self, name, ScalingState(initial()))
 
     def _values(self) -> _shared.Values:
-        return {name: variable.get_value() for name in self._names if (variable := getattr(self, name)) is not None}
+        values = {name: variable.get_value() for name in self._names if (variable := getattr(self, name)) is not None}
+        return _shared.tracked(values, {name: getattr(self, name).get_value() for name in self._states})
 
 
 class LayerNorm(_Layer):

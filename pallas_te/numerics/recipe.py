@@ -1,11 +1,17 @@
 """Recipes: data that says how each operand of each of a layer's three products is quantized."""
 
 import dataclasses
+import math
+import numbers
 from typing import Literal
 
 from pallas_te.numerics.formats import E4M3, E5M2, Format, check_format
+from pallas_te.numerics.tiling import SQUARE, STRIP, Granularity
 
 type Accumulation = Literal["fast", "precise"]
+type Algorithm = Literal["max", "most_recent"]
+
+_MAX_MARGIN = 16  # E4M3 spans under 18 binades, so with more every value would round to zero.
 
 
 def _check_optional(name: str, value: object, kind: type) -> None:
@@ -13,22 +19,66 @@ def _check_optional(name: str, value: object, kind: type) -> None:
         raise ValueError(f"{name} must be a pallas_te.{kind.__name__} or None, got {value!r}.")
 
 
-@dataclasses.dataclass(frozen=True)
+def _check_count(name: str, value: object, least: int, most: float = math.inf) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not least <= int(value) <= most:
+        bounds = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
+        raise ValueError(f"{name} must be an integer {bounds}, got {value!r}.")
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
 class Quantizer:
     """How one operand is quantized.
 
     Attributes:
       format: `E4M3` or `E5M2`.
-      granularity: What shares a scale. `"tensor"` is one scale, from the operand's global amax.
+      granularity: What shares a scale: the whole `"tensor"`; a `"row"`, which is all that one sum of
+        the product reads; `(1, 128)`, 128 neighbours along the contraction; or a `(128, 128)` block.
+      power_of_two: Round scales down to powers of two, so that scaling itself is exact.
+      history: With `"tensor"`: take the scale from the amaxes of this many earlier optimizer steps,
+        which only a layer can keep. With 0 it comes from the operand itself.
+      margin: With a history: leave room for values `2**margin` times its amax.
+      algorithm: With a history: use its `"max"`, or its `"most_recent"` entry.
     """
 
     format: Format
-    granularity: Literal["tensor"] = "tensor"
+    granularity: Granularity = "tensor"
+    _: dataclasses.KW_ONLY
+    power_of_two: bool = False
+    history: int = 0
+    margin: int = 0
+    algorithm: Algorithm = "max"
 
     def __post_init__(self) -> None:
         check_format("Quantizer's format", self.format)
-        if self.granularity != "tensor":
-            raise ValueError(f"Quantizer's granularity must be 'tensor', got {self.granularity!r}.")
+        if isinstance(self.granularity, list):
+            object.__setattr__(self, "granularity", tuple(self.granularity))
+        if not isinstance(self.granularity, str | tuple) or self.granularity not in ("tensor", "row", STRIP, SQUARE):
+            raise ValueError(
+                f"Quantizer's granularity must be 'tensor', 'row', {STRIP} or {SQUARE}, got {self.granularity!r}. "
+                "The matmul applies scales every 128 terms, so there are no other blocks."
+            )
+        if not isinstance(self.power_of_two, bool):
+            raise ValueError(f"power_of_two must be True or False, got {self.power_of_two!r}.")
+        _check_count("history", self.history, 0)
+        _check_count("margin", self.margin, 0, _MAX_MARGIN)
+        if self.algorithm not in ("max", "most_recent"):
+            raise ValueError(f"algorithm must be 'max' or 'most_recent', got {self.algorithm!r}.")
+        if self.history and self.granularity != "tensor":
+            raise ValueError(
+                f"A history holds one amax a step, so it needs granularity 'tensor', got {self.granularity!r}. "
+                "Row and block scales come from the operand itself: leave history out."
+            )
+        if not self.history and (self.margin or self.algorithm != "max"):
+            raise ValueError("margin and algorithm apply to an amax history. Give history= too, or leave them out.")
+
+    @property
+    def has_blocks(self) -> bool:
+        """Whether the scale changes along the contraction."""
+        return isinstance(self.granularity, tuple)
+
+    def __repr__(self) -> str:
+        shown = (field for field in dataclasses.fields(self) if getattr(self, field.name) != field.default)
+        return f"Quantizer({', '.join(f'{field.name}={getattr(self, field.name)!r}' for field in shown)})"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,6 +102,15 @@ class Matmul:
         _check_optional("Matmul's rhs", self.rhs, Quantizer)
         if self.accumulation not in ("fast", "precise"):
             raise ValueError(f"Matmul's accumulation must be 'fast' or 'precise', got {self.accumulation!r}.")
+        if self.lhs is None or self.rhs is None:
+            return
+        if self.lhs.has_blocks != self.rhs.has_blocks:
+            raise ValueError(
+                f"A Matmul cannot mix granularities {self.lhs.granularity!r} and {self.rhs.granularity!r}. "
+                "Give both operands blocks, or neither."
+            )
+        if self.lhs.has_blocks and self.accumulation == "fast":
+            raise ValueError("Block scales are applied as the sum moves to float32. Use accumulation='precise'.")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,6 +133,19 @@ class Recipe:
     def __post_init__(self) -> None:
         for name in ("forward", "dlhs", "drhs"):
             _check_optional(f"Recipe's {name}", getattr(self, name), Matmul)
+        if len(lengths := {quantizer.history for quantizer in self.quantizers} - {0}) > 1:
+            raise ValueError(f"A Recipe's quantizers must agree on the length of the history, got {sorted(lengths)}.")
+
+    @property
+    def quantizers(self) -> list[Quantizer]:
+        """Those of every operand that has one."""
+        products = filter(None, (self.forward, self.dlhs, self.drhs))
+        return [quantizer for product in products for quantizer in (product.lhs, product.rhs) if quantizer]
+
+    @property
+    def history(self) -> int:
+        """How many steps' amaxes a layer keeps for this recipe: 0 if it needs no state."""
+        return max((quantizer.history for quantizer in self.quantizers), default=0)
 
 
 def CurrentScaling(*, forward_format: Format = E4M3, gradient_format: Format = E5M2, recast: bool = False) -> Recipe:
@@ -88,8 +160,81 @@ def CurrentScaling(*, forward_format: Format = E4M3, gradient_format: Format = E
       A `Recipe`.
 
     >>> CurrentScaling().dlhs.lhs
-    Quantizer(format=E5M2, granularity='tensor')
+    Quantizer(format=E5M2)
     """
-    value, gradient = Quantizer(forward_format), Quantizer(gradient_format)
+    return _fast_forward(Quantizer(forward_format), Quantizer(gradient_format), recast)
+
+
+def DelayedScaling(
+    *,
+    history: int = 1024,
+    margin: int = 0,
+    algorithm: Algorithm = "max",
+    forward_format: Format = E4M3,
+    gradient_format: Format = E5M2,
+    recast: bool = False,
+) -> Recipe:
+    """One scale a tensor, from the amaxes of earlier steps, so that a cast takes one pass.
+
+    The layers keep the history and `with_scaling_state` moves it. Values beyond its amax saturate.
+
+    Args:
+      history: How many optimizer steps to remember.
+      margin: As in `Quantizer`.
+      algorithm: As in `Quantizer`.
+      forward_format: The format of inputs and weights.
+      gradient_format: The format of incoming gradients.
+      recast: As in `Recipe`.
+
+    Returns:
+      A `Recipe`.
+    """
+    _check_count("history", history, 1)
+    value = Quantizer(forward_format, history=history, margin=margin, algorithm=algorithm)
+    return _fast_forward(value, dataclasses.replace(value, format=gradient_format), recast)
+
+
+def RowwiseScaling(
+    *, forward_format: Format = E4M3, gradient_format: Format = E4M3, power_of_two: bool = False, recast: bool = False
+) -> Recipe:
+    """A scale for each row of a product's left operand and each column of its right one.
+
+    Args:
+      forward_format: The format of inputs and weights.
+      gradient_format: The format of incoming gradients.
+      power_of_two: As in `Quantizer`.
+      recast: As in `Recipe`.
+
+    Returns:
+      A `Recipe`.
+    """
+    value = Quantizer(forward_format, "row", power_of_two=power_of_two)
+    return _fast_forward(value, dataclasses.replace(value, format=gradient_format), recast)
+
+
+def BlockScaling(
+    *, forward_format: Format = E4M3, gradient_format: Format = E4M3, power_of_two: bool = False, recast: bool = False
+) -> Recipe:
+    """DeepSeek-V3's recipe: 1 x 128 blocks for activations and gradients, 128 x 128 for weights.
+
+    Args:
+      forward_format: The format of inputs and weights.
+      gradient_format: The format of incoming gradients.
+      power_of_two: As in `Quantizer`.
+      recast: As in `Recipe`.
+
+    Returns:
+      A `Recipe`.
+
+    >>> BlockScaling(power_of_two=True).forward.rhs
+    Quantizer(format=E4M3, granularity=(128, 128), power_of_two=True)
+    """
+    value = Quantizer(forward_format, STRIP, power_of_two=power_of_two)
+    weight = dataclasses.replace(value, granularity=SQUARE)
+    gradient = dataclasses.replace(value, format=gradient_format)
+    return Recipe(Matmul(value, weight), Matmul(gradient, weight), Matmul(gradient, value), recast=recast)
+
+
+def _fast_forward(value: Quantizer, gradient: Quantizer, recast: bool) -> Recipe:
     backward = Matmul(gradient, value, "precise")
     return Recipe(Matmul(value, value, "fast"), backward, backward, recast=recast)

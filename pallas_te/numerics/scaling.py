@@ -1,17 +1,19 @@
 """From an amax to a scale, and from scales back to values.
 
-The kernels trace `scale_from_amax`, `invert` and `rescale` too, so those use only
-operations that Mosaic GPU lowers.
+The kernels trace all but the first two functions too, so those use only operations that
+Mosaic GPU lowers.
 """
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from pallas_te.numerics.formats import Format
 
 # The inverse of anything larger is subnormal, and XLA flushes subnormals to zero.
 _MAX_SCALE = 2.0**126
+_EXPONENT_STEP, _EXPONENT_MASK = 1 << 23, 0xFF << 23
 
 
 def magnitude_bits(x: jax.Array) -> jax.Array:
@@ -27,13 +29,19 @@ def amax_of(x: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(jnp.max(magnitude_bits(x), initial=0), jnp.float32)
 
 
-def scale_from_amax(amax: jax.Array, format: Format) -> jax.Array:
-    """The float32 multiplier that takes `amax` to the format's largest value.
+def scale_from_amax(amax: jax.Array, format: Format, power_of_two: bool = False) -> jax.Array:
+    """The float32 multiplier that takes `amax` to the format's largest value, or the power of two below it.
 
     It is 1 where no multiplier can: for an amax of zero, infinity or NaN.
     """
     usable = (amax > 0) & (amax < jnp.inf)
-    return jnp.where(usable, jnp.minimum(jnp.float32(format.max) / amax, _MAX_SCALE), 1.0)
+    if not power_of_two:
+        return jnp.where(usable, jnp.minimum(jnp.float32(format.max) / amax, _MAX_SCALE), 1.0)
+    # Subtracting the bit patterns gives the quotient's exponent exactly, which the GPU's division would not.
+    difference = int(np.float32(format.max).view(np.int32)) - lax.bitcast_convert_type(amax, jnp.int32)
+    difference = jnp.minimum(jnp.maximum(difference, -126 * _EXPONENT_STEP), 126 * _EXPONENT_STEP)
+    scale = lax.bitcast_convert_type((difference + 127 * _EXPONENT_STEP) & _EXPONENT_MASK, jnp.float32)
+    return jnp.where(usable, scale, 1.0)
 
 
 def invert(scale: jax.Array, amax: jax.Array) -> jax.Array:
@@ -41,12 +49,28 @@ def invert(scale: jax.Array, amax: jax.Array) -> jax.Array:
     return jnp.where((amax < jnp.inf) & (scale >= 1 / _MAX_SCALE) & (scale <= _MAX_SCALE), 1 / scale, jnp.nan)
 
 
-def rescale(product: jax.Array, lhs_scale_inv: jax.Array, rhs_scale_inv: jax.Array) -> jax.Array:
-    """Multiplies a product of codes by both inverse scales, with no needless overflow or flush.
+def safe_factors(lhs_scale_inv: jax.Array, rhs_scale_inv: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Two factors that, applied in turn, multiply by both inverse scales with no needless overflow or flush.
 
     Factors on opposite sides of 1 are safe to combine. Factors on the same side are safe
     one after the other, since the intermediate then lies between the product and the result.
     """
     opposite = (jnp.minimum(lhs_scale_inv, rhs_scale_inv) < 1) & (jnp.maximum(lhs_scale_inv, rhs_scale_inv) > 1)
-    first = jnp.where(opposite, lhs_scale_inv * rhs_scale_inv, lhs_scale_inv)
-    return product * first * jnp.where(opposite, 1.0, rhs_scale_inv)
+    return jnp.where(opposite, lhs_scale_inv * rhs_scale_inv, lhs_scale_inv), jnp.where(opposite, 1.0, rhs_scale_inv)
+
+
+def rescale(product: jax.Array, lhs_scale_inv: jax.Array, rhs_scale_inv: jax.Array) -> jax.Array:
+    """Multiplies a product of codes by both inverse scales."""
+    first, second = safe_factors(lhs_scale_inv, rhs_scale_inv)
+    return product * first * second
+
+
+def split_factor(scale_inv: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """A row's inverse scale as two factors, to go before and after a column's.
+
+    That is as safe as `safe_factors` and needs no test for each pair: a product of codes times the
+    first stays far inside float32's range, and the second is 1 unless the scale is extreme.
+    """
+    large, small = scale_inv > 2.0**64, scale_inv < 2.0**-64
+    first = jnp.where(large, 2.0**64, jnp.where(small, 2.0**-64, scale_inv))
+    return first, jnp.where(large, scale_inv * 2.0**-64, jnp.where(small, scale_inv * 2.0**64, 1.0))

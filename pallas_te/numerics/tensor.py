@@ -1,6 +1,7 @@
 """`QuantizedTensor`: codes that carry their own scale."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from pallas_te.numerics.formats import FORMATS, Format
+from pallas_te.numerics.tiling import Granularity, Tiling
 
 
 def rotate[T](dims: tuple[T, ...], batch: int, count: int) -> tuple[T, ...]:
@@ -19,15 +21,19 @@ def rotate[T](dims: tuple[T, ...], batch: int, count: int) -> tuple[T, ...]:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class QuantizedTensor:
-    """A tensor `x` held as codes and an inverse scale, with `x ~ data * scale_inv`. A pytree.
+    """A tensor `x` held as codes and inverse scales, with `x ~ data * scale_inv`. A pytree.
 
     Get one from `quantize` or a norm, and pass it to `dense` in place of an array.
 
     Attributes:
       data: The codes, in x's shape.
-      scale_inv: A float32 scalar. It is NaN if x held an infinity or a NaN.
+      scale_inv: Float32: a scalar, or an entry for each row or block, in x's order. An entry is
+        NaN if what it covers held an infinity or a NaN.
       dtype: The dtype of x.
-      transposed: Internal. If present, the same codes with x's first dimension last.
+      tiling: Internal. What the row or block scales cover.
+      power_of_two: Internal. Whether the scales were rounded to one.
+      transposed: Internal. If present, codes with x's first dimension last, for a sum over that dimension.
+      transposed_scale_inv: Internal. Their row or block scales, laid out for the kernels.
       carrier: Internal. Codes and scale carry no gradient, since JAX would give FP8 codes an
         FP8 cotangent, which flushes small gradients to zero. The gradient goes straight through
         to this wide array of x's shape instead. It is never read, so inside `jit` it costs
@@ -37,7 +43,10 @@ class QuantizedTensor:
     data: jax.Array
     scale_inv: jax.Array
     dtype: np.dtype = dataclasses.field(metadata={"static": True})
+    tiling: Tiling | None = dataclasses.field(default=None, metadata={"static": True})
+    power_of_two: bool = dataclasses.field(default=False, metadata={"static": True})
     transposed: jax.Array | None = None
+    transposed_scale_inv: jax.Array | None = None
     carrier: jax.Array | None = None
 
     @property
@@ -55,13 +64,27 @@ class QuantizedTensor:
         """The format of the codes."""
         return FORMATS[self.data.dtype]
 
+    @property
+    def granularity(self) -> Granularity:
+        """What shares a scale, as in `Quantizer`."""
+        return "tensor" if self.tiling is None else self.tiling.granularity
+
     def dequantize(self, dtype: DTypeLike | None = None) -> jax.Array:
-        """Returns `data * scale_inv` in `dtype` (default: x's), with a straight-through gradient."""
-        data, scale_inv = lax.stop_gradient((self.data, self.scale_inv))
-        # Tensors stacked by `vmap` or `scan` have one scale for each leading index.
-        scale_inv = scale_inv.reshape(scale_inv.shape + (1,) * (data.ndim - scale_inv.ndim))
-        value = (data.astype(jnp.float32) * scale_inv).astype(self.dtype if dtype is None else dtype)
+        """Returns the codes times their inverse scales in `dtype` (default: x's), with a straight-through gradient."""
+        multiply = functools.partial(_multiply, self.tiling)
+        if self.tiling is not None and (sharding := jax.typeof(self.data).sharding).mesh.explicit_axes:
+            # Explicit axes refuse the reshapes from blocks to elements.
+            multiply = jax.sharding.auto_axes(multiply, axes=sharding.mesh.explicit_axes, out_sharding=sharding)
+        value = multiply(*lax.stop_gradient((self.data, self.scale_inv))).astype(self.dtype if dtype is None else dtype)
         return value if self.carrier is None else straight_through(value, self.carrier)
+
+
+def _multiply(tiling: Tiling | None, data: jax.Array, scale_inv: jax.Array) -> jax.Array:
+    if tiling is None:  # Tensors stacked by `vmap` or `scan` have one scale for each leading index.
+        scale_inv = scale_inv.reshape(scale_inv.shape + (1,) * (data.ndim - scale_inv.ndim))
+    else:
+        scale_inv = tiling.spread(tiling.from_natural(scale_inv, data.shape), data.shape)
+    return data.astype(jnp.float32) * scale_inv
 
 
 @jax.tree_util.register_dataclass
@@ -83,12 +106,6 @@ class CastWeight:
     @property
     def dtype(self) -> np.dtype:
         return self.master.dtype
-
-    def operand(self, formats: set[Format | None]) -> jax.Array | QuantizedTensor:
-        """The codes, if every product wants the weight in their format, or else the weight itself."""
-        if formats != {self.codes.format}:
-            return self.master
-        return dataclasses.replace(self.codes, carrier=self.master)
 
 
 @jax.custom_jvp

@@ -1,8 +1,9 @@
 """Checks on the ops' arguments, and the stages that they describe."""
 
+import dataclasses
 import math
 import numbers
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +12,14 @@ from jax import lax
 
 from pallas_te.numerics.formats import FORMATS, check_wide
 from pallas_te.numerics.formulas import Norm
-from pallas_te.numerics.recipe import Recipe
+from pallas_te.numerics.recipe import Quantizer, Recipe
 from pallas_te.numerics.tensor import CastWeight, QuantizedTensor
+from pallas_te.numerics.tiling import SQUARE, Tiling
+from pallas_te.ops import delayed
 from pallas_te.ops.chain import Tensor
+from pallas_te.ops.delayed import Tracked
 from pallas_te.ops.product import UNQUANTIZED, DenseStage
-from pallas_te.ops.stages import NormStage, Parameters
+from pallas_te.ops.stages import CastStage, NormStage, Parameters
 from pallas_te.sharding import axes as mesh_axes
 from pallas_te.sharding.axes import Axes, AxesLike, Spec
 from pallas_te.sharding.layout import Collectives, Groups
@@ -45,15 +49,22 @@ def tensor(name: str, x: Any) -> Tensor:
             f"{name} must have FP8 codes and a float32 scale, got {x.data.dtype} and {x.scale_inv.dtype}. "
             "Convert dtypes before quantizing, not after."
         )
-    if x.scale_inv.shape:
+    if x.scale_inv.shape if x.tiling is None else x.ndim > x.tiling.rows + x.tiling.columns:
         raise ValueError(
             f"{name} is a stack of QuantizedTensors with scales of shape {x.scale_inv.shape}. Map over it."
+        )
+    if x.tiling is not None and x.scale_inv.shape != (expected := x.tiling.natural_shape(x.shape)):
+        raise ValueError(
+            f"{name} has codes of shape {x.shape}, which need scales of shape {expected}, got {x.scale_inv.shape}. "
+            "Slice or shard the scales along with the codes."
         )
     return x
 
 
-def weight(name: str, x: Any) -> Tensor | CastWeight:
-    """Like `tensor`, but lets a weight from `with_cast_weights` through."""
+def weight(name: str, x: Any) -> Tensor | CastWeight | Tracked:
+    """Like `tensor`, but lets a weight from `with_cast_weights` through, and one with a layer's state."""
+    if isinstance(x, Tracked):
+        return dataclasses.replace(x, weight=weight(name, x.weight))
     if isinstance(x, CastWeight):
         tensor(name, x.codes)
         return x
@@ -87,15 +98,45 @@ def on_dimension(ndim: int, dim: int, axes: Axes) -> Spec:
     return tuple(axes if index == dim % ndim else () for index in range(ndim))
 
 
+def cast_stage(
+    quantizer: Quantizer, x: jax.Array, dtype: np.dtype, axis: int, axes: Axes, *, transposed: bool = False
+) -> CastStage:
+    """The stage that casts `x`, or its norm, for a sum over its first or last dimension, which `axes` split."""
+    if quantizer.history:
+        raise ValueError("This cast has nowhere to keep an amax history. Leave history out of the Quantizer.")
+    if quantizer.granularity == "tensor":
+        return CastStage(dtype, quantizer, transposed=transposed)
+    if not x.ndim or axis not in (0, -1, x.ndim - 1, -x.ndim):
+        raise ValueError(f"Row and block scales need axis to be x's first or last, got {axis!r} for shape {x.shape}.")
+    over_rows = x.ndim > 1 and axis % x.ndim == 0
+    rows = 1 if over_rows or transposed else x.ndim - 1
+    tiling = Tiling(quantizer.granularity, rows, x.ndim - rows, over_rows)
+    if not tiling.is_aligned(x.shape, split := on_dimension(x.ndim, axis, axes)):
+        raise ValueError(
+            f"Mesh axes {axes} split x into shards of shape {x.shape}, which cut through its blocks of 128. "
+            "Make the shards multiples of 128, or leave the cast to the product, which can share a block's scale."
+        )
+    return CastStage(dtype, quantizer, tiling, split, transposed)
+
+
+class Manual(NamedTuple):
+    """What the caller's own `shard_map` asks of a dense product: `DenseStage`'s fields of these names."""
+
+    collectives: Collectives
+    split: Spec
+
+
 def manual_collectives(
     groups: Groups,
     *,
     contracting_axes: AxesLike = None,
     sequence_axes: AxesLike = None,
     fsdp_axes: AxesLike = None,
+    output_axes: AxesLike = None,
     fsdp_dim: int = 0,
-) -> Collectives:
-    """The collectives that the caller's own `shard_map` asks of a dense product."""
+) -> Manual:
+    """Checks a dense product's axis arguments."""
+    outputs = mesh_axes.manual_axes("output_axes", output_axes)
     summed = mesh_axes.manual_axes("contracting_axes", contracting_axes)
     sequence = mesh_axes.manual_axes("sequence_axes", sequence_axes)
     fsdp = mesh_axes.manual_axes("fsdp_axes", fsdp_axes)
@@ -106,13 +147,17 @@ def manual_collectives(
     scattered, gathered = (tuple(axis for axis in sequence if (axis in summed) == side) for side in (True, False))
     if scattered and gathered:
         raise ValueError(f"sequence_axes {sequence} must all be among contracting_axes {summed}, or none of them.")
+    if set(outputs) & set(summed + fsdp):
+        raise ValueError(f"Mesh axes {outputs} split the outputs, so they cannot be contracting_axes or fsdp_axes too.")
     lhs, rhs, result = map(len, groups.names())
-    return Collectives(
+    collectives = Collectives(
         on_dimension(lhs, groups.batch + groups.m - 1, gathered),
         on_dimension(rhs, fsdp_dim, fsdp),
         on_dimension(result, groups.batch + groups.m - 1, scattered),
         tuple(axis for axis in summed if axis not in scattered),
     )
+    split = on_dimension(groups.k, 0, summed) + on_dimension(groups.n, -1, outputs)
+    return Manual(collectives, ((),) * (groups.batch + groups.m) + split)
 
 
 def gathered_shape(shape: tuple[int, ...], spec: Spec) -> tuple[int, ...]:
@@ -122,10 +167,10 @@ def gathered_shape(shape: tuple[int, ...], spec: Spec) -> tuple[int, ...]:
 
 def dense_step(
     x: Any,
-    kernel: Tensor | CastWeight,
+    kernel: Any,
     bias: Any,
     groups: Groups,
-    collectives: Collectives,
+    manual: Manual,
     recipe: Recipe | None,
     dtype: np.dtype,
     *,
@@ -133,6 +178,8 @@ def dense_step(
     names: tuple[str, str, str] = ("x", "kernel", "bias"),
 ) -> tuple[DenseStage, Parameters, tuple[int, ...]]:
     """The stage that multiplies `x` (anything with a shape) by `kernel`, and the result's shape."""
+    recipe, collectives = recipe or UNQUANTIZED, manual.collectives
+    kernel, state = delayed.unpack(names[1], kernel, recipe)
     lhs_names, rhs_names, result_names = groups.names()
     sizes = dict(zip(lhs_names, gathered_shape(x.shape, collectives.gather_lhs), strict=True))
     whole_kernel = gathered_shape(kernel.shape, collectives.gather_rhs)
@@ -148,7 +195,7 @@ def dense_step(
     # As in Flax, a float32 weight's gradient is computed in bf16 if the layer is. float16 lacks the range.
     gradient_dtype = dtype if dtype == jnp.bfloat16 else np.dtype(kernel.dtype)
     stage = DenseStage(
-        out_dtype or dtype, dtype, gradient_dtype, recipe or UNQUANTIZED, groups, collectives, bias is not None
+        out_dtype or dtype, dtype, gradient_dtype, recipe, groups, collectives, bias is not None, manual.split
     )
     for name, operand, uses in zip(names, (x, kernel), stage.uses, strict=False):
         formats = {use.quantizer.format for use in uses if use.quantizer}
@@ -156,7 +203,22 @@ def dense_step(
             raise ValueError(
                 f"{name} is quantized to {operand.format}, but the recipe uses it in {sorted(map(repr, formats))}."
             )
-    if isinstance(kernel, CastWeight):
-        kernel = kernel.operand({use.quantizer.format if use.quantizer else None for use in stage.uses.kernel})
+        if isinstance(operand, QuantizedTensor) and (wanted := uses[0].quantizer) is not None:
+            _check_scales_suit(name, operand, wanted, uses[0].over_rows)
+    if isinstance(kernel, CastWeight) and not all(use.quantizer for use in stage.uses.kernel):
+        kernel = kernel.master
     bias = None if bias is None else array(names[2], bias, shape[len(shape) - groups.n :])
-    return stage, {"kernel": kernel, "bias": bias}, shape
+    return stage, {"kernel": kernel, "bias": bias} | state, shape
+
+
+def _check_scales_suit(name: str, x: QuantizedTensor, quantizer: Quantizer, over_rows: bool) -> None:
+    if x.granularity != quantizer.granularity:
+        raise ValueError(
+            f"{name} is quantized with granularity {x.granularity!r}, but the recipe needs {quantizer.granularity!r}. "
+            "Quantize it with the recipe's own Quantizer."
+        )
+    if x.tiling is not None and x.granularity != SQUARE and x.transposed is None and x.tiling.over_rows != over_rows:
+        raise ValueError(
+            f"{name}'s scales run along the wrong dimension. Quantize it with axis={0 if over_rows else -1}, "
+            "the one that the product sums over."
+        )

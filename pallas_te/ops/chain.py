@@ -8,12 +8,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 
 from pallas_te.kernels.matmul import add_bias
 from pallas_te.kernels.target import Target
 from pallas_te.numerics.tensor import QuantizedTensor, straight_through
-from pallas_te.ops.operands import Pass, Source
-from pallas_te.ops.product import DenseStage
+from pallas_te.numerics.tiling import is_aligned
+from pallas_te.ops import precast
+from pallas_te.ops.product import PRODUCT, DenseStage
+from pallas_te.ops.sources import Pass, Source
 from pallas_te.ops.stages import CastStage, Parameters, Stage
 from pallas_te.sharding import auto, collectives
 from pallas_te.sharding import axes as mesh_axes
@@ -41,8 +44,9 @@ class Chain:
 
 def run_on_shards(chain: Chain, x: Tensor, parameters: tuple[Parameters, ...]) -> Tensor:
     """Runs `chain`, with one dictionary of parameters a stage."""
+    parameters = tuple(map(precast.with_kernel_chosen, chain.stages, parameters))
     _check_gathers_share_a_scale(chain, x, parameters)
-    if (folded := _with_tokens_folded(chain)) is not None:
+    if (folded := _with_tokens_folded(chain, x.shape)) is not None:
         assert not isinstance(x, QuantizedTensor)
         y: Any = run_on_shards(folded, x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), parameters)
         return y.reshape(*x.shape[:-1], y.shape[-1])
@@ -52,7 +56,7 @@ def run_on_shards(chain: Chain, x: Tensor, parameters: tuple[Parameters, ...]) -
         # Left to JAX, the sum's gradient follows the convention of the caller's `check_vma`.
         sum_axes, late_bias = last.collectives.sum, parameters[-1].get("bias")
         chain = dataclasses.replace(chain, stages=(*chain.stages[:-1], dataclasses.replace(last, has_bias=False)))
-        parameters = (*parameters[:-1], {"kernel": parameters[-1]["kernel"]})
+        parameters = (*parameters[:-1], {name: value for name, value in parameters[-1].items() if name != "bias"})
 
     values = lax.stop_gradient(jax.tree.map(_without_carrier, (x, parameters), is_leaf=_is_quantized))
     # A stage's output varies over the axes of all that went into it. Typing its carriers so is what
@@ -64,14 +68,14 @@ def run_on_shards(chain: Chain, x: Tensor, parameters: tuple[Parameters, ...]) -
     y = _differentiable(_Call(chain, amax_axes, varying, jax.tree.structure(carriers), types), values, carriers)
     if isinstance(y, QuantizedTensor):
         return y
-    y = collectives.total(y, sum_axes)
+    y = checkpoint_name(collectives.total(y, sum_axes), PRODUCT) if sum_axes else y
     if late_bias is not None and isinstance(last, DenseStage):
         carrier = mesh_axes.vary(late_bias.astype(last.kernel_gradient_dtype), mesh_axes.varying(y))
         late_bias = straight_through(mesh_axes.vary(lax.stop_gradient(late_bias), mesh_axes.varying(y)), carrier)
     return add_bias(y, late_bias, y.dtype)
 
 
-def _with_tokens_folded(chain: Chain) -> Chain | None:
+def _with_tokens_folded(chain: Chain, shape: tuple[int, ...]) -> Chain | None:
     """A sequence-parallel MLP over one token dimension instead of several, where that is the same thing.
 
     It scatters the tokens that it gathered, so their order in between does not matter, and XLA
@@ -83,6 +87,9 @@ def _with_tokens_folded(chain: Chain) -> Chain | None:
     tokens = products[0].collectives.gather_lhs[:m]
     if not any(tokens) or tokens != products[-1].collectives.scatter[:m]:
         return None
+    held = products[0].operands[0].held[:m]
+    if not is_aligned(shape[:m], held) and any(quantizer.has_blocks for quantizer in products[0].recipe.quantizers):
+        return None  # The order of the tokens decides which share a block.
 
     def merged(spec: Spec) -> Spec:
         return mesh_axes.flatten(spec[:m]), *spec[m:]
@@ -90,7 +97,9 @@ def _with_tokens_folded(chain: Chain) -> Chain | None:
     def fold(stage: DenseStage) -> DenseStage:
         moves = stage.collectives
         moves = dataclasses.replace(moves, gather_lhs=merged(moves.gather_lhs), scatter=merged(moves.scatter))
-        return dataclasses.replace(stage, groups=stage.groups._replace(m=1), collectives=moves)
+        return dataclasses.replace(
+            stage, groups=stage.groups._replace(m=1), collectives=moves, split=merged(stage.split)
+        )
 
     return dataclasses.replace(chain, stages=tuple(fold(s) if isinstance(s, DenseStage) else s for s in chain.stages))
 
@@ -102,7 +111,8 @@ def _check_gathers_share_a_scale(chain: Chain, x: Tensor, parameters: tuple[Para
             continue
         moves = stage.collectives
         for operand, spec in ((x, moves.gather_lhs), (named["kernel"], moves.gather_rhs), (None, moves.scatter)):
-            own = mesh_axes.varying(operand.scale_inv) if isinstance(operand, QuantizedTensor) else ()
+            has_one_scale = isinstance(operand, QuantizedTensor) and operand.tiling is None
+            own = mesh_axes.varying(operand.scale_inv) if has_one_scale else ()  # type: ignore[union-attr]
             if apart := tuple(axis for axis in mesh_axes.flatten(spec) if axis in chain.local_axes + own):
                 raise ValueError(
                     f"A tensor is gathered over mesh axes {apart}, so its shards need one scale. "
@@ -129,8 +139,10 @@ def _carriers(chain: Chain, x: Tensor, parameters: tuple[Parameters, ...]) -> An
         return array if array is None or dtype is None else array.astype(dtype)
 
     def of_stage(stage: Stage, named: Parameters) -> Parameters:
-        dtype = stage.kernel_gradient_dtype if isinstance(stage, DenseStage) else None
-        return {} if isinstance(stage, CastStage) else {name: carrier(value, dtype) for name, value in named.items()}
+        if not isinstance(stage, DenseStage):
+            return {} if isinstance(stage, CastStage) else named
+        dtypes = {"kernel": stage.kernel_gradient_dtype, "bias": stage.kernel_gradient_dtype, "inbox": None}
+        return {name: carrier(named[name], dtype) for name, dtype in dtypes.items() if name in named}
 
     return carrier(x), tuple(map(of_stage, chain.stages, parameters))
 
@@ -156,8 +168,8 @@ def _forward(call: _Call, values: Any, carriers: Any, *, saves: bool = True) -> 
     started = [stage.start(run, named) for stage, named in zip(stages, parameters, strict=True)]
     source, saved = Source.of(x), []
     for index, stage in enumerate(stages):
-        feeds_cast = any(following.casts_input for following in stages[index + 1 : index + 2])
-        source, residual = stage.forward(run, source, started[index], feeds_cast)
+        feeds = stages[index + 1].input_quantizer if index + 1 < len(stages) else None
+        source, residual = stage.forward(run, source, started[index], feeds)
         saved.append(residual)
     if isinstance(tensor := source.value, QuantizedTensor):
         carrier = mesh_axes.vary(jnp.zeros(tensor.shape, tensor.dtype), call.varying[-1])

@@ -14,12 +14,13 @@ from pallas_te.numerics.tensor import CastWeight, QuantizedTensor
 from pallas_te.ops import arguments, dispatch
 from pallas_te.ops.arguments import NormName
 from pallas_te.ops.context import INHERIT, RecipeLike, resolve_recipe
+from pallas_te.ops.delayed import Tracked
 from pallas_te.ops.dispatch import OutSharding
 from pallas_te.ops.stages import ActivationStage, Parameters, Stage
 from pallas_te.sharding.axes import AxesLike, manual_axes, mesh_of
 from pallas_te.sharding.layout import Groups
 
-type TensorLike = ArrayLike | QuantizedTensor | CastWeight
+type TensorLike = ArrayLike | QuantizedTensor | CastWeight | Tracked
 
 
 def dense(
@@ -33,6 +34,7 @@ def dense(
     contracting_axes: AxesLike = None,
     sequence_axes: AxesLike = None,
     fsdp_axes: AxesLike = None,
+    output_axes: AxesLike = None,
     amax_axes: AxesLike = None,
 ) -> jax.Array:
     """`x @ kernel + bias`, with the product and its two gradients quantized as `recipe` says.
@@ -49,6 +51,8 @@ def dense(
       sequence_axes: Inside `shard_map`, axes that split the dimension before the features. If they
         are contracting axes, the result is reduce-scattered over them. If not, x is cast and gathered.
       fsdp_axes: Inside `shard_map`, axes that split the kernel's first dimension. It is cast and gathered.
+      output_axes: Inside `shard_map`, axes that split the kernel's last dimension. With row or block
+        scales, naming them gives the scales of one device.
       amax_axes: Inside `shard_map`, the axes that the operands are split over. The default is all.
 
     Returns:
@@ -70,6 +74,7 @@ def dense(
         contracting_axes=contracting_axes,
         sequence_axes=sequence_axes,
         fsdp_axes=fsdp_axes,
+        output_axes=output_axes,
         amax_axes=amax_axes,
     )
 
@@ -95,8 +100,8 @@ def dense_general(
     groups = _groups(x, kernel, contracted, batch)
     manual, recipe = arguments.manual_collectives(groups, **axes), resolve_recipe(recipe)  # type: ignore[arg-type]
     stage, parameters, shape = arguments.dense_step(x, kernel, bias, groups, manual, recipe, dtype)
-    spec = dispatch.out_spec(out_sharding, len(shape), (x, kernel))
-    if recipe is None and not any(axes.values()) and not mesh_of((x, kernel)).explicit_axes:
+    spec = dispatch.out_spec(out_sharding, len(shape), (x, parameters))
+    if recipe is None and not any(axes.values()) and not mesh_of((x, parameters)).explicit_axes:
         # Plain JAX, rounded as Flax rounds it, and open to every transformation.
         operands = x, parameters["kernel"]
         wide = [t.dequantize(dtype) if isinstance(t, QuantizedTensor) else t.astype(dtype) for t in operands]
@@ -122,6 +127,7 @@ def norm_dense(
     contracting_axes: AxesLike = None,
     sequence_axes: AxesLike = None,
     fsdp_axes: AxesLike = None,
+    output_axes: AxesLike = None,
     amax_axes: AxesLike = None,
 ) -> jax.Array:
     """A norm, then `dense`. The norm's output goes from float32 to FP8 and is never stored wide.
@@ -141,6 +147,7 @@ def norm_dense(
       contracting_axes: As in `dense`. The norm's statistics are summed over them too.
       sequence_axes: As in `dense`.
       fsdp_axes: As in `dense`.
+      output_axes: As in `dense`.
       amax_axes: As in `dense`.
 
     Returns:
@@ -155,10 +162,10 @@ def norm_dense(
     first = arguments.norm_step(formula, x, scale, norm_bias, dtype, features, bias_name="norm_bias")
     groups = _groups(x, kernel, 1)
     manual = arguments.manual_collectives(
-        groups, contracting_axes=features, sequence_axes=sequence_axes, fsdp_axes=fsdp_axes
+        groups, contracting_axes=features, sequence_axes=sequence_axes, fsdp_axes=fsdp_axes, output_axes=output_axes
     )
     stage, parameters, shape = arguments.dense_step(x, kernel, bias, groups, manual, resolve_recipe(recipe), dtype)
-    spec = dispatch.out_spec(out_sharding, len(shape), (x, kernel))
+    spec = dispatch.out_spec(out_sharding, len(shape), (x, parameters))
     return dispatch.run([first, (stage, parameters)], x, amax_axes=amax_axes, out_spec=spec)
 
 
@@ -239,7 +246,7 @@ def norm_mlp(
 
     axes: dict[str, Any] = {"sequence_axes": sequence_axes, "fsdp_axes": fsdp_axes}
     groups, names = _groups(x, wi, 1), ("x", "wi_kernel", "wi_bias")
-    manual = arguments.manual_collectives(groups, **axes)
+    manual = arguments.manual_collectives(groups, output_axes=contracting_axes, **axes)
     stage, parameters, shape = arguments.dense_step(x, wi, wi_bias, groups, manual, recipe, dtype, names=names)
     steps += [(stage, parameters), (ActivationStage(dtype, formula), {})]
 
@@ -247,7 +254,7 @@ def norm_mlp(
     groups, names = _groups(hidden, wo, 1), ("the activation", "wo_kernel", "wo_bias")
     manual = arguments.manual_collectives(groups, contracting_axes=contracting_axes, fsdp_dim=1, **axes)
     stage, parameters, shape = arguments.dense_step(hidden, wo, wo_bias, groups, manual, recipe, dtype, names=names)
-    spec = dispatch.out_spec(out_sharding, len(shape), (x, wi, wo))
+    spec = dispatch.out_spec(out_sharding, len(shape), (x, steps[-2][1], parameters))
     return dispatch.run([*steps, (stage, parameters)], x, amax_axes=amax_axes, out_spec=spec)
 
 

@@ -12,9 +12,10 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh, NamedSharding
 
-from pallas_te.numerics.tensor import CastWeight, QuantizedTensor, rotate
-from pallas_te.ops import context
+from pallas_te.numerics.tensor import CastWeight, QuantizedTensor
+from pallas_te.ops import context, precast, splits
 from pallas_te.ops.chain import Chain, Tensor, run_on_shards
+from pallas_te.ops.precast import partition, partitions
 from pallas_te.ops.product import DenseStage
 from pallas_te.ops.stages import ActivationStage, CastStage, NormStage, Parameters, Stage
 from pallas_te.sharding import axes as mesh_axes
@@ -34,6 +35,7 @@ def run(
     if mesh.explicit_axes and mesh.auto_axes and jax.sharding.get_abstract_mesh().empty:
         raise ValueError("On a mesh with both Explicit and Auto axes, call pallas_te under jax.set_mesh.")
     shared = mesh.manual_axes if amax_axes is None else mesh_axes.manual_axes("amax_axes", amax_axes)
+    stages = splits.with_manual_splits(stages, x, parameters, shared)
     chain = Chain(stages, context.targets(mesh), tuple(axis for axis in mesh.manual_axes if axis not in shared))
     y = _run(chain, mesh, out_spec, x, parameters)
     if isinstance(y, QuantizedTensor) and not isinstance(y.carrier, jax.core.Tracer):
@@ -73,11 +75,16 @@ def _run(
 ) -> Tensor:
     if not mesh.explicit_axes:
         return run_on_shards(chain, x, parameters)
-    stages, x_spec, parameter_specs, y_spec = _plan(chain.stages, x, parameters, wanted)
+    stages, x_spec, parameter_specs, y_spec = _plan(chain.stages, x, parameters, wanted, mesh)
+    x = precast.splittable(x, x_spec, mesh)
+    parameters = tuple(
+        {name: precast.splittable(value, specs.get(name, ()), mesh) for name, value in named.items()}
+        for named, specs in zip(parameters, parameter_specs, strict=True)
+    )
     in_specs = (
         partitions(x, x_spec),
         tuple(
-            {name: partitions(named[name], specs[name]) for name in named}
+            {name: partitions(value, specs.get(name, ())) for name, value in named.items()}
             for named, specs in zip(parameters, parameter_specs, strict=True)
         ),
     )
@@ -85,8 +92,11 @@ def _run(
     mesh_axes.check_divides("the result", shape, y_spec if wanted is None else wanted, mesh)
     out_specs: Any = partition(y_spec)
     if isinstance(last, CastStage):
-        template: Any = {"data": 0, "scale_inv": 0, "carrier": 0, "transposed": 0 if last.transposed else None}
-        out_specs = partitions(QuantizedTensor(**template, dtype=last.dtype), y_spec)
+        optional = ("transposed",) * last.transposed + ("transposed_scale_inv",) * (
+            last.transposed and bool(last.tiling)
+        )
+        array = jax.ShapeDtypeStruct(shape, last.dtype)
+        out_specs = partitions(last.tensor(**dict.fromkeys(("data", "scale_inv", "carrier", *optional), array)), y_spec)
     with jax.sharding.use_abstract_mesh(mesh):
         local = functools.partial(_run_on_explicit_shards, dataclasses.replace(chain, stages=stages))
         y = nesting.shard_map(local, in_specs, out_specs, mesh.explicit_axes)(*jax.reshard((x, parameters), in_specs))
@@ -102,22 +112,6 @@ def _run_on_explicit_shards(chain: Chain, x: Tensor, parameters: tuple[Parameter
     return run_on_shards(chain, x, parameters)
 
 
-def partition(spec: Spec) -> jax.P:
-    """`spec` as JAX spells it."""
-    return jax.P(*(axes or None for axes in spec))
-
-
-def partitions(x: Tensor | CastWeight, spec: Spec) -> Any:
-    """A `PartitionSpec` for each array in `x`."""
-    if isinstance(x, CastWeight):
-        return CastWeight(partitions(x.master, spec), partitions(x.codes, spec))
-    if not isinstance(x, QuantizedTensor):
-        return partition(spec)
-    specs = {"data": spec, "carrier": spec, "transposed": rotate(spec, 0, 1), "scale_inv": ()}
-    fields: dict[str, Any] = {name: partition(s) for name, s in specs.items() if getattr(x, name) is not None}
-    return dataclasses.replace(x, **fields)
-
-
 def _result_shape(stages: tuple[Stage, ...], x: Tensor, parameters: tuple[Parameters, ...]) -> tuple[int, ...]:
     shape = x.shape
     for stage, named in zip(stages, parameters, strict=True):
@@ -131,7 +125,7 @@ def _result_shape(stages: tuple[Stage, ...], x: Tensor, parameters: tuple[Parame
 
 
 def _plan(
-    stages: tuple[Stage, ...], x: Tensor, parameters: tuple[Parameters, ...], wanted: Spec | None
+    stages: tuple[Stage, ...], x: Tensor, parameters: tuple[Parameters, ...], wanted: Spec | None, mesh: AbstractMesh
 ) -> tuple[tuple[Stage, ...], Spec, list[dict[str, Spec]], Spec]:
     """Returns the stages with their collectives, and the shardings of x, the parameters and the result."""
     planned = list(stages)
@@ -152,9 +146,13 @@ def _plan(
                 stage.groups, spec, kernel, wanted if is_last else None, may_sum=is_last, keep_lhs=not is_first
             )
             _check_disjoint(stage.collectives, chosen)
-            planned[index] = dataclasses.replace(stage, collectives=stage.collectives | chosen.collectives)
+            split = mesh_axes.nested(stage.split, chosen.split)
+            planned[index] = dataclasses.replace(stage, collectives=stage.collectives | chosen.collectives, split=split)
             x_spec, spec = chosen.lhs if is_first else x_spec, chosen.result
             specs[index] = {"kernel": chosen.rhs, "bias": spec[len(spec) - stage.groups.n :]}
+        elif isinstance(stage, CastStage) and stage.tiling is not None:
+            x_spec = spec = precast.along_blocks(x.shape, spec, precast.tilings(stage.tiling, stage.transposed), mesh)
+            planned[index] = dataclasses.replace(stage, split=mesh_axes.nested(stage.split, spec))
     if isinstance(norm := stages[0], NormStage):
         planned[0] = dataclasses.replace(norm, feature_axes=norm.feature_axes + x_spec[-1])
         specs[0] = dict.fromkeys(parameters[0], x_spec[-1:])

@@ -33,6 +33,7 @@ def dot_general(
     recipe: RecipeLike = INHERIT,
     key: jax.Array | None = None,
     contracting_axes: AxesLike = None,
+    output_axes: AxesLike = None,
     amax_axes: AxesLike = None,
 ) -> jax.Array:
     """`jax.lax.dot_general`, with the product and its two gradients quantized as `recipe` says.
@@ -47,6 +48,7 @@ def dot_general(
       recipe: A `Recipe`, `None` for `jax.lax.dot_general` itself, or `INHERIT` for `autocast`'s.
       key: For recipes that round stochastically. Rounding to nearest ignores it.
       contracting_axes: Inside `shard_map`, the axes that split the contracted dimensions.
+      output_axes: Inside `shard_map`, axes that split rhs's last free dimension. See `dense`.
       amax_axes: Inside `shard_map`, the axes that the operands are split over. The default is all.
 
     Returns:
@@ -70,7 +72,7 @@ def dot_general(
     rhs, rhs_k_first = _grouped(rhs, rhs_batch, tuple(rhs_k[i] for i in order), k_first=True)
     batch, k = len(lhs_batch), len(lhs_k)
     groups = Groups(batch, lhs.ndim - batch - k, k, rhs.ndim - batch - k, lhs_k_first, not rhs_k_first)
-    manual = arguments.manual_collectives(groups, contracting_axes=contracting_axes)
+    manual = arguments.manual_collectives(groups, contracting_axes=contracting_axes, output_axes=output_axes)
     stage, parameters, shape = arguments.dense_step(
         lhs, rhs, None, groups, manual, recipe, lhs.dtype, out_dtype=out_dtype
     )
@@ -100,6 +102,7 @@ def einsum(
     recipe: RecipeLike = INHERIT,
     key: jax.Array | None = None,
     contracting_axes: AxesLike = None,
+    output_axes: AxesLike = None,
     amax_axes: AxesLike = None,
 ) -> jax.Array:
     """`jnp.einsum` of two operands, through `dot_general`, whose other arguments it takes.
@@ -139,6 +142,7 @@ def einsum(
         recipe=recipe,
         key=key,
         contracting_axes=contracting_axes,
+        output_axes=output_axes,
         amax_axes=amax_axes,
     )
     return y.transpose([product.index(letter) for letter in output])

@@ -8,7 +8,7 @@ from jax.typing import ArrayLike
 from pallas_te.numerics.formulas import Norm
 from pallas_te.numerics.recipe import Quantizer
 from pallas_te.ops import arguments, dispatch
-from pallas_te.ops.stages import CastStage, Parameters, Stage
+from pallas_te.ops.stages import Parameters, Stage
 from pallas_te.sharding.axes import AxesLike, manual_axes
 
 
@@ -31,7 +31,7 @@ def layer_norm(
       bias: `(features,)` or `None`.
       epsilon: Added to the variance.
       zero_centered: Multiply by `1 + scale` instead of `scale`.
-      quantizer: Cast the float32 result straight to FP8.
+      quantizer: Cast the float32 result straight to FP8. Rows and blocks run along the last dimension.
       feature_axes: Inside `shard_map`, the axes that split the last dimension.
       amax_axes: Inside `shard_map`, the axes that `x` is split over. The default is all of them.
 
@@ -75,11 +75,10 @@ def normalize(
     """Either norm, with a result of `dtype` (default: x's)."""
     x = arguments.array("x", x)
     dtype = x.dtype if dtype is None else dtype
-    steps: list[tuple[Stage, Parameters]] = [
-        arguments.norm_step(norm, x, scale, bias, dtype, manual_axes("feature_axes", feature_axes))
-    ]
+    features = manual_axes("feature_axes", feature_axes)
+    steps: list[tuple[Stage, Parameters]] = [arguments.norm_step(norm, x, scale, bias, dtype, features)]
     if quantizer is not None:
         if not isinstance(quantizer, Quantizer):
             raise ValueError(f"quantizer must be a Quantizer, such as Quantizer(E4M3), or None, got {quantizer!r}.")
-        steps.append((CastStage(dtype, quantizer.format), {}))
+        steps.append((arguments.cast_stage(quantizer, x, dtype, -1, features), {}))
     return dispatch.run(steps, x, amax_axes=amax_axes)

@@ -1,94 +1,44 @@
-"""Getting a tensor ready for the products that use it: amax, cast, gather, transpose."""
+"""Getting a tensor ready for the products that use it: cast, gather, transpose."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from pallas_te.kernels.expression import Dims, Expression, Request
 from pallas_te.kernels.target import Target
-from pallas_te.numerics.recipe import Quantizer
 from pallas_te.numerics.tensor import QuantizedTensor, rotate
+from pallas_te.numerics.tiling import SQUARE, Granularity, Tiling
+from pallas_te.ops import casts
+from pallas_te.ops.sources import Copy, Pass, Source, Use, needs_amax
+from pallas_te.sharding import axes as mesh_axes
 from pallas_te.sharding import collectives, steps
-from pallas_te.sharding.amax import AmaxPool
-from pallas_te.sharding.axes import Axes, Spec
+from pallas_te.sharding.axes import Spec
 
-
-class Source(NamedTuple):
-    """A tensor on its way from one stage to the next.
-
-    Attributes:
-      value: The tensor, perhaps not yet computed, perhaps already cast.
-      amax: Gives its global amax, once a pass has looked for it.
-    """
-
-    value: Expression | QuantizedTensor
-    amax: Callable[[], jax.Array] | None = None
-
-    @classmethod
-    def of(cls, x: jax.Array | QuantizedTensor) -> "Source":
-        return cls(x if isinstance(x, QuantizedTensor) else Expression.of(x, Dims(0, 0, x.ndim)))
-
-    def grouped(self, dims: Dims) -> "Source":
-        """Says which dimensions are rows, if nothing has yet."""
-        if isinstance(self.value, Expression) and self.value.array is not None:
-            return self._replace(value=Expression.of(self.value.array, dims))
-        return self
-
-
-class Pass:
-    """One forward or backward pass of a chain, while it is traced."""
-
-    def __init__(self, target: Target, amax_axes: Axes, *, saves: bool = False) -> None:
-        self.target = target
-        self.amaxes = AmaxPool(amax_axes)
-        self.saves = saves
-
-    def measured(self, source: Source) -> Source:
-        """Starts finding the amax, unless it is known or no longer needed."""
-        if source.amax is not None or isinstance(source.value, QuantizedTensor):
-            return source
-        return source._replace(amax=self.amaxes.add(steps.sweep(self.target, source.value, Request(amax=True)).amax))
-
-    def wide(self, source: Source, dtype: np.dtype) -> jax.Array:
-        """The tensor as an array: the one it already is, or else one of `dtype`."""
-        value = source.value
-        if isinstance(value, QuantizedTensor):
-            return value.dequantize(dtype)
-        return value.array if value.array is not None else steps.sweep(self.target, value, Request(wide=dtype)).wide
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Copy:
-    """One stored form of a tensor: codes, or a wide array if it has no `scale_inv`."""
-
-    data: jax.Array
-    scale_inv: jax.Array | None = None
-    transposed: bool = dataclasses.field(default=False, metadata={"static": True})
-
-
-class Recast(NamedTuple):
-    """What the backward pass needs to make a `Copy` by itself."""
-
-    value: Expression
-    amax: jax.Array
-
-
-class Use(NamedTuple):
-    """What one product needs of a tensor: its quantizer, and whether it sums over rows or columns."""
-
-    quantizer: Quantizer | None
-    over_rows: bool
+_FLOAT32 = np.dtype(jnp.float32)
 
 
 class Operand(NamedTuple):
-    """A tensor's role in a dense stage: its dimensions, and the axes each is gathered over."""
+    """A tensor's role in a dense stage.
+
+    Attributes:
+      dims: How its dimensions are grouped.
+      gather: The axes that each is gathered over.
+      split: The axes that split each even then. Only row and block scales need to know.
+    """
 
     dims: Dims
     gather: Spec
+    split: Spec
+
+    @property
+    def held(self) -> Spec:
+        """The axes that split each dimension before the gather."""
+        return mesh_axes.nested(self.split, self.gather)
 
     @property
     def gathers_transposed(self) -> bool:
@@ -100,56 +50,113 @@ class Operand(NamedTuple):
         """Which orientation to cast to: the product's own, unless a gather decides."""
         return use.quantizer is not None and (self.gathers_transposed if any(self.gather) else use.over_rows)
 
+    def tiling(self, granularity: Granularity, over_rows: bool) -> Tiling:
+        return Tiling(granularity, self.dims.rows, self.dims.columns, over_rows)
+
+    def cuts_blocks(self, shape: tuple[int, ...], use: Use) -> bool:
+        """Whether a shard of `shape` holds only part of some block."""
+        if use.quantizer is None or not use.quantizer.has_blocks:
+            return False
+        return not self.tiling(use.quantizer.granularity, use.over_rows).is_aligned(shape, self.held)
+
     def copies(
         self, run: Pass, source: Source, uses: Sequence[Use], dtype: np.dtype, *, column_sums: np.dtype | None = None
     ) -> tuple[list[Copy], jax.Array | None]:
-        """A copy for each use, from one pass a quantizer. Equal uses share one.
+        """A copy for each use, in as few passes as the quantizers allow. Equal uses share one.
 
         Returns:
           The copies and, if a dtype is given for them, the tensor's column sums.
         """
+        if isinstance(tensor := source.value, QuantizedTensor):
+            return self._copies_of_codes(run, source, tensor, uses, dtype), None
         source = source.grouped(self.dims)
-        if isinstance(source.value, QuantizedTensor):
-            return [self._reuse(run, source.value, use, dtype) for use in uses], None
         value, sums = source.value, None
-        made: dict[tuple[Quantizer | None, bool], Copy] = {}
+        made: dict[Use, Copy] = {}
+        assert isinstance(value, Expression)
+
+        def pending_sums() -> np.dtype | None:
+            return column_sums if sums is None else None
+
+        if wide := [use for use in uses if use.quantizer is None]:
+            made |= dict.fromkeys(wide, Copy(run.wide(source, dtype).astype(dtype)))
         for quantizer in dict.fromkeys(use.quantizer for use in uses):
-            if quantizer is None:
-                made[None, False] = Copy(run.wide(source, dtype).astype(dtype))
-                continue
-            source = run.measured(source)
-            assert source.amax is not None
-            wanted = {self.stored_transposed(use) for use in uses if use.quantizer == quantizer}
-            request = Request(
-                format=quantizer.format,
-                plain=False in wanted,
-                transposed=True in wanted,
-                column_sums=column_sums is not None and sums is None,
-            )
-            cast = steps.sweep(run.target, value, request, amax=source.amax(), sums_dtype=column_sums or dtype)
-            sums = cast.column_sums if request.column_sums else sums
-            made |= {(quantizer, t): Copy(cast.transposed if t else cast.plain, cast.scale_inv, t) for t in wanted}
-        if column_sums is not None and sums is None:
+            if quantizer is not None and quantizer.granularity == "tensor":
+                source = run.measured(source) if needs_amax(quantizer) else source
+                wanted = {use: self.stored_transposed(use) for use in uses if use.quantizer == quantizer}
+                stored, found = casts.per_tensor(run, source, quantizer, set(wanted.values()), pending_sums())
+                made |= {use: stored[transposed] for use, transposed in wanted.items()}
+                sums = sums if found is None else found
+        hows = {
+            use: casts.describe(use.quantizer, use.over_rows, self.stored_transposed(use))
+            for use in uses
+            if use.quantizer is not None and use not in made
+        }
+        if whole := {use: how for use, how in hows.items() if not self.cuts_blocks(value.shape, use)}:
+            copies, found = casts.per_row_or_block(run, value, list(whole.values()), self.held, pending_sums())
+            made |= zip(whole, copies, strict=True)
+            sums = sums if found is None else found
+        gathered = functools.cache(lambda: collectives.gather(run.wide(source, _FLOAT32), self.gather))
+        for use in (use for use in hows if use not in whole):
+            copy = casts.across_shards(run, gathered(), self.dims, hows[use], self.split)
+            made[use] = dataclasses.replace(copy, is_gathered=True)
+        if pending_sums() is not None:
             sums = steps.sweep(run.target, value, Request(column_sums=True), sums_dtype=column_sums).column_sums
-        return [made[use.quantizer, self.stored_transposed(use)] for use in uses], sums
+        return [made[use] for use in uses], sums
 
-    def _reuse(self, run: Pass, tensor: QuantizedTensor, use: Use, dtype: np.dtype) -> Copy:
-        if use.quantizer is None:
-            return Copy(tensor.dequantize(dtype))
-        if self.stored_transposed(use) and tensor.transposed is not None and self.dims[:2] == (0, 1):
-            return Copy(tensor.transposed, tensor.scale_inv, True)
-        return Copy(tensor.data, tensor.scale_inv)
+    def _copies_of_codes(
+        self, run: Pass, source: Source, tensor: QuantizedTensor, uses: Sequence[Use], dtype: np.dtype
+    ) -> list[Copy]:
+        """A use that needs other scales than the tensor has, such as blocks across its own, casts it again."""
+        if tensor.tiling is not None and not tensor.tiling.is_aligned(tensor.shape, self.held):
+            raise ValueError(
+                f"A QuantizedTensor's shard of shape {tensor.shape}, split over {self.held}, cuts through its blocks. "
+                "Pass the array instead, or make the shards multiples of 128."
+            )
+        again = [use for use in uses if use.quantizer is not None and self.reused(tensor, use) is None]
+        wide = Source.of(tensor.dequantize(_FLOAT32))._replace(history=source.history) if again else None
+        made = dict(zip(again, self.copies(run, wide, again, dtype)[0], strict=True)) if wide else {}
+        return [made.get(use) or self.reused(tensor, use) or Copy(tensor.dequantize(dtype)) for use in uses]
 
-    def gathered(self, copy: Copy) -> Copy:
-        """The whole of a copy that was cast shard by shard."""
-        spec = rotate(self.gather, self.dims.batch, self.dims.rows) if copy.transposed else self.gather
-        return dataclasses.replace(copy, data=collectives.gather(copy.data, spec))
+    def reused(self, tensor: QuantizedTensor, use: Use) -> Copy | None:
+        """Codes of `tensor` whose scales suit `use`, if it has any."""
+        if use.quantizer is None or use.quantizer.granularity != tensor.granularity:
+            return None
+        has_transposed = tensor.transposed is not None and self.dims[:2] == (0, 1)
+        transposed = has_transposed and self.stored_transposed(use)
+        if tensor.tiling is None:
+            return Copy(tensor.transposed if transposed else tensor.data, tensor.scale_inv, transposed)  # type: ignore[arg-type]
+        tiling = self.tiling(tensor.granularity, use.over_rows)
+        if self.dims.batch or tensor.tiling[:3] != tiling[:3] or self.cuts_blocks(tensor.shape, use):
+            return None
+        if has_transposed and use.over_rows:
+            scale_inv = tensor.transposed_scale_inv
+            transposed = transposed or tensor.granularity != SQUARE
+        elif tensor.tiling == tiling or tensor.granularity == SQUARE:
+            scale_inv = tiling.from_natural(tensor.scale_inv, tensor.shape)
+            transposed = transposed and tensor.granularity == SQUARE
+        else:
+            return None
+        along_row = mesh_axes.flatten(tiling.groups(self.held)[1])
+        if tensor.granularity == "row" and set(along_row) & set(mesh_axes.may_differ(scale_inv)):
+            return None  # The scales may come from a shard's part of each row.
+        return Copy(tensor.transposed if transposed else tensor.data, scale_inv, transposed, tensor.granularity)  # type: ignore[arg-type]
 
     def side(self, copy: Copy, use: Use) -> "Side":
         """A gathered copy as one side of a product."""
         batch, rows, columns = self.dims
         stored = Dims(batch, columns, rows) if copy.transposed else self.dims
         return Side(copy, stored, use.over_rows != copy.transposed)
+
+    def gathered(self, copy: Copy, use: Use) -> Copy:
+        """The whole of a copy that was cast shard by shard."""
+        if copy.is_gathered:
+            return copy
+        spec = rotate(self.gather, self.dims.batch, self.dims.rows) if copy.transposed else self.gather
+        scale_inv = copy.scale_inv
+        if scale_inv is not None and copy.granularity != "tensor":
+            scale_spec = self.side(copy, use).tiling.scale_dims(copy.data.shape, spec, ())
+            scale_inv = collectives.gather(scale_inv, scale_spec)
+        return dataclasses.replace(copy, data=collectives.gather(copy.data, spec), scale_inv=scale_inv)
 
 
 class Side(NamedTuple):
@@ -164,12 +171,24 @@ class Side(NamedTuple):
         _, rows, _, columns = self.dims.split(tuple(range(sum(self.dims))))
         return rows if self.over_rows else columns
 
+    @property
+    def tiling(self) -> Tiling:
+        return Tiling(self.copy.granularity, self.dims.rows, self.dims.columns, self.over_rows)
+
     def codes(self, target: Target) -> steps.Codes:
         """With the contracted dimensions last, as Hopper's FP8 tensor cores need them."""
         data, scale_inv = self.copy.data, self.copy.scale_inv
         assert scale_inv is not None
-        return steps.Codes(steps.transpose(target, data, self.dims) if self.over_rows else data, scale_inv)
+        data = steps.transpose(target, data, self.dims) if self.over_rows else data
+        return steps.Codes(data, scale_inv, self.copy.granularity)
 
     def wide(self, dtype: np.dtype) -> jax.Array:
-        data, scale_inv = self.copy.data, self.copy.scale_inv
-        return data if scale_inv is None else QuantizedTensor(data=data, scale_inv=scale_inv, dtype=dtype).dequantize()
+        data, scale_inv, frames = self.copy.data, self.copy.scale_inv, self.copy.frames
+        if scale_inv is None:
+            return data
+        if self.copy.granularity != "tensor":
+            scale_inv = self.tiling.spread(scale_inv, data.shape)
+        x = (data.astype(jnp.float32) * scale_inv).astype(dtype)
+        if frames is None:
+            return x
+        return frames.unframed(x, x.ndim - 1).reshape(x.shape[: -len(frames.shape)] + frames.shape)

@@ -5,7 +5,6 @@ They take whole arrays, work on Auto and Explicit meshes alike, and fix the coll
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -15,7 +14,8 @@ from jax.typing import ArrayLike
 from pallas_te.ops import arguments
 from pallas_te.ops.context import INHERIT, RecipeLike
 from pallas_te.ops.dense import TensorLike, dense, norm_mlp
-from pallas_te.ops.dispatch import partition, partitions, spec_of
+from pallas_te.ops.dispatch import spec_of
+from pallas_te.ops.precast import partition, partitions, splittable
 from pallas_te.sharding import axes as mesh_axes
 from pallas_te.sharding import nesting
 from pallas_te.sharding.axes import Axes, AxesLike, Spec
@@ -55,7 +55,9 @@ def column_parallel_dense(
     layout = _Layout.of(mesh, (x, kernel), tensor_axes, data_axes, fsdp_axes, sequence_parallel)
     outputs = ((),) * (kernel.ndim - 2) + (layout.tensor,)
     return layout.map(
-        functools.partial(dense, recipe=recipe, sequence_axes=layout.sequence, fsdp_axes=layout.fsdp),
+        functools.partial(
+            dense, recipe=recipe, sequence_axes=layout.sequence, fsdp_axes=layout.fsdp, output_axes=layout.tensor
+        ),
         layout.tokens(x, sequence=False) + outputs,
         x=(x, (*layout.tokens(x), ())),
         kernel=(kernel, (layout.fsdp, *outputs)),
@@ -172,7 +174,7 @@ class _Layout:
         spec[-1] += self.sequence if sequence else ()
         return tuple(spec)
 
-    def map(self, local: Callable[..., jax.Array], result: Spec, **operands: tuple[Any, Spec]) -> jax.Array:
+    def map(self, local: functools.partial[jax.Array], result: Spec, **operands: tuple[Any, Spec]) -> jax.Array:
         manual, values, specs = self.batch + self.tensor, {}, {}
         for name, (value, spec) in operands.items():
             if value is None:
@@ -181,9 +183,12 @@ class _Layout:
             if value.ndim != len(spec):
                 raise ValueError(f"{name} must have {len(spec)} dimension(s), got shape {value.shape}.")
             mesh_axes.check_divides(name, value.shape, spec, self.mesh)
+            value = splittable(value, spec, self.mesh)
             values[name], specs[name] = self._resharded(value, spec), partitions(value, spec)
         if not manual:
             return local(**values)
+        if "amax_axes" not in local.keywords:  # In this order, they also say how the tokens are split.
+            local = functools.partial(local, amax_axes=jax.sharding.get_abstract_mesh().manual_axes + manual)
         mapped = nesting.shard_map(lambda values: local(**values), (specs,), partition(result), manual, self.mesh)
         return jax.jit(mapped)(values)
 

@@ -10,13 +10,16 @@ from typing import Any
 import numpy as np
 
 from pallas_te.kernels.expression import Dims, Expression, Request
+from pallas_te.kernels.norm import Output
 from pallas_te.numerics import scaling
-from pallas_te.numerics.formats import Format
 from pallas_te.numerics.formulas import Activation, ActivationGradient, Norm
+from pallas_te.numerics.recipe import Quantizer
 from pallas_te.numerics.tensor import QuantizedTensor
-from pallas_te.ops.operands import Pass, Source
+from pallas_te.numerics.tiling import Tiling
+from pallas_te.ops import casts
+from pallas_te.ops.sources import Pass, Source, needs_amax
 from pallas_te.sharding import norms, steps
-from pallas_te.sharding.axes import Axes
+from pallas_te.sharding.axes import Axes, Spec
 
 type Parameters = dict[str, Any]
 
@@ -28,15 +31,15 @@ class Stage:
     dtype: np.dtype
 
     @property
-    def casts_input(self) -> bool:
-        """Whether the stage before should find its output's amax rather than write it."""
-        return False
+    def input_quantizer(self) -> Quantizer | None:
+        """What it casts its input with. If there is one, the stage before need not write its output."""
+        return None
 
     def start(self, run: Pass, parameters: Parameters) -> Parameters:
         """Does what needs no input, before any stage runs."""
         return parameters
 
-    def forward(self, run: Pass, x: Source, parameters: Parameters, feeds_cast: bool) -> tuple[Source, Any]:
+    def forward(self, run: Pass, x: Source, parameters: Parameters, feeds: Quantizer | None) -> tuple[Source, Any]:
         raise NotImplementedError
 
     def backward(self, run: Pass, saved: Any, dy: Source) -> tuple[Source, Parameters]:
@@ -51,11 +54,14 @@ class NormStage(Stage):
     norm: Norm
     feature_axes: Axes = ()
 
-    def forward(self, run: Pass, x: Source, parameters: Parameters, feeds_cast: bool) -> tuple[Source, Any]:
-        array, dtype = run.wide(x, self.dtype), None if feeds_cast else self.dtype
-        statistics, wide, amax = norms.forward(run.target, self.norm, array, parameters, dtype, self.feature_axes)
+    def forward(self, run: Pass, x: Source, parameters: Parameters, feeds: Quantizer | None) -> tuple[Source, Any]:
+        array = run.wide(x, self.dtype)
+        wanted: Output = self.dtype if feeds is None else "amax" if needs_amax(feeds) else "statistics"
+        statistics, wide, amax = norms.forward(run.target, self.norm, array, parameters, wanted, self.feature_axes)
         saved = array, parameters, statistics
-        return (Source(norms.output(self.norm, *saved), run.amaxes.add(amax)) if feeds_cast else Source.of(wide)), saved
+        if feeds is None:
+            return Source.of(wide), saved
+        return Source(norms.output(self.norm, *saved), None if amax is None else run.amaxes.add(amax)), saved
 
     def backward(self, run: Pass, saved: Any, dy: Source) -> tuple[Source, Parameters]:
         x, parameters, statistics = saved
@@ -70,7 +76,7 @@ class ActivationStage(Stage):
 
     activation: Activation
 
-    def forward(self, run: Pass, x: Source, parameters: Parameters, feeds_cast: bool) -> tuple[Source, Any]:
+    def forward(self, run: Pass, x: Source, parameters: Parameters, feeds: Quantizer | None) -> tuple[Source, Any]:
         z = run.wide(x, self.dtype)
         return Source(Expression({"z": z}, {}, {}, self.activation, Dims(0, z.ndim - 2, 1))), z
 
@@ -83,21 +89,35 @@ class ActivationStage(Stage):
 class CastStage(Stage):
     """Gives a `QuantizedTensor`, with a straight-through gradient. Parameter: optionally `scale`.
 
-    With `transposed`, the tensor also holds its codes with the first dimension last.
+    Attributes:
+      tiling: For row and block scales, what they cover.
+      split: For those, the manual axes that split each dimension.
+      transposed: Also make codes with the first dimension last, for a sum over it.
     """
 
-    format: Format
+    quantizer: Quantizer
+    tiling: Tiling | None = None
+    split: Spec = ()
     transposed: bool = False
 
     @property
-    def casts_input(self) -> bool:
-        return True
+    def input_quantizer(self) -> Quantizer:
+        return self.quantizer
 
-    def forward(self, run: Pass, x: Source, parameters: Parameters, feeds_cast: bool) -> tuple[Source, Any]:
+    def forward(self, run: Pass, x: Source, parameters: Parameters, feeds: Quantizer | None) -> tuple[Source, Any]:
+        arrays = self._per_tensor(run, x, parameters) if self.tiling is None else self._tiled(run, x, self.tiling)
+        return Source(self.tensor(**arrays)), None
+
+    def tensor(self, **arrays: Any) -> QuantizedTensor:
+        """The result, given its arrays."""
+        return QuantizedTensor(**arrays, dtype=self.dtype, tiling=self.tiling, power_of_two=self.quantizer.power_of_two)
+
+    def _per_tensor(self, run: Pass, x: Source, parameters: Parameters) -> dict[str, Any]:
         if self.transposed:
             x = x.grouped(Dims(0, 1, len(x.value.shape) - 1))
         assert isinstance(x.value, Expression)
-        request = Request(format=self.format, plain=True, transposed=self.transposed, amax="scale" in parameters)
+        format = self.quantizer.format
+        request = Request(format=format, plain=True, transposed=self.transposed, amax="scale" in parameters)
         if request.amax:  # The amax only tells whether the tensor is finite, so the cast can find it.
             scale = parameters["scale"]
             cast = steps.sweep(run.target, x.value, request, scale=scale)
@@ -107,12 +127,18 @@ class CastStage(Stage):
             global_amax = run.measured(x).amax
             assert global_amax is not None
             amax = scaling.amax_of(global_amax())
-            scale = scaling.scale_from_amax(amax, self.format)
+            scale = scaling.scale_from_amax(amax, format, self.quantizer.power_of_two)
             cast = steps.sweep(run.target, x.value, request, scale=scale)
-        scale_inv = scaling.invert(scale, amax)
-        return Source(
-            QuantizedTensor(data=cast.plain, transposed=cast.transposed, scale_inv=scale_inv, dtype=self.dtype)
-        ), None
+        return {"data": cast.plain, "transposed": cast.transposed, "scale_inv": scaling.invert(scale, amax)}
+
+    def _tiled(self, run: Pass, x: Source, tiling: Tiling) -> dict[str, Any]:
+        value = x.grouped(Dims(0, tiling.rows, tiling.columns)).value
+        assert isinstance(value, Expression)
+        hows = [casts.describe(self.quantizer, tiling.over_rows, False), casts.describe(self.quantizer, True, True)]
+        plain, *others = casts.per_row_or_block(run, value, hows[: 1 + self.transposed], self.split, None)[0]
+        assert plain.scale_inv is not None
+        arrays = {"data": plain.data, "scale_inv": tiling.to_natural(plain.scale_inv, value.shape)}
+        return arrays | ({"transposed": others[0].data, "transposed_scale_inv": others[0].scale_inv} if others else {})
 
     def backward(self, run: Pass, saved: Any, dy: Source) -> tuple[Source, Parameters]:
         return dy, {}

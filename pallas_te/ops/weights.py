@@ -9,13 +9,13 @@ import jax
 from pallas_te.numerics.tensor import CastWeight, QuantizedTensor
 from pallas_te.ops import arguments, dispatch
 from pallas_te.ops.context import INHERIT, RecipeLike, resolve_recipe
-from pallas_te.ops.stages import CastStage
 from pallas_te.sharding.axes import AxesLike
 
 type Path = tuple[str, ...]
 
 
-def _names(path: jax.tree_util.KeyPath) -> Path:
+def names_of(path: jax.tree_util.KeyPath) -> Path:
+    """A leaf's path as names."""
     # Flax keeps an array in the `value` of a variable or of a partitioning annotation.
     keys = [key for key in path if key != jax.tree_util.GetAttrKey("value")]
     return tuple(jax.tree_util.keystr((key,), simple=True) for key in keys)
@@ -45,16 +45,17 @@ def cast_weights(
     Returns:
       A pytree that has no gradient. Cast again whenever the parameters change.
     """
-    chosen = {_names(path): leaf for path, leaf in jax.tree.leaves_with_path(parameters) if where(_names(path))}
+    chosen = {names_of(path): leaf for path, leaf in jax.tree.leaves_with_path(parameters) if where(names_of(path))}
     if not chosen:
         raise ValueError("parameters has no leaf to cast. Name the kernels 'kernel', or choose them with where=.")
     recipe = resolve_recipe(recipe)
     if recipe is None or recipe.forward is None or recipe.forward.rhs is None:
         return {}
-    cast = {}
+    # With the whole step to spare, a weight under delayed scaling may as well take its own amax.
+    quantizer, cast = dataclasses.replace(recipe.forward.rhs, history=0, margin=0, algorithm="max"), {}
     for path, leaf in chosen.items():
         weight = arguments.array("/".join(path), leaf)
-        stage = CastStage(weight.dtype, recipe.forward.rhs.format, transposed=weight.ndim > 1)
+        stage = arguments.cast_stage(quantizer, weight, weight.dtype, -1, (), transposed=weight.ndim > 1)
         cast[path] = dataclasses.replace(dispatch.run([(stage, {})], weight, amax_axes=amax_axes), carrier=None)
     return cast
 
@@ -78,13 +79,15 @@ def with_cast_weights(parameters: Any, cast: dict[Path, QuantizedTensor]) -> Any
     >>> round(float(jax.grad(loss)(parameters, jnp.ones((3, 4)))["kernel"][0, 0]), 3)
     3.0
     """
-    if missing := cast.keys() - {_names(path) for path, _ in jax.tree.leaves_with_path(parameters)}:
+    if missing := cast.keys() - {names_of(path) for path, _ in jax.tree.leaves_with_path(parameters)}:
         raise ValueError(f"cast was made from other parameters: these have no {'/'.join(min(missing))}.")
 
     def pair(path: jax.tree_util.KeyPath, leaf: Any) -> Any:
-        codes = cast.get(_names(path))
+        codes = cast.get(names_of(path))
         if codes is not None and codes.shape != leaf.shape:
-            raise ValueError(f"{'/'.join(_names(path))} has shape {leaf.shape}, but was cast with shape {codes.shape}.")
+            raise ValueError(
+                f"{'/'.join(names_of(path))} has shape {leaf.shape}, but was cast with shape {codes.shape}."
+            )
         return leaf if codes is None else CastWeight(leaf, codes)
 
     return jax.tree.map_with_path(pair, parameters)

@@ -13,13 +13,18 @@ from pallas_te.sharding import axes as mesh_axes
 from pallas_te.sharding.axes import Axes, AxesLike
 
 
+def each_across(amaxes: jax.Array, axes: Axes) -> jax.Array:
+    """Reduces each element over `axes`, which may be none."""
+    if not axes:
+        return amaxes
+    bits = scaling.magnitude_bits(amaxes)
+    bits = lax.pmax(mesh_axes.vary(bits, axes if mesh_axes.varying(bits) else ()), axes)
+    return lax.bitcast_convert_type(bits, jnp.float32)
+
+
 def across(partials: Sequence[jax.Array], axes: Axes) -> list[jax.Array]:
     """Reduces several tensors' partial amaxes over `axes` in one `pmax`. Each result has shape `(1,)`."""
-    bits = jnp.stack([scaling.magnitude_bits(scaling.amax_of(partial)) for partial in partials])
-    amaxes = lax.bitcast_convert_type(
-        lax.pmax(mesh_axes.vary(bits, axes if mesh_axes.varying(bits) else ()), axes), jnp.float32
-    )
-    return jnp.split(amaxes, len(partials))
+    return jnp.split(each_across(jnp.stack(list(map(scaling.amax_of, partials))), axes), len(partials))
 
 
 def of_whole_tensor(partial: jax.Array | None, axes: Axes, like: Any) -> jax.Array | None:

@@ -65,6 +65,7 @@ def call(
     whole: tuple[str, ...] = (),
     contracted: tuple[str, ...] = (),
     scatterable: tuple[str, ...] = (),
+    pieces: Mapping[str, int] = MappingProxyType({}),
 ) -> Any:
     """Computes `local(split, *shards)` on every device.
 
@@ -77,6 +78,7 @@ def call(
       whole: Dimensions that must not be split.
       contracted: Dimensions that a product sums over.
       scatterable: Dimensions of its result that `local` can reduce-scatter along.
+      pieces: For some dimensions, a number that the count of their shards has to divide.
     """
     mesh = jax.sharding.get_abstract_mesh()
     arrays, structure = jax.tree.flatten(operands)
@@ -94,7 +96,8 @@ def call(
         dims = [tuple(tuple(leaf.split()) for leaf in jax.tree.leaves(tree)) for tree in (operand_dims, result_dims)]
         markers = _markers(mesh)
         marked = names("marker", len(markers))
-        step = _Step(flat, dims[0] + tuple((name,) for name in marked), dims[1], whole, contracted, scatterable, mesh)
+        inputs = dims[0] + tuple((name,) for name in marked)
+        step = _Step(flat, inputs, dims[1], whole, contracted, scatterable, tuple(pieces.items()), mesh)
         result = jax.tree.unflatten(jax.tree.structure(result_dims), step(*arrays, *markers))
     # Inside `shard_map`, a kernel's outputs come back typed as equal on every device.
     return mesh_axes.vary(result, mesh_axes.varying(arrays))
@@ -108,6 +111,7 @@ class _Step:
     whole: tuple[str, ...]
     contracted: tuple[str, ...]
     scatterable: tuple[str, ...]
+    pieces: tuple[tuple[str, int], ...]
     mesh: AbstractMesh
 
     def __call__(self, *arrays: jax.Array) -> list[jax.Array]:
@@ -163,7 +167,7 @@ class _Step:
         """Gives each mesh axis to one dimension. XLA reshards whichever arrays disagree.
 
         An elementwise kernel follows its first operand, so that a cast comes before any gather.
-        A product keeps a split that both operands' contracted dimensions share, then follows its result.
+        A product keeps a split that its first two operands' contracted dimensions share, then follows its result.
         """
 
         def offers(dims: tuple[tuple[str, ...], ...], arrays: Any) -> list[tuple[str, Axes, int]]:
@@ -177,13 +181,15 @@ class _Step:
         if self.contracted:
             shared = []
             for name in self.contracted:
-                (_, lhs, size), (_, rhs, _) = (wish for wish in wishes if wish[0] == name)
+                (_, lhs, size), (_, rhs, _), *_ = (wish for wish in wishes if wish[0] == name)
                 shared.append((name, mesh_axes.common_prefix(lhs, rhs), size))
             wishes = shared + offers(self.results, results) + wishes
         split = Split()
         for name, axes, size in wishes:
             free = tuple(axis for axis in axes if axis not in split.axes())
-            if free and name not in split and name not in self.whole and size % mesh_axes.device_count(mesh, free) == 0:
+            while dict(self.pieces).get(name, size) % mesh_axes.device_count(mesh, free):
+                free = free[:-1]
+            if free and name not in split and name not in self.whole:
                 split[name] = free
         split.scattered = {
             name: extra

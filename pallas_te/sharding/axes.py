@@ -30,6 +30,11 @@ def flatten(spec: Iterable[Axes]) -> Axes:
     return tuple(dict.fromkeys(axis for axes in spec for axis in axes))
 
 
+def nested(outer: Spec, inner: Spec) -> Spec:
+    """Each dimension split by `outer`, and each of its shards by `inner`."""
+    return tuple(a + b for a, b in zip(outer, inner, strict=True))
+
+
 def common_prefix(first: Axes, second: Axes) -> Axes:
     """The leading axes that both have."""
     count = next(

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import NamedTuple
 
-from pallas_te.sharding.axes import Axes, Spec, beyond, common_prefix, flatten
+from pallas_te.sharding.axes import Axes, Spec, beyond, common_prefix, flatten, nested
 
 
 class Groups(NamedTuple):
@@ -23,6 +23,11 @@ class Groups(NamedTuple):
         """A name for each dimension of lhs, rhs and the result."""
         b, m, k, n = (tuple(f"{group}{i}" for i in range(count)) for group, count in zip("bmkn", self, strict=False))
         return b + (k + m if self.lhs_flipped else m + k), b + (n + k if self.rhs_flipped else k + n), b + m + n
+
+    def spread(self, split: Spec) -> tuple[Spec, ...]:
+        """From an entry for each of the batch, m, k and n dimensions, in that order, to those of each array."""
+        order = [f"{group}{i}" for group, count in zip("bmkn", self, strict=False) for i in range(count)]
+        return tuple(tuple(split[order.index(name)] for name in names) for names in self.names())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,20 +56,18 @@ class Collectives:
         return bool(self.sum) or any(self.scatter)
 
     def __or__(self, other: "Collectives") -> "Collectives":
-        def merge(first: Spec, second: Spec) -> Spec:
-            return tuple(a + b for a, b in zip(first, second, strict=True))
-
-        gathers = merge(self.gather_lhs, other.gather_lhs), merge(self.gather_rhs, other.gather_rhs)
-        return Collectives(*gathers, merge(self.scatter, other.scatter), self.sum + other.sum)
+        gathers = nested(self.gather_lhs, other.gather_lhs), nested(self.gather_rhs, other.gather_rhs)
+        return Collectives(*gathers, nested(self.scatter, other.scatter), self.sum + other.sum)
 
 
 class Layout(NamedTuple):
-    """The shardings that a product takes and gives, and its collectives."""
+    """The shardings that a product takes and gives, its collectives, and the split that `Groups.spread` takes."""
 
     lhs: Spec
     rhs: Spec
     result: Spec
     collectives: Collectives
+    split: Spec
 
 
 def plan(
@@ -120,4 +123,4 @@ def plan(
         gathers(left), gathers(right), scatter, tuple(a for a in summed if a not in flatten(scatter))
     )
     operands = spec(lhs_names, collectives.gather_lhs), spec(rhs_names, collectives.gather_rhs)
-    return Layout(*operands, spec(result_names, scatter), collectives)
+    return Layout(*operands, spec(result_names, scatter), collectives, tuple(split[name] for name in b + m + k + n))

@@ -10,7 +10,7 @@ from jax import lax
 
 from pallas_te.kernels import norm as row_kernels
 from pallas_te.kernels.expression import Dims, Expression, Request
-from pallas_te.kernels.norm import Arrays, Normalized
+from pallas_te.kernels.norm import Arrays, Normalized, Output
 from pallas_te.kernels.target import Target
 from pallas_te.numerics.formulas import Moment, Norm, NormGradient, NormParameterTerms, NormProjections
 from pallas_te.sharding import amax as amaxes
@@ -24,16 +24,16 @@ def output(norm: Norm, x: jax.Array, parameters: Arrays, statistics: Arrays) -> 
 
 
 def forward(
-    target: Target, norm: Norm, x: jax.Array, parameters: Arrays, dtype: np.dtype | None, feature_axes: Axes
+    target: Target, norm: Norm, x: jax.Array, parameters: Arrays, wanted: Output, feature_axes: Axes
 ) -> Normalized:
     """`kernels.norm.forward`, where the manual `feature_axes` split the last dimension."""
     if feature_axes:
-        return _forward_in_passes(target, norm, x, parameters, dtype, feature_axes)
+        return _forward_in_passes(target, norm, x, parameters, wanted, feature_axes)
 
     def on_shards(split: auto.Split, x: jax.Array, parameters: Arrays) -> Normalized:
-        if split.axes("f") or not row_kernels.forward_fits(target, norm, x, parameters, dtype):
-            return _forward_in_passes(target, norm, x, parameters, dtype, split.axes("f"))
-        return row_kernels.forward(target, norm, x, parameters, dtype)
+        if split.axes("f") or not row_kernels.forward_fits(target, norm, x, parameters, wanted):
+            return _forward_in_passes(target, norm, x, parameters, wanted, split.axes("f"))
+        return row_kernels.forward(target, norm, x, parameters, wanted)
 
     shapes = jax.eval_shape(lambda *args: on_shards(auto.Split(), *args), x, parameters)
 
@@ -43,7 +43,7 @@ def forward(
 
     rows = " ".join(auto.names("r", x.ndim - 1))
     statistics = dict.fromkeys(shapes.statistics, rows)
-    dims = (statistics, None, "found") if dtype is None else (statistics, f"{rows} f", None)
+    dims = statistics, None if shapes.wide is None else f"{rows} f", None if shapes.amax is None else "found"
     operand_dims = f"{rows} f", dict.fromkeys(parameters, "f")
     return auto.call(target, local, (x, parameters), operand_dims, Normalized(*dims), whole=("found",))  # type: ignore[arg-type]
 
@@ -77,7 +77,7 @@ def _row_means(target: Target, terms: Expression, feature_axes: Axes) -> jax.Arr
 
 
 def _forward_in_passes(
-    target: Target, norm: Norm, x: jax.Array, parameters: Arrays, dtype: np.dtype | None, feature_axes: Axes
+    target: Target, norm: Norm, x: jax.Array, parameters: Arrays, wanted: Output, feature_axes: Axes
 ) -> Normalized:
     dims = Dims(0, x.ndim - 1, 1)
     stats = (
@@ -87,7 +87,10 @@ def _forward_in_passes(
     )
     variance = _row_means(target, Expression({"x": x}, stats, {}, Moment(2), dims), feature_axes)
     stats = stats | {"rstd": lax.rsqrt(variance + norm.epsilon)}
-    results = steps.sweep(target, output(norm, x, parameters, stats), Request(wide=dtype, amax=dtype is None))
+    if isinstance(wanted, str) and wanted == "statistics":
+        return Normalized(stats)
+    request = Request(wide=wanted) if isinstance(wanted, np.dtype) else Request(amax=True)
+    results = steps.sweep(target, output(norm, x, parameters, stats), request)
     return Normalized(stats, results.wide, results.amax)
 
 

@@ -1,8 +1,8 @@
-"""The tile and matmul kernels on N-D arrays that may be split over Auto mesh axes."""
+"""The tile, block and matmul kernels on N-D arrays that may be split over Auto mesh axes."""
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,15 +10,36 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
+from pallas_te.kernels import blocks, tiles
 from pallas_te.kernels import matmul as matmul_kernel
-from pallas_te.kernels import tiles
 from pallas_te.kernels.expression import Dims, Expression, Request, Results, result_dims
+from pallas_te.kernels.matmul_config import Scaling
 from pallas_te.kernels.target import Target
 from pallas_te.numerics.formats import FORMATS
 from pallas_te.numerics.recipe import Accumulation
+from pallas_te.numerics.tiling import SQUARE, STRIP, Granularity, Tiling, is_aligned
 from pallas_te.sharding import amax as amaxes
 from pallas_te.sharding import auto, collectives
 from pallas_te.sharding.axes import flatten
+
+_NEVER_SPLIT = "parts", "outputs", "blocks"
+
+
+def _names(value: Expression) -> tuple[Any, tuple[str, ...]]:
+    """The dimension names of an expression's arrays, and of its value."""
+    batch, rows, columns = (auto.names(prefix, count) for prefix, count in zip("brc", value.dims, strict=True))
+
+    def matrix(parts: bool, name: str) -> tuple[str, ...]:
+        return batch + rows + (name,) * parts + columns
+
+    arrays = Expression(
+        {name: " ".join(matrix(value.parts_of(name) is not None, "parts")) for name in value.matrices},  # type: ignore[misc]
+        dict.fromkeys(value.per_row, " ".join(batch + rows)),  # type: ignore[arg-type]
+        dict.fromkeys(value.per_column, " ".join(columns)),  # type: ignore[arg-type]
+        value.formula,
+        value.dims,
+    )
+    return arrays, matrix(len(value.shape) > sum(value.dims), "outputs")
 
 
 def sweep(
@@ -28,43 +49,72 @@ def sweep(
     *,
     amax: jax.Array | None = None,
     scale: jax.Array | None = None,
-    sums_dtype: DTypeLike = jnp.float32,
+    sums_dtype: DTypeLike | None = None,
 ) -> Results:
     """`kernels.tiles.sweep`, with the amax and the sums taken over the whole tensor.
 
-    Column sums cross the wire, and come back, in `sums_dtype`.
+    Column sums cross the wire, and come back, in `sums_dtype` (default: float32).
     """
-    batch, rows, columns = (auto.names(prefix, count) for prefix, count in zip("brc", value.dims, strict=True))
+    value_dims, names = _names(value)
+    batch, rows, _, columns = value.dims.split(names)
     shapes = jax.eval_shape(functools.partial(tiles.sweep, target, request=request), value, amax=amax, scale=scale)
 
     def local(split: auto.Split, value: Expression, amax: jax.Array | None, scale: jax.Array | None) -> Results:
         results = tiles.sweep(target, value, request, amax=amax, scale=scale)
-        sums = None if results.column_sums is None else results.column_sums.astype(sums_dtype)
+        sums = None if results.column_sums is None else results.column_sums.astype(sums_dtype or jnp.float32)
         return results._replace(
             amax=amaxes.of_whole_tensor(results.amax, split.axes(), shapes.amax),
             column_sums=collectives.total(sums, split.axes(batch + rows)),
             row_sums=collectives.total(results.row_sums, split.axes(columns)),
         )
 
-    def matrix(parts: bool, name: str) -> tuple[str, ...]:
-        return batch + rows + (name,) * parts + columns
-
-    value_dims = Expression(
-        {name: " ".join(matrix(value.parts_of(name) is not None, "parts")) for name in value.matrices},  # type: ignore[misc]
-        dict.fromkeys(value.per_row, " ".join(batch + rows)),  # type: ignore[arg-type]
-        dict.fromkeys(value.per_column, " ".join(columns)),  # type: ignore[arg-type]
-        value.formula,
-        value.dims,
-    )
-    dims = result_dims(value.dims, matrix(len(value.shape) > sum(value.dims), "outputs")) | {"amax": ("found",)}
+    dims = result_dims(value.dims, names) | {"amax": ("found",)}
     return auto.call(
         target,
         local,
         (value, amax, scale),
         (value_dims, None if amax is None else "given", None if scale is None else ""),
         Results(**{name: " ".join(dims[name]) for name, shape in shapes._asdict().items() if shape is not None}),
-        whole=("parts", "outputs", "given", "found"),
+        whole=(*_NEVER_SPLIT, "given", "found"),
     )
+
+
+def _scale_names(value: Expression, casts: blocks.Casts) -> tuple[tuple[str, ...], dict[str, int]]:
+    """The dimension names of each cast's scales, and how far the value can be split without cutting a block."""
+    names = _names(value)[1]
+    pieces = {names[dim]: count for how in casts for dim, count in how.tiling(value).most_pieces(value.shape).items()}
+    return tuple(" ".join(how.tiling(value).scale_dims(value.shape, names, "blocks")) for how in casts), pieces
+
+
+def measure(target: Target, value: Expression, casts: blocks.Casts) -> tuple[jax.Array, ...]:
+    """`kernels.blocks.measure`, with each row's amax taken over the whole row."""
+    (value_dims, names), (scale_dims, pieces) = _names(value), _scale_names(value, casts)
+
+    def local(split: auto.Split, value: Expression) -> tuple[jax.Array, ...]:
+        return tuple(
+            amaxes.each_across(amax, split.axes(how.tiling(value).groups(names)[1] if how.granularity == "row" else ()))
+            for how, amax in zip(casts, blocks.measure(target, value, casts), strict=True)
+        )
+
+    return auto.call(target, local, (value,), (value_dims,), scale_dims, whole=_NEVER_SPLIT, pieces=pieces)
+
+
+def cast(
+    target: Target, value: Expression, casts: blocks.Casts, given: blocks.Amaxes, sums_dtype: DTypeLike | None
+) -> blocks.Results:
+    """`kernels.blocks.cast`, with the column sums of the whole tensor if a dtype is given for them."""
+    (value_dims, names), (scale_dims, pieces) = _names(value), _scale_names(value, casts)
+    summed = value.dims.batch + value.dims.rows
+
+    def local(split: auto.Split, value: Expression, given: blocks.Amaxes) -> blocks.Results:
+        results = blocks.cast(target, value, casts, given, sums_dtype is not None)
+        sums = None if sums_dtype is None else results.column_sums.astype(sums_dtype)
+        return results._replace(column_sums=collectives.total(sums, split.axes(names[:summed])))
+
+    given_dims = tuple(None if amax is None else dims for amax, dims in zip(given, scale_dims, strict=True))
+    codes_dims = tuple(" ".join(how.stored(value, names)) for how in casts)
+    dims = blocks.Results(codes_dims, scale_dims, None if sums_dtype is None else " ".join(names[summed:]))
+    return auto.call(target, local, (value, given), (value_dims, given_dims), dims, whole=_NEVER_SPLIT, pieces=pieces)
 
 
 def transpose(target: Target, codes: jax.Array, dims: Dims) -> jax.Array:
@@ -74,10 +124,11 @@ def transpose(target: Target, codes: jax.Array, dims: Dims) -> jax.Array:
 
 
 class Codes(NamedTuple):
-    """A matmul's operand, `(*batch, *free, *contracted)`."""
+    """A matmul's operand, `(*batch, *free, *contracted)`. Row and block scales are laid out as `Tiling` says."""
 
     data: jax.Array
     scale_inv: jax.Array
+    granularity: Granularity = "tensor"
 
 
 def matmul(
@@ -95,15 +146,17 @@ def matmul(
     b, k = auto.names("b", batch), auto.names("k", contracted)
     m, n = (auto.names(prefix, x.data.ndim - batch - contracted) for prefix, x in (("m", lhs), ("n", rhs)))
 
-    def local(split: auto.Split, lhs: Codes, rhs: Codes, bias: jax.Array | None, *hints: jax.Array) -> jax.Array:
-        groups = [Dims(batch, len(free), contracted).split(x.data.shape) for free, x in ((m, lhs), (n, rhs))]
-        flat = [
-            x.data.reshape([math.prod(shape[i]) for i in (0, 1, 3)])
-            for x, shape in zip((lhs, rhs), groups, strict=True)
-        ]
+    granularities = lhs.granularity, rhs.granularity
+
+    def local(split: auto.Split, data: Any, scales: Any, bias: jax.Array | None, *hints: jax.Array) -> jax.Array:
+        groups = [Dims(batch, len(free), contracted).split(x.shape) for free, x in zip((m, n), data, strict=True)]
+        flat = [x.reshape([math.prod(shape[i]) for i in (0, 1, 3)]) for x, shape in zip(data, groups, strict=True)]
+        has_squares = granularities[1] == SQUARE and is_aligned(groups[1][1], [split.axes([name]) for name in n])
+        scaling = _scaling(granularities, has_squares)
+        scales = [_flat_scales(scaling, scale, x.shape) for scale, x in zip(scales, flat, strict=True)]
         summed = split.axes(k)
         fused_bias = None if summed or bias is None else bias.ravel()
-        y = matmul_kernel.matmul(target, *flat, lhs.scale_inv, rhs.scale_inv, fused_bias, dtype, accumulation)
+        y = matmul_kernel.matmul(target, *flat, *scales, fused_bias, dtype, accumulation, None, scaling)
         y = y.reshape(groups[0][0] + groups[0][1] + groups[1][1])
         if not summed:
             return y
@@ -111,13 +164,41 @@ def matmul(
         y = collectives.total(collectives.scatter(y, scatter), tuple(a for a in summed if a not in flatten(scatter)))
         return matmul_kernel.add_bias(y, bias, dtype)
 
-    lhs_dims, rhs_dims = ((" ".join(b + free + k), "") for free in (m, n))
-    dims = lhs_dims, rhs_dims, None if bias is None else " ".join(n)
+    scale_dims, pieces = [], {}
+    for free, x in ((m, lhs), (n, rhs)):
+        tiling, names = Tiling(x.granularity, len(free), contracted, over_rows=False), b + free + k
+        scale_dims.append(
+            "" if x.granularity == "tensor" else " ".join(tiling.scale_dims(x.data.shape, names, "blocks"))
+        )
+        if x.granularity in (STRIP, SQUARE):
+            pieces = {names[dim]: count for dim, count in tiling.most_pieces(x.data.shape).items() if names[dim] in k}
+    dims = (" ".join(b + m + k), " ".join(b + n + k)), tuple(scale_dims), None if bias is None else " ".join(n)
     hints = _precedence(lhs.data, rhs.data, b + m + k, b + n + k, m[0], n) if len(m) > 1 and not batch else {}
-    operands, all_dims = (lhs, rhs, bias, *hints.values()), (*dims, *hints)
     return auto.call(
-        target, local, operands, all_dims, " ".join(b + m + n), contracted=k, scatterable=m + n * (bias is None)
+        target,
+        local,
+        ((lhs.data, rhs.data), (lhs.scale_inv, rhs.scale_inv), bias, *hints.values()),
+        (*dims, *hints),
+        " ".join(b + m + n),
+        whole=_NEVER_SPLIT,
+        contracted=k,
+        scatterable=m + n * (bias is None),
+        pieces=pieces,
     )
+
+
+def _scaling(granularities: tuple[Granularity, Granularity], has_squares: bool) -> Scaling:
+    if granularities[0] in (STRIP, SQUARE):
+        return "square" if has_squares else "block"
+    return "row" if "row" in granularities else "tensor"
+
+
+def _flat_scales(scaling: Scaling, scales: jax.Array, codes: tuple[int, ...]) -> jax.Array:
+    """As the kernel takes them, for codes of shape `(batch, free, contracted)`."""
+    if scaling == "tensor":
+        return scales
+    shape = Tiling("row" if scaling == "row" else STRIP, 1, 1, over_rows=False).scale_shape(codes)
+    return scales.reshape(shape) if scales.ndim else jnp.broadcast_to(scales, shape)
 
 
 def _precedence(

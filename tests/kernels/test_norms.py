@@ -57,7 +57,7 @@ LARGE = [
 
 def every_kernel(target, norm, x, dy, parameters):
     wide = norms.forward(target, norm, x, parameters, x.dtype, ())
-    lazy = norms.forward(target, norm, x, parameters, None, ())
+    lazy = norms.forward(target, norm, x, parameters, "amax", ())
     request = Request(format=E4M3, plain=True, transposed=True)
     cast = sweep(target, norms.output(norm, x, parameters, lazy.statistics), request, amax=lazy.amax)
     return wide.wide, cast, *norms.backward(target, norm, x, dy, parameters, wide.statistics, ())
@@ -95,7 +95,7 @@ def test_padded_rows_stay_out_of_the_amax(backend, width):
     x = oracle.normal(0, 1, width, dtype=np.float32)
     bias = jnp.float32(-0.99 * oracle.norm(x, centred=True)[0][0])
     target, expected = target_of(backend), np.abs(oracle.norm(x, bias=bias, centred=True)[0]).max()
-    statistics, _, by_rows = norms.forward(target, LAYER, x, {"bias": bias}, None, ())
+    statistics, _, by_rows = norms.forward(target, LAYER, x, {"bias": bias}, "amax", ())
     by_tiles = sweep(target, norms.output(LAYER, x, {"bias": bias}, statistics), Request(amax=True)).amax
     np.testing.assert_allclose([by_rows.max(), by_tiles.max()], expected, rtol=1e-3)
 

@@ -33,7 +33,11 @@ def dense_layout(kind, *, data=(), fsdp=(), sequence=False):
     if kind == "row":
         return Layout((P(batch, None, "t"), P(tensor + fsdp), P()), P(batch, tokens), axes | {"contracting_axes": "t"})
     columns = tensor or None
-    return Layout((P(batch, tokens), P(fsdp or None, columns), P(columns)), P(batch, None, columns), axes)
+    return Layout(
+        (P(batch, tokens), P(fsdp or None, columns), P(columns)),
+        P(batch, None, columns),
+        axes | {"output_axes": columns},
+    )
 
 
 def mlp_layout(*, data=(), fsdp=(), tensor=None, sequence=False):

@@ -1,0 +1,173 @@
+"""What the kernels that work on tiles share: how an `Expression` is padded, loaded and computed."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_te.kernels import memory
+from pallas_te.kernels.expression import Expression
+from pallas_te.kernels.launch import Refs
+from pallas_te.kernels.memory import TMA_ROWS, resize, round_up
+from pallas_te.numerics.formulas import Formula
+
+ROWS = 64  # One warpgroup's register layout covers 64 rows.
+COLUMNS = 64  # The narrowest tile.
+LAYOUT = plgpu.Layout.WGMMA
+# Mosaic cannot cap a kernel's registers, and two blocks of 128 threads fit an SM however many
+# they take. One computes while the other waits at a barrier.
+MAX_BLOCKS_PER_SM = 2
+
+
+class Matrix(NamedTuple):
+    """One of an expression's matrices."""
+
+    name: str
+    dtype: np.dtype
+    parts: int | None
+
+
+type Names = tuple[str, ...]
+type Extents = tuple[int, int, int, int]
+
+
+class Position(NamedTuple):
+    """Where a tile lies, counted in tiles."""
+
+    batch: jax.Array
+    row: jax.Array
+    column: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Reader:
+    """Computes tiles of `ROWS` by `tile_columns` of an expression, from a ring of TMA loads."""
+
+    formula: Formula
+    matrices: tuple[Matrix, ...]
+    per_row: Names
+    per_column: Names
+    extents: Extents
+    tile_columns: int
+
+    @staticmethod
+    def describe(value: Expression) -> tuple[Formula, tuple[Matrix, ...], Names, Names, Extents]:
+        """All the fields but the last."""
+        matrices = tuple(Matrix(name, x.dtype, value.parts_of(name)) for name, x in value.matrices.items())
+        return value.formula, matrices, tuple(value.per_row), tuple(value.per_column), value.extents
+
+    @property
+    def span(self) -> tuple[int, int]:
+        """The rows and columns that one step covers."""
+        return ROWS, self.tile_columns
+
+    @property
+    def padded_rows(self) -> int:
+        """The rows of a matrix in global memory. TMA reads zeros beyond them."""
+        return round_up(self.extents[1], TMA_ROWS)
+
+    @property
+    def tiled_rows(self) -> int:
+        return round_up(self.extents[1], self.span[0])
+
+    @property
+    def padded_columns(self) -> int:
+        return round_up(self.extents[3], self.span[1])
+
+    @property
+    def row_tiles(self) -> int:
+        return self.tiled_rows // ROWS
+
+    @property
+    def column_tiles(self) -> int:
+        return self.padded_columns // self.tile_columns
+
+    @property
+    def loads(self) -> int:
+        """How many copies fill a slot."""
+        return sum(matrix.parts or 1 for matrix in self.matrices)
+
+    @property
+    def stage_bytes(self) -> int:
+        return sum(matrix.dtype.itemsize * (matrix.parts or 1) for matrix in self.matrices) * ROWS * self.tile_columns
+
+    def operands(self, value: Expression) -> dict[str, jax.Array]:
+        """The expression's arrays, flattened and padded."""
+        (batch, rows, _, columns), operands = self.extents, {}
+        for name, x in value.matrices.items():
+            x = x.reshape(batch, rows, -1, columns)
+            x = resize(x, (batch, self.padded_rows, x.shape[2], self.padded_columns))
+            operands[name] = x.reshape(batch, self.padded_rows, -1)
+        for name, x in value.per_row.items():
+            operands[name] = resize(x.reshape(batch, rows), (batch, self.tiled_rows))
+        for name, x in value.per_column.items():
+            operands[name] = resize(x.ravel(), (self.padded_columns,))
+        return operands
+
+    def unpadded(self, x: jax.Array, *, transposed: bool = False) -> jax.Array:
+        """An output as `(batch, rows, parts, columns)`, or with the rows last."""
+        batch, rows, parts, columns = self.extents
+        if transposed:
+            return resize(x.reshape(batch, parts, self.padded_columns, -1), (batch, parts, columns, rows))
+        return resize(x.reshape(batch, self.padded_rows, parts, -1), self.extents)
+
+    def matrix_output(self, dtype: np.dtype, *, transposed: bool = False) -> jax.ShapeDtypeStruct:
+        """What `unpadded` takes."""
+        batch, width = self.extents[0], self.extents[2] * self.padded_columns
+        shape = (batch, width, self.tiled_rows) if transposed else (batch, self.padded_rows, width)
+        return jax.ShapeDtypeStruct(shape, dtype)
+
+    def ring_buffers(self, stages: int) -> dict[str, Any]:
+        """The ring's shared memory and barriers."""
+        tile = ROWS, self.tile_columns
+        buffers = {f"{m.name}_smem": memory.swizzled((stages * (m.parts or 1), *tile), m.dtype) for m in self.matrices}
+        return buffers | {"loaded": plgpu.Barrier(num_arrivals=self.loads, num_barriers=stages)}
+
+    def window(self, position: Position, part: Any = 0) -> tuple[Any, Any]:
+        """A tile's rows and columns."""
+        column = part * self.column_tiles + position.column
+        return pl.ds(position.row * ROWS, ROWS), pl.ds(column * self.tile_columns, self.tile_columns)
+
+    def fetch(self, refs: Refs, position: Position, slot: jax.Array) -> None:
+        """Starts a tile's loads."""
+        for name, _, parts in self.matrices:
+            for part in range(parts or 1):
+                plgpu.copy_gmem_to_smem(
+                    getattr(refs, name).at[position.batch, *self.window(position, part)],
+                    getattr(refs, f"{name}_smem").at[slot * (parts or 1) + part],
+                    refs.loaded.at[slot],
+                )
+
+    def evaluate(self, refs: Refs, position: Position, slot: jax.Array) -> tuple[jax.Array, ...]:
+        """Waits for a tile's loads, and returns each part of its float32 value."""
+        rows, columns = self.window(position)
+
+        def spread(ref: Any, axis: int) -> jax.Array:
+            return memory.spread(memory.load(ref, LAYOUT.reduce(1 - axis)), (ROWS, self.tile_columns), axis)
+
+        # The vectors come straight from global memory, so ask for them before waiting.
+        values: dict[str, Any] = {
+            name: spread(getattr(refs, name).at[position.batch, rows], 0) for name in self.per_row
+        }
+        values |= {name: spread(getattr(refs, name).at[columns], 1) for name in self.per_column}
+        plgpu.barrier_wait(refs.loaded.at[slot])
+        for name, _, count in self.matrices:
+            buffers = [getattr(refs, f"{name}_smem").at[slot * (count or 1) + part] for part in range(count or 1)]
+            loaded = tuple(plgpu.load(buffer, layout=LAYOUT).astype(jnp.float32) for buffer in buffers)
+            values[name] = loaded if count else loaded[0]
+        value = self.formula(**values)
+        return value if isinstance(value, tuple) else (value,)
+
+    def without_padding(self, position: Position, value: jax.Array) -> jax.Array:
+        """Padding is read as zeros, but a vector operand can turn those into anything."""
+        if not (self.per_row or self.per_column):
+            return value
+        tile = ROWS, self.tile_columns
+        for axis, index, size in ((0, position.row, self.extents[1]), (1, position.column, self.extents[3])):
+            if size % self.span[axis]:
+                value = jnp.where(memory.iota(tile, axis, LAYOUT) < size - index * tile[axis], value, 0.0)
+        return value

@@ -1,0 +1,127 @@
+"""The passes that each granularity takes from a tensor to its codes, and the amaxes that devices exchange."""
+
+import math
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+from jax import lax
+
+from pallas_te.kernels.blocks import Cast
+from pallas_te.kernels.expression import Dims, Expression, Request
+from pallas_te.numerics import history, scaling
+from pallas_te.numerics.recipe import Quantizer
+from pallas_te.numerics.tiling import SQUARE, STRIP, Tiling
+from pallas_te.ops.sources import Copy, Pass, Source
+from pallas_te.sharding import amax as amaxes
+from pallas_te.sharding import axes as mesh_axes
+from pallas_te.sharding import steps
+from pallas_te.sharding.axes import Spec
+from pallas_te.sharding.frames import Shard
+
+type Sums = jax.Array | None
+
+
+def describe(quantizer: Quantizer, over_rows: bool, transposed: bool) -> Cast:
+    """A row or block quantizer, as the kernel takes it."""
+    return Cast(quantizer.format, quantizer.granularity, over_rows, transposed, quantizer.power_of_two)
+
+
+def per_tensor(
+    run: Pass, source: Source, quantizer: Quantizer, transposed: set[bool], sums: np.dtype | None
+) -> tuple[dict[bool, Copy], Sums]:
+    """Casts with one scale, to each orientation in `transposed`. Needs the source's amax or its history."""
+    value, found = source.value, None
+    assert isinstance(value, Expression)
+    request = Request(
+        format=quantizer.format,
+        plain=False in transposed,
+        transposed=True in transposed,
+        amax=bool(quantizer.history),
+        column_sums=sums is not None,
+    )
+    if quantizer.history:
+        scale = scaling.scale_from_amax(
+            _expected_amax(run, source, quantizer), quantizer.format, quantizer.power_of_two
+        )
+        cast = steps.sweep(run.target, value, request, scale=scale, sums_dtype=sums)
+        found = scaling.amax_of(run.amaxes.add(cast.amax)())
+        scale_inv = scaling.invert(scale, found)
+    elif quantizer.power_of_two:  # Mosaic cannot take a scalar's bits.
+        assert source.amax is not None
+        amax = scaling.amax_of(source.amax())
+        scale = scaling.scale_from_amax(amax, quantizer.format, power_of_two=True)
+        cast = steps.sweep(run.target, value, request, scale=scale, sums_dtype=sums)
+        scale_inv = scaling.invert(scale, amax)
+    else:
+        assert source.amax is not None
+        cast = steps.sweep(run.target, value, request, amax=source.amax(), sums_dtype=sums)
+        scale_inv = cast.scale_inv
+    copies = {t: Copy(cast.transposed if t else cast.plain, scale_inv, t, amax=found) for t in transposed}
+    return copies, cast.column_sums
+
+
+def _expected_amax(run: Pass, source: Source, quantizer: Quantizer) -> jax.Array:
+    """The history's amax or, while that is empty, the tensor's own."""
+    value = source.value
+    assert isinstance(value, Expression) and source.history is not None
+    expected = history.expected_amax(source.history, quantizer)
+    differs = tuple(axis for axis in mesh_axes.varying((value, expected)) if axis not in run.amax_axes)
+    differs += mesh_axes.varying(expected)
+
+    def measure() -> jax.Array:
+        partial = steps.sweep(run.target, value, Request(amax=True)).amax
+        return mesh_axes.vary(scaling.amax_of(amaxes.AmaxPool(run.amax_axes).add(partial)()), differs)
+
+    return lax.cond(expected > 0, lambda: mesh_axes.vary(expected, differs), measure)
+
+
+def per_row_or_block(
+    run: Pass, value: Expression, casts: Sequence[Cast], split: Spec, sums: np.dtype | None
+) -> tuple[list[Copy], Sums]:
+    """Makes all the casts in one pass, after one more if any has row scales. No block may cross `split`."""
+    given: dict[Cast, jax.Array] = {}
+    if rows := tuple(how for how in casts if how.granularity == "row"):
+        for how, amax in zip(rows, steps.measure(run.target, value, rows), strict=True):
+            given[how] = amaxes.each_across(amax, mesh_axes.flatten(how.tiling(value).groups(split)[1]))
+    made = steps.cast(run.target, value, tuple(casts), tuple(map(given.get, casts)), sums)
+    # Worked out from the amax, a row's scale keeps the type that says which devices agree on it.
+    scales = {how: scaling.invert(how.scale(amax), amax) for how, amax in given.items()}
+    outputs = zip(casts, made.codes, map(scales.get, casts, made.scales_inv), strict=True)
+    return [Copy(codes, scale, how.transposed, how.granularity) for how, codes, scale in outputs], made.column_sums
+
+
+def across_shards(run: Pass, x: jax.Array, dims: Dims, how: Cast, split: Spec) -> Copy:
+    """Casts an array whose blocks may cross `split`, with the contracted dimensions last. See `sharding.frames`."""
+    value = Expression.of(x, dims)
+    (batch, *shapes), (_, *splits) = how.tiling(value).groups(x.shape), how.tiling(value).groups(split)
+    contracted, free = map(Shard, shapes, splits)
+    how = how._replace(transposed=how.over_rows)
+    if how.tiling(value).is_aligned(x.shape, split):
+        return per_row_or_block(run, value, [how], split, None)[0][0]
+
+    x = x.reshape(*batch, *(math.prod(dims.split(x.shape)[group]) for group in (1, 3)))
+    if not contracted.is_aligned:
+        x = contracted.framed(x, x.ndim - 1 - how.over_rows)
+    value = Expression.of(x, Dims(len(batch), 1, 1))
+    is_ragged_square = how.granularity == SQUARE and not free.is_aligned
+    how = how._replace(granularity=STRIP) if is_ragged_square else how
+    (amax,) = steps.measure(run.target, value, (how,))
+    if not contracted.is_aligned:
+        amax = contracted.share_frames(amax, len(batch))
+    if is_ragged_square:
+        amax = free.share_elements(amax, len(batch) + 1)
+    (codes,), (scale_inv,), _ = steps.cast(run.target, value, (how,), (amax,), None)
+
+    # Frames keep the number of dimensions, so that either side of a product can be described alike.
+    group = contracted.shape if contracted.is_aligned else (*(1,) * (len(contracted.shape) - 1), codes.shape[-1])
+    stored = batch + free.shape + group
+    tiling = Tiling(how.granularity, len(free.shape), len(group), over_rows=False)
+    frames = None if contracted.is_aligned else contracted
+    return Copy(
+        codes.reshape(stored),
+        scale_inv.reshape(tiling.scale_shape(stored)),
+        how.over_rows,
+        how.granularity,
+        frames=frames,
+    )

@@ -1,0 +1,99 @@
+"""Block scales for a shard that does not fall on block boundaries.
+
+Such a shard holds parts of blocks that continue on other devices. Each part goes into a *frame*:
+128 places, with zeros where the other devices' elements would be. The kernels treat frames as blocks,
+and devices exchange the amaxes of the blocks that they share, so every scale is one device's.
+"""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_te.numerics.scaling import magnitude_bits
+from pallas_te.numerics.tiling import BLOCK, is_aligned
+from pallas_te.sharding import amax as amaxes
+from pallas_te.sharding import axes as mesh_axes
+from pallas_te.sharding.axes import Spec
+
+
+class Shard(NamedTuple):
+    """This device's part of a group of dimensions: its shape, and the manual axes that split each.
+
+    Flattened, it is a number of *runs*: stretches that are contiguous in the whole group too.
+    """
+
+    shape: tuple[int, ...]
+    split: Spec
+
+    @property
+    def is_aligned(self) -> bool:
+        return is_aligned(self.shape, self.split)
+
+    @property
+    def _outer(self) -> int:
+        """How many dimensions lie outside a run."""
+        return max(dim for dim, axes in enumerate(self.split) if axes)
+
+    @property
+    def _run(self) -> int:
+        return math.prod(self.shape[self._outer :])
+
+    @property
+    def _frames_per_run(self) -> int:
+        latest_start = BLOCK - math.gcd(self._run, BLOCK)  # Runs start at multiples of their length.
+        return -(-(latest_start + self._run) // BLOCK)
+
+    @property
+    def _whole(self) -> tuple[int, ...]:
+        return tuple(size * lax.axis_size(axes) for size, axes in zip(self.shape, self.split, strict=True))
+
+    def _starts(self) -> jax.Array:
+        """Where each run starts in the whole group, as a column."""
+        starts = jnp.zeros((), jnp.int32)
+        for dim in range(self._outer + 1):
+            first = lax.axis_index(self.split[dim]) * self.shape[dim] if self.split[dim] else 0
+            indices = first + jnp.arange(self.shape[dim] if dim < self._outer else 1)
+            starts = starts[..., None] + indices * math.prod(self._whole[dim + 1 :])
+        return starts.reshape(-1, 1)
+
+    def framed(self, x: jax.Array, axis: int) -> jax.Array:
+        """Lays the flattened group, on `axis`, out in frames."""
+        starts, run = self._starts(), self._run
+        within = jnp.arange(self._frames_per_run * BLOCK) - starts % BLOCK
+        source = jnp.where(
+            (within >= 0) & (within < run), within + run * jnp.arange(len(starts))[:, None], x.shape[axis]
+        )
+        return jnp.take(x, source.ravel(), axis, mode="fill", fill_value=0)
+
+    def unframed(self, x: jax.Array, axis: int) -> jax.Array:
+        """The inverse of `framed`."""
+        starts = self._starts()
+        firsts = starts % BLOCK + self._frames_per_run * BLOCK * jnp.arange(len(starts))[:, None]
+        return jnp.take(x, (firsts + jnp.arange(self._run)).ravel(), axis, mode="clip")
+
+    def share_frames(self, amax: jax.Array, axis: int) -> jax.Array:
+        """From an amax for each frame, on `axis`, to that of the frame's whole block."""
+        return self._share(amax, axis, self._starts() // BLOCK + jnp.arange(self._frames_per_run))
+
+    def share_elements(self, amax: jax.Array, axis: int) -> jax.Array:
+        """The same from an amax for each element."""
+        return self._share(amax, axis, (self._starts() + jnp.arange(self._run)) // BLOCK)
+
+    def _share(self, amax: jax.Array, axis: int, blocks: jax.Array) -> jax.Array:
+        bits, run = jnp.moveaxis(magnitude_bits(amax), axis, 0), self._run
+        # First among this device's entries, which may hold a block more than once.
+        blocks = blocks.ravel()
+        local = jnp.cumsum(blocks != jnp.roll(blocks, 1)) if len(blocks) > 1 else jnp.zeros(1, jnp.int32)
+        bits = jax.ops.segment_max(bits, local, len(blocks) + 1)[local]
+        # Only blocks that leave a run go on the wire. No two of them start within one run or block.
+        stride = max(run, BLOCK)
+        slots, firsts = -(-math.prod(self._whole) // stride), blocks * BLOCK
+        is_shared = firsts // run != (firsts + BLOCK - 1) // run
+        slot = jnp.where(is_shared, firsts // stride, slots)
+        table = lax.bitcast_convert_type(jax.ops.segment_max(bits, slot, slots), jnp.float32)
+        table = amaxes.each_across(table, mesh_axes.flatten(self.split))
+        shared = jnp.take(magnitude_bits(table), slot, 0, mode="fill", fill_value=0)
+        return lax.bitcast_convert_type(jnp.moveaxis(jnp.maximum(bits, shared), 0, axis), jnp.float32)
