@@ -5,7 +5,7 @@ gradients, across uses, microbatches and devices, so an amax is reported in a co
 positive weighted sum still gives the maximum. Optimizers apply updates by addition, so the
 history moves between two banks, which makes `old + (new - old)` exact.
 
-Stored format: float32 `(3, 2 * (1 + steps) + 1536)`, a row each for x, the kernel and y's gradient.
+Stored format: float32 `(3, 2 * (1 + steps) + 3072)`, a row each for x, the kernel and y's gradient.
 A row is two banks and an inbox. A bank is a flag and then the amaxes, newest first. The live bank
 has flag 1, the other bank is zeros, and so is the inbox: only its gradient is ever used. Anything
 else, such as all zeros or what an optimizer or an average of checkpoints leaves, is an empty history.
@@ -21,13 +21,13 @@ from pallas_te.numerics.scaling import magnitude_bits
 NAME = "scaling_state"  # How the name of every such array ends.
 TENSORS = 3
 
-# An amax's top 9 bits choose a bin. The bin gets a weight, and the weight times each half of the other 22 bits.
-_BINS, _DIGIT_BITS = 512, 11
-_DIGIT = 1 << _DIGIT_BITS
+# An amax's top 10 bits choose a bin. The bin gets a weight, and the weight times each of two digits that
+# hold the other 21 bits: short enough to come back exactly from a rounded sum.
+_BINS, _HIGH, _LOW = 1024, 1024, 2048
 INBOX = 3 * _BINS
 # Weights double with the amax's next 6 bits, so that in a shared bin the largest amax dominates. They
 # are small enough to vanish from a gradient norm, and large enough to survive loss scaling.
-_WEIGHT_SHIFT, _LEAST_WEIGHT_EXPONENT = 16, -100
+_WEIGHTS, _LEAST_WEIGHT_EXPONENT = 64, -100
 
 
 def initial(steps: int) -> jax.Array:
@@ -71,16 +71,17 @@ def expected_amax(amaxes: jax.Array, quantizer: Quantizer) -> jax.Array:
 def encode(amaxes: jax.Array) -> jax.Array:
     """The gradient of the inbox that reports these amaxes, `(3,)`."""
     bits = magnitude_bits(amaxes).astype(jnp.int32)[:, None]
-    exponent = (bits >> _WEIGHT_SHIFT) % (1 << (2 * _DIGIT_BITS - _WEIGHT_SHIFT)) + _LEAST_WEIGHT_EXPONENT
+    high, low = bits // _LOW % _HIGH, bits % _LOW
+    exponent = high // (_HIGH // _WEIGHTS) + _LEAST_WEIGHT_EXPONENT
     weight = lax.bitcast_convert_type((exponent + 127) << 23, jnp.float32)
-    weight = jnp.where(jnp.arange(_BINS) == bits >> (2 * _DIGIT_BITS), weight, 0.0)
-    return jnp.concatenate([weight, weight * ((bits >> _DIGIT_BITS) % _DIGIT), weight * (bits % _DIGIT)], -1)
+    weight = jnp.where(jnp.arange(_BINS) == bits // (_HIGH * _LOW), weight, 0.0)
+    return jnp.concatenate([weight, weight * high, weight * low], -1)
 
 
 def decode(gradient: jax.Array) -> jax.Array:
     """The largest amax in a weighted sum of reports, `(..., 3)`: zero for none, and not finite if any was not.
 
-    It is exact unless another is within a factor of 1.5, and never more than 1% low for equal weights.
+    It is exact unless another lies within 25% of it. A few dozen within 5% make it up to about 1% low.
     """
     weights, *digits = jnp.split(inbox(gradient), 3, axis=-1)
     bins = jnp.arange(_BINS)
@@ -90,8 +91,9 @@ def decode(gradient: jax.Array) -> jax.Array:
         return jnp.where(bins == top[..., None], x, 0.0).sum(-1)
 
     weight = at_top(weights)
-    high, low = (jnp.clip(jnp.round(at_top(digit) / weight), 0, _DIGIT - 1).astype(jnp.int32) for digit in digits)
-    amax = lax.bitcast_convert_type((top * _DIGIT + high) * _DIGIT + low, jnp.float32)
+    high, low = (jnp.round(at_top(digit) / weight).astype(jnp.int32) for digit in digits)
+    bits = (top * _HIGH + high.clip(0, _HIGH - 1)) * _LOW + low.clip(0, _LOW - 1)
+    amax = lax.bitcast_convert_type(bits, jnp.float32)
     return jnp.where(jnp.isfinite(inbox(gradient)).all(-1), jnp.where(weight != 0, amax, 0.0), jnp.nan)
 
 

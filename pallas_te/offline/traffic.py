@@ -79,16 +79,24 @@ def computations(compiled: Any) -> dict[str, list[Instruction]]:
 
 
 def launches(compiled: Any) -> list[Instruction]:
-    """What the program launches, in order. Raises `ValueError` on control flow, whose count is not fixed."""
+    """What the program launches, in order. Raises `ValueError` on a loop, whose count is not fixed.
 
-    def walk(instructions: list[Instruction]) -> Iterator[Instruction]:
-        for instruction in instructions:
-            if instruction.opcode in ("while", "conditional"):
+    A conditional counts as its cheapest branch: under delayed scaling, the one that all steps but the first take.
+    """
+    found = computations(compiled)
+
+    def walk(computation: str) -> Iterator[Instruction]:
+        for instruction in found[computation]:
+            if instruction.opcode == "while":
                 raise ValueError(f"Cannot count the launches inside {instruction.opcode} {instruction.name}.")
-            if instruction.opcode not in _MOVES_NOTHING and not instruction.opcode.endswith("-done"):
+            if instruction.opcode == "conditional":
+                called = re.findall(r"%([^\s,}]+)", instruction.attributes.partition("metadata=")[0])
+                branches = [list(walk(name)) for name in called if name in found]
+                yield from min(branches, key=lambda branch: sum(launch.bytes for launch in branch))
+            elif instruction.opcode not in _MOVES_NOTHING and not instruction.opcode.endswith("-done"):
                 yield instruction
 
-    return list(walk(computations(compiled)["ENTRY"]))
+    return list(walk("ENTRY"))
 
 
 def mib_moved(compiled: Any) -> float:

@@ -15,8 +15,29 @@ from jax import lax
 from pallas_te.numerics.scaling import magnitude_bits
 from pallas_te.numerics.tiling import BLOCK, is_aligned
 from pallas_te.sharding import amax as amaxes
+from pallas_te.sharding import auto
 from pallas_te.sharding import axes as mesh_axes
 from pallas_te.sharding.axes import Spec
+
+
+def _whole_along(x: jax.Array, axis: int) -> jax.Array:
+    """Inside a partly manual `shard_map`, XLA aborts on indexing a dimension that Auto axes split."""
+    if not auto.is_active():
+        return x
+    return lax.with_sharding_constraint(
+        x, jax.P(*(None if dim == axis else jax.P.UNCONSTRAINED for dim in range(x.ndim)))
+    )
+
+
+def _take(x: jax.Array, indices: jax.Array, axis: int) -> jax.Array:
+    """Zeros for indices past the end."""
+    taken = jnp.take(_whole_along(x, axis), _whole_along(indices.ravel(), 0), axis, mode="fill", fill_value=0)
+    return _whole_along(taken, axis)
+
+
+def _group_max(bits: jax.Array, groups: jax.Array, count: int) -> jax.Array:
+    """Along the first dimension. Entries of a group past `count` are dropped."""
+    return _whole_along(jax.ops.segment_max(_whole_along(bits, 0), _whole_along(groups, 0), count), 0)
 
 
 class Shard(NamedTuple):
@@ -66,13 +87,13 @@ class Shard(NamedTuple):
         source = jnp.where(
             (within >= 0) & (within < run), within + run * jnp.arange(len(starts))[:, None], x.shape[axis]
         )
-        return jnp.take(x, source.ravel(), axis, mode="fill", fill_value=0)
+        return _take(x, source, axis)
 
     def unframed(self, x: jax.Array, axis: int) -> jax.Array:
         """The inverse of `framed`."""
         starts = self._starts()
         firsts = starts % BLOCK + self._frames_per_run * BLOCK * jnp.arange(len(starts))[:, None]
-        return jnp.take(x, (firsts + jnp.arange(self._run)).ravel(), axis, mode="clip")
+        return _take(x, firsts + jnp.arange(self._run), axis)
 
     def share_frames(self, amax: jax.Array, axis: int) -> jax.Array:
         """From an amax for each frame, on `axis`, to that of the frame's whole block."""
@@ -86,14 +107,14 @@ class Shard(NamedTuple):
         bits, run = jnp.moveaxis(magnitude_bits(amax), axis, 0), self._run
         # First among this device's entries, which may hold a block more than once.
         blocks = blocks.ravel()
-        local = jnp.cumsum(blocks != jnp.roll(blocks, 1)) if len(blocks) > 1 else jnp.zeros(1, jnp.int32)
-        bits = jax.ops.segment_max(bits, local, len(blocks) + 1)[local]
+        local = jnp.cumsum(blocks != jnp.roll(blocks, 1))
+        bits = _take(_group_max(bits, local, len(blocks) + 1), local, 0)
         # Only blocks that leave a run go on the wire. No two of them start within one run or block.
         stride = max(run, BLOCK)
         slots, firsts = -(-math.prod(self._whole) // stride), blocks * BLOCK
         is_shared = firsts // run != (firsts + BLOCK - 1) // run
         slot = jnp.where(is_shared, firsts // stride, slots)
-        table = lax.bitcast_convert_type(jax.ops.segment_max(bits, slot, slots), jnp.float32)
+        table = lax.bitcast_convert_type(_group_max(bits, slot, slots), jnp.float32)
         table = amaxes.each_across(table, mesh_axes.flatten(self.split))
-        shared = jnp.take(magnitude_bits(table), slot, 0, mode="fill", fill_value=0)
+        shared = _take(magnitude_bits(table), slot, 0)
         return lax.bitcast_convert_type(jnp.moveaxis(jnp.maximum(bits, shared), 0, axis), jnp.float32)

@@ -180,7 +180,7 @@ def test_a_skipped_microbatch_leaves_no_trace():
 class Stack(nnx.Module):
     def __init__(self, rngs):
         build = nnx.vmap(lambda rngs: layers.LayerNormMLP(8, 16, activation="swiglu", recipe=DELAYED, rngs=rngs))
-        self.layers = build(rngs.fork(split=3))
+        self.layers = build(nnx.Rngs(jax.random.split(rngs.params(), 3)))
 
     def __call__(self, x):
         return nnx.scan(lambda x, layer: x + layer(x), out_axes=nnx.Carry)(x, self.layers)
@@ -189,7 +189,7 @@ class Stack(nnx.Module):
 @nnx.jit
 def nnx_step(model, optimizer, x):
     graph, trained, rest = nnx.split(model, layers.TRAINED, ...)
-    optimizer.update(model, jax.grad(lambda trained: jnp.square(nnx.merge(graph, trained, rest)(x)).sum())(trained))
+    optimizer.update(model, jax.grad(lambda trained: jnp.square(nnx.merge(graph, trained, rest)(x)).mean())(trained))
 
 
 def test_in_nnx_every_scanned_layers_history_moves_and_evaluation_changes_nothing():
@@ -264,8 +264,8 @@ def test_a_checkpoint_taken_between_microbatches_resumes_exactly(tmp_path):
 
 def test_the_stored_format_is_two_flagged_banks_and_an_empty_inbox():
     state = train([2, 3])[0]["scaling"]["scaling_state"]
-    assert (state.shape, state.dtype) == ((3, 1546), np.float32)
-    assert state[0].tolist() == [0] * 5 + [1, 3, 2, 0, 0] + [0] * 1536
+    assert (state.shape, state.dtype) == ((3, 3082), np.float32)
+    assert state[0].tolist() == [0] * 5 + [1, 3, 2, 0, 0] + [0] * 3072
 
 
 def test_an_exported_step_and_weights_cast_ahead_record_the_same():

@@ -72,3 +72,17 @@ def test_with_cublaslt_chosen_the_casts_stay_fused_and_nothing_else_moves(variab
     large = [launch for launch in traffic.launches(compiled) if launch.bytes > 16 * traffic.MIB]
     assert [launch.kind for launch in large if not launch.kernel] == ["__cublas$lt$matmul$f8"] * 6
     assert traffic.mib_moved(compiled) <= 6800
+
+
+@pytest.mark.parametrize(
+    ("recipe", "by_hand", "most"),
+    [(te.BlockScaling(), 5184, 5400), (te.DelayedScaling(), 5184, 5400), (te.RowwiseScaling(), 6768, 6950)],
+    ids=["block", "delayed", "rowwise"],
+)
+def test_block_and_delayed_scaling_take_one_pass_a_cast_and_rowwise_two(recipe, by_hand, most):
+    block = BLOCK.clone(recipe=recipe)
+    compiled = compiler.compile_for_h100(
+        with_gradients(block.apply), X, jax.eval_shape(block.init, jax.random.key(0), X), X
+    )
+    assert by_hand <= traffic.mib_moved(compiled) <= most
+    assert all(launch.kernel for launch in traffic.launches(compiled) if launch.bytes > 16 * traffic.MIB)

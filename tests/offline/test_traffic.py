@@ -24,3 +24,12 @@ def test_a_loop_is_refused_rather_than_miscounted():
 
     with pytest.raises(ValueError, match="inside while"):
         traffic.launches(compiler.compile_for_h100(loop, shaped(8)))
+
+
+def test_a_conditional_counts_as_its_cheapest_branch():
+    def function(is_known, x, y):
+        return jax.lax.cond(is_known, lambda: 2 * x, lambda: x * y)
+
+    x = shaped(1024, 1024)
+    compiled = compiler.compile_for_h100(function, shaped(dtype=bool), x, x)
+    assert traffic.mib_moved(compiled) == pytest.approx(4, abs=0.01)

@@ -152,8 +152,8 @@ def test_weights_cast_ahead_change_nothing(way, kind):
         return te.dense(x, te.with_cast_weights({"kernel": w}, cast)["kernel"], bias, **options)
 
     check = functools.partial(check_dense, way, DENSE["column, sequence, fsdp"], recipe, sizes, op)
-    # A shard's own cast cannot know the rest of its rows or blocks, so those codes go unused.
-    if way == "manual" and kind != "aligned blocks":
+    # Ragged blocks cannot be split, and a shard's own cast cannot know the rest of its rows.
+    if kind == "ragged blocks" or (way, kind) == ("manual", "rowwise"):
         with pytest.warns(UserWarning, match="cast again"):
             check()
     else:
