@@ -9,7 +9,6 @@ the amaxes in a pass of its own, and `cast` is given them.
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -164,6 +163,13 @@ def _halves(over_rows: bool) -> tuple[tuple[int, int], ...]:
     return ((0, 2), (1, 3)) if over_rows else ((0, 1), (2, 3))
 
 
+class _Piece(NamedTuple):
+    """A piece's float32 value, and its scales for each cast that is given them."""
+
+    value: jax.Array
+    scales: dict[int, jax.Array]
+
+
 class _Step(NamedTuple):
     """Where a step lies. `row` and `column` count blocks."""
 
@@ -215,8 +221,13 @@ class BlockKernel(Reader):
         return self.writes_codes * len(self.casts) * BLOCK * BLOCK
 
     @property
+    def _reduction_bytes(self) -> int:
+        """With 8 KiB, warps combine a half's columns in one round of barriers. Three inputs need the room more."""
+        return 8192 if self.loads < 3 else 4096
+
+    @property
     def ring(self) -> stream.Ring:
-        ring = stream.plan_ring(self.stage_bytes, self._bytes_written, MAX_BLOCKS_PER_SM)
+        ring = stream.plan_ring(self.stage_bytes, self._bytes_written + self._reduction_bytes, MAX_BLOCKS_PER_SM)
         assert ring is not None  # A piece of the largest formula takes 48 KiB.
         return ring
 
@@ -227,7 +238,7 @@ class BlockKernel(Reader):
 
     @property
     def grid(self) -> Grid:
-        return Grid(min(self.steps, self.sms * self.ring.blocks_per_sm))
+        return Grid(min(self.steps, self.sms * self.ring.blocks_per_sm), reduction_bytes=self._reduction_bytes)
 
     def _vectors(self, over_rows: bool) -> jax.ShapeDtypeStruct:
         batch, _, parts, _ = self.extents
@@ -286,13 +297,18 @@ class BlockKernel(Reader):
         band = lax.div(block, across)
         return _Step(lax.div(band, down), lax.rem(band, down), lax.rem(block, across), lax.rem(step, parts))
 
-    def _read(self, refs: Refs, step: _Step, piece: int, slot: jax.Array) -> jax.Array:
-        position = step.piece(piece)
+    def _read(self, refs: Refs, step: _Step, piece: int, slot: jax.Array) -> _Piece:
+        position, scales = step.piece(piece), {}
+        for index, how in enumerate(self.casts):
+            if self.given[index]:  # They come straight from global memory, so ask for them before waiting.
+                half = piece % 2 if how.over_rows else piece // 2
+                vector = self._half(getattr(refs, f"scale{index}"), step, how.over_rows, half)
+                scales[index] = memory.load(vector, LAYOUT.reduce(0 if how.over_rows else 1))
         value, *others = self.evaluate(refs, position, slot)
         for part, other in enumerate(others, 1):
             value = jnp.where(lax.broadcast(step.part, _PIECE) == part, other, value)
         # Left alone, the compiler puts the formula off and holds all its inputs instead.
-        return lax.optimization_barrier(self.without_padding(position, value))
+        return _Piece(lax.optimization_barrier(self.without_padding(position, value)), scales)
 
     def _half(self, ref: Any, step: _Step, over_rows: bool, half: int) -> Any:
         """The 64 entries of a vector that belong to one half of the step's free dimension."""
@@ -300,9 +316,9 @@ class BlockKernel(Reader):
         along, free = (step.row, column) if over_rows else (column, step.row)
         return ref.at[step.batch, along if ref.shape[1] > 1 else 0, pl.ds(free * BLOCK + half * ROWS, ROWS)]
 
-    def _use(self, refs: Refs, step: _Step, pieces: list[jax.Array]) -> None:
+    def _use(self, refs: Refs, step: _Step, so_far: list[_Piece]) -> None:
         """Does all that the newest piece completes, so that registers never hold all four unless for a square."""
-        newest = len(pieces) - 1
+        newest, pieces = len(so_far) - 1, [piece.value for piece in so_far]
 
         def strip_amax(over_rows: bool, half: int) -> jax.Array:
             first, second = (jnp.abs(pieces[index]) for index in _halves(over_rows)[half])
@@ -313,35 +329,33 @@ class BlockKernel(Reader):
             amax = jnp.maximum(strip_amax(False, 0), strip_amax(False, 1)).max(axis=0)
             return memory.zeros((ROWS,), LAYOUT.reduce(1)) + amax
 
-        if self.writes_codes and newest == 1:
+        if self.writes_codes and newest == (0 if any(self.given) else 1):
             stream.wait_for_flush()
         for half, (first, last) in enumerate(_halves(True)):
             if self.column_sums and last == newest:
                 memory.store(self._half(refs.column_sums, step, True, half), (pieces[first] + pieces[last]).sum(axis=0))
         for index, how in enumerate(self.casts):
+            if self.given[index]:
+                scale = memory.spread(so_far[-1].scales[index], _PIECE, int(how.over_rows))
+                self._encode(getattr(refs, f"codes{index}_smem").at[newest], how, pieces[newest] * scale)
+                continue
             # A square's scale is the same everywhere, so it may as well be held as one a row.
-            is_square = how.granularity == SQUARE and not self.given[index]
+            is_square = how.granularity == SQUARE
             for half, pair in enumerate(_halves(how.over_rows)):
                 if newest != (_PIECES - 1 if is_square else pair[1]):
                     continue
-                amax = square_amax if is_square else functools.partial(strip_amax, how.over_rows, half)
+                amax = square_amax() if is_square else strip_amax(how.over_rows, half)
                 if not self.writes_codes:
-                    memory.store(self._half(getattr(refs, f"amax{index}"), step, how.over_rows, half), amax())
+                    memory.store(self._half(getattr(refs, f"amax{index}"), step, how.over_rows, half), amax)
                     continue
-                axis = 1 if how.over_rows and not is_square else 0
-                scale = memory.spread(self._scale(refs, step, index, half, amax), _PIECE, axis)
+                scale, vector = (
+                    how.scale(amax),
+                    self._half(getattr(refs, f"scale_inv{index}"), step, how.over_rows, half),
+                )
+                memory.store(vector, scaling.invert(scale, amax))
+                scale = memory.spread(scale, _PIECE, 1 if how.over_rows and not is_square else 0)
                 for piece in pair:
                     self._encode(getattr(refs, f"codes{index}_smem").at[piece], how, pieces[piece] * scale)
-
-    def _scale(self, refs: Refs, step: _Step, index: int, half: int, amax: Callable[[], jax.Array]) -> jax.Array:
-        how = self.casts[index]
-        if self.given[index]:
-            vector = self._half(getattr(refs, f"scale{index}"), step, how.over_rows, half)
-            return memory.load(vector, LAYOUT.reduce(0 if how.over_rows else 1))
-        scale = how.scale(found := amax())
-        vector = self._half(getattr(refs, f"scale_inv{index}"), step, how.over_rows, half)
-        memory.store(vector, scaling.invert(scale, found))
-        return scale
 
     def _encode(self, buffer: Any, how: Cast, scaled: jax.Array) -> None:
         if how.transposed:

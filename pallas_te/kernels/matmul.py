@@ -110,7 +110,7 @@ def matmul(
         target,
         lhs=resize(lhs, (batch, round_up(m, TMA_ROWS), round_up(k, TILE_K))),
         rhs=resize(rhs, (batch, round_up(n, TMA_ROWS), round_up(k, TILE_K))),
-        lhs_scale_inv=_padded_scales(lhs_scale_inv, config.tile_m),
+        lhs_scale_inv=_padded_scales(lhs_scale_inv, config.tile_m * config.cluster),
         rhs_scale_inv=_padded_scales(rhs_scale_inv, config.tile_n),
         **fused_bias,
     )["out"]

@@ -106,7 +106,10 @@ class MatmulKernel:
 
     def outputs(self) -> Shapes:
         batch, m, n, _ = self.problem
-        shape = batch * self.config.split_k, round_up(m, TMA_ROWS), round_up(n, self._store_columns)
+        # TMA clips the stores past the last column, but only if there are two stores' worth of columns:
+        # with one, Mosaic drops the column index, and every store of the tile would land on the first.
+        columns = max(round_up(n, self._store_columns), 2 * self._store_columns)
+        shape = batch * self.config.split_k, round_up(m, TMA_ROWS), columns
         return {"out": jax.ShapeDtypeStruct(shape, self.dtypes[2])}
 
     def scratch(self) -> dict[str, Any]:
@@ -243,7 +246,7 @@ class MatmulKernel:
     def _accumulate_precisely(
         self, refs: Refs, consumer: jax.Array, start: jax.Array, index: jax.Array
     ) -> list[jax.Array]:
-        job = self._job(index) if self.scaling == "square" else None
+        job, steps = self._job(index) if self.scaling == "square" else None, self.config.steps(self.problem)
 
         def panel_product(slot: jax.Array, panel: int, acc: Any) -> jax.Array:
             # Consumers issue strictly in turn, so one adds to its total while the other's MMAs run.
@@ -254,9 +257,13 @@ class MatmulKernel:
                 plgpu.barrier_arrive(refs.turn.at[1 - consumer])
             return acc[...]
 
-        def add_step(step: jax.Array, totals: list[jax.Array]) -> list[jax.Array]:
-            slot, totals = lax.rem(start + step, self.stages), list(totals)
-            squares = [] if job is None else self._square_scales(refs, job, step)
+        def square_scales(step: Any) -> list[jax.Array]:
+            return [] if job is None else self._square_scales(refs, job, step)
+
+        def add_step(step: jax.Array, carry: tuple[list[jax.Array], list[jax.Array]]) -> Any:
+            slot, totals, squares = lax.rem(start + step, self.stages), list(carry[0]), carry[1]
+            # A step ahead, or a consumer would wait for them while it holds the turn.
+            next_squares = square_scales(jnp.minimum(step + 1, steps - 1))
             plgpu.barrier_wait(refs.full.at[slot])
             if self._staged_scales:
                 rows = pl.ds(consumer * WARPGROUP_ROWS, WARPGROUP_ROWS)
@@ -275,10 +282,10 @@ class MatmulKernel:
                         plgpu.commit_smem()  # Orders our reads of the scales before TMA overwrites them.
                     plgpu.barrier_arrive(refs.empty.at[slot])
                 totals[panel] += functools.reduce(operator.mul, factors, product)
-            return totals
+            return totals, next_squares
 
         zeros = [memory.zeros(_PANEL, _LAYOUT) for _ in range(self.config.tile_n // _PRECISE_COLUMNS)]
-        return lax.fori_loop(0, self.config.steps(self.problem), add_step, zeros)
+        return lax.fori_loop(0, steps, add_step, (zeros, square_scales(0)))[0]
 
     def _square_scales(self, refs: Refs, job: _Job, step: jax.Array) -> list[jax.Array]:
         """One scalar a panel, from global memory: in the ring they would cost the widest tile a stage."""

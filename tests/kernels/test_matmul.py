@@ -1,6 +1,7 @@
 """The FP8 matmul, in every configuration that can be chosen."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -122,3 +123,14 @@ def test_extreme_scales_neither_overflow_nor_flush(backend, code, scales):
     function = jax.jit(functools.partial(matmul, target_of(backend), dtype=np.dtype("f4"), accumulation="fast"))
     y = function(codes, codes, *map(jnp.float32, scales), None)
     np.testing.assert_allclose(y, 128.0 * code**2 * scales[0] * scales[1], rtol=1e-6)
+
+
+@pytest.mark.offline
+@pytest.mark.parametrize(("n", "dtype"), [(64, jnp.bfloat16), (8, jnp.float32)])
+def test_the_stores_of_a_narrow_result_go_to_different_columns(n, dtype):
+    # The interpreter clips a store that lies past the end, so only the compiled code can show this.
+    function = functools.partial(matmul, H100, bias=None, dtype=np.dtype(dtype), accumulation="fast")
+    scale = shaped(dtype="f4")
+    (kernel,) = compile_soundly(function, shaped(1, 256, 128, dtype=E4M3), shaped(1, n, 128, dtype=E4M3), scale, scale)
+    stores = re.findall(r"cp\.async\.bulk\.tensor\.\dd\.global\S*\s+\[%\w+, ?\{([^}]*)\}", kernel.ptx)
+    assert len(set(stores)) == len(stores) > 1
