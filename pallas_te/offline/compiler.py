@@ -79,6 +79,11 @@ def compile_for_h100(function: Callable[..., Any], *args: Any, mesh: Mesh | None
       mesh: From `h100_mesh`. The default is one GPU.
       **jit_options: For `jax.jit`.
     """
+    return finish(lower_for_h100(function, *args, mesh=mesh, **jit_options))
+
+
+def lower_for_h100(function: Callable[..., Any], *args: Any, mesh: Mesh | None = None, **jit_options: Any) -> Any:
+    """The first half of `compile_for_h100`, which runs in Python."""
     mesh = h100_mesh() if mesh is None else mesh
 
     def abstract(x: Any) -> jax.ShapeDtypeStruct:
@@ -89,6 +94,10 @@ def compile_for_h100(function: Callable[..., Any], *args: Any, mesh: Mesh | None
 
     with jax.default_device(mesh.devices.flat[0]), jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         traced = jax.jit(function, **jit_options).trace(*jax.tree.map(abstract, args))
-        lowered = traced.lower(lowering_platforms=("cuda",))
+        return traced.lower(lowering_platforms=("cuda",))
+
+
+def finish(lowered: Any) -> Any:
+    """The second half."""
     # XLA can only choose between Triton and cuBLAS for its own matmuls by timing them.
     return lowered.compile({"xla_gpu_enable_triton_gemm": False})

@@ -1,14 +1,14 @@
 """The PTX, the SASS and ptxas's report of each kernel in a program."""
 
-import contextlib
 import dataclasses
 import hashlib
 import importlib.util
 import os
 import re
+import shutil
 import tempfile
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -62,7 +62,7 @@ def _number(pattern: str, text: str) -> int:
     return int(match[1])
 
 
-def _cuda_root(folder: Path) -> dict[str, str]:
+def _cuda_root(folder: Path, sass: bool) -> dict[str, str]:
     """Mosaic wants ptxas, nvdisasm and libdevice under one root, and pip spreads them over several."""
     nvidia = importlib.util.find_spec("nvidia")
     homes = [Path(location) for location in (nvidia.submodule_search_locations or [])] if nvidia else []
@@ -70,28 +70,27 @@ def _cuda_root(folder: Path) -> dict[str, str]:
     found = {name: next((path for home in homes for path in sorted(home.glob(f"*/{name}"))), None) for name in wanted}
     if None in found.values():
         return {}
+    if not sass:  # A dump always runs the disassembler, which takes longer than ptxas.
+        found["bin/nvdisasm"] = Path(shutil.which("true") or "true")
     (folder / "bin").mkdir()
     for name, path in found.items():
         (folder / name).symlink_to(str(path))
     return {"MOSAIC_GPU_CUDA_ROOT": str(folder)}
 
 
-@contextlib.contextmanager
-def _dumping_to(folder: Path) -> Iterator[None]:
-    # Mosaic dumps a kernel only the first time that the process sees its hash.
-    salted = types.SimpleNamespace(sha256=lambda module: hashlib.sha256(bytes(folder) + module))
-    with (
-        mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=str(folder), **_cuda_root(folder)),
-        mock.patch.object(mosaic_core, "hashlib", salted),
-    ):
-        yield
-
-
-def compile_kernels(function: Callable[..., Any], *args: Any, **options: Any) -> list[CompiledKernel]:
-    """Compiles `function` as `compile_for_h100` does, and returns its distinct Pallas kernels."""
-    with tempfile.TemporaryDirectory() as name, _dumping_to(folder := Path(name)):
-        # A new function object, so that `jit` has no executable for it already.
-        compiled = compiler.compile_for_h100(lambda *args: function(*args), *args, **options)
+def compile_kernels(
+    function: Callable[..., Any], *args: Any, sass: bool = True, **options: Any
+) -> list[CompiledKernel]:
+    """Compiles `function` as `compile_for_h100` does, and returns its distinct Pallas kernels, with or without SASS."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        # Mosaic dumps a kernel only the first time that the process sees its hash.
+        salted = types.SimpleNamespace(sha256=lambda module: hashlib.sha256(bytes(folder) + module))
+        with mock.patch.object(mosaic_core, "hashlib", salted):
+            # A new function object, so that `jit` has no executable for it already.
+            lowered = compiler.lower_for_h100(lambda *args: function(*args), *args, **options)
+        with mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=name, **_cuda_root(folder, sass)):
+            compiled = compiler.finish(lowered)
         kernels = [_read(path) for path in sorted(folder.glob("*.ptx"))]
     launched = {line.kernel for lines in traffic.computations(compiled).values() for line in lines if line.kernel}
     if missing := launched - {kernel.name for kernel in kernels}:

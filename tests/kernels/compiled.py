@@ -9,7 +9,7 @@ H100 = Target("pallas")
 
 
 def compile_soundly(function, *args):
-    kernels = machine_code.compile_kernels(function, *args)
+    kernels = machine_code.compile_kernels(function, *args, sass=False)
     assert kernels
     for kernel in kernels:
         assert kernel.spill_bytes == 0, kernel.name
