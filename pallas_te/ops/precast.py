@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from pallas_te.numerics.tensor import CastWeight, QuantizedTensor, rotate
 from pallas_te.numerics.tiling import Tiling
@@ -57,7 +56,7 @@ def splittable(x: Any, spec: Spec, mesh: Any) -> Any:
     if along_blocks(x.shape, spec, tilings(codes.tiling, codes.transposed is not None), mesh) == spec:
         return x
     _warn_cast_again(x.shape, f"shards split over {spec} cut through its blocks")
-    return x.master if isinstance(x, CastWeight) else x.dequantize(jnp.float32)
+    return x.master if isinstance(x, CastWeight) else x.dequantize()
 
 
 def with_kernel_chosen(stage: Stage, parameters: Parameters) -> Parameters:

@@ -77,7 +77,15 @@ CASES = {
     "swiglu": (activated, (130, 200), both(STRIP, power_of_two=True), {}),
     "swiglu gradient": (gradient, (130, 256), both(STRIP), {"sums": True}),
     "geglu gradient rows": (functools.partial(gradient, name="geglu", dtype=jnp.float32), (67, 200), both("row"), {}),
+    # These two need the most registers.
     "gelu gradient": (functools.partial(gradient, name="gelu"), (67, 200), both(STRIP), {"sums": True}),
+    "geglu gradient": (
+        functools.partial(gradient, name="geglu", dtype=jnp.float16),
+        (67, 128),
+        both(STRIP),
+        {"sums": True},
+    ),
+    "squares of a norm": (normed, (130, 130), (both(SQUARE)[0], both(STRIP)[1]), {}),
     "blocks across parts": (functools.partial(gradient, name="reglu"), (67, 100), both(STRIP), {"sums": True}),
 }
 
@@ -124,7 +132,12 @@ def compiles(value, casts, **options):
 def test_it_compiles_without_spills(case):
     make, shape, casts, options = CASES[case]
     kernels = compiles(make(shape)[0], casts, **options)
-    assert len(kernels) == 1 + (casts[0].granularity == "row" or "measures" in options or case == "blocks across parts")
+    takes_two_passes = casts[0].granularity == "row" or case in (
+        "given blocks",
+        "blocks across parts",
+        "squares of a norm",
+    )
+    assert len(kernels) == 1 + takes_two_passes
 
 
 @each_backend

@@ -100,6 +100,32 @@ def test_padded_rows_stay_out_of_the_amax(backend, width):
     np.testing.assert_allclose([by_rows.max(), by_tiles.max()], expected, rtol=1e-3)
 
 
+each_statistics_case = pytest.mark.parametrize(
+    "case",
+    [Case(LAYER, 37, 100, jnp.bfloat16), Case(RMS, 9, 576, jnp.float32), Case(LAYER, 40, 8192, jnp.float16)],
+    ids=str,
+)
+
+
+@each_backend
+@each_statistics_case
+def test_the_statistics_alone_match_the_oracle(backend, case):
+    x = oracle.normal(0, case.rows, case.width, dtype=case.dtype, mean=1.5)
+    result = norms.forward(target_of(backend), case.norm, x, {"scale": jnp.ones(case.width)}, "statistics", ())
+    mean = case.norm.centred * oracle.f64(x).mean(-1)
+    rstd = (np.square(oracle.f64(x) - mean[:, None]).mean(-1) + case.norm.epsilon) ** -0.5
+    assert (result.wide, result.amax) == (None, None)
+    assert oracle.error(result.statistics["rstd"], rstd) < 2e-6
+    assert oracle.error(result.statistics.get("mean", 0 * mean), mean) < 2e-6
+
+
+@pytest.mark.offline
+@each_statistics_case
+def test_the_statistics_alone_compile(case):
+    x, _, parameters = _abstract(case._replace(rows=case.rows + 8192))
+    compile_soundly(lambda *args: norms.forward(H100, case.norm, *args, "statistics", ()), x, parameters)
+
+
 @each_backend
 def test_the_variance_is_that_of_centred_values(backend):
     x = oracle.normal(0, 4, 1024, dtype=np.float32, mean=3000)  # E[x^2] - E[x]^2 would keep no digit.

@@ -4,14 +4,18 @@ import functools
 import math
 
 import jax
+import jax.extend
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import P
 
 import pallas_te as te
+from pallas_te.layers import linen
 from pallas_te.offline import compiler, traffic
 from tests import oracle
-from tests.helpers import each_backend, shaped, with_gradients
+from tests.helpers import RECIPES, each_backend, shaped, with_gradients
+from tests.sharding.layouts import cpu_mesh
 
 LAYERS = 2
 ARGUMENTS = [
@@ -53,21 +57,27 @@ def assert_same(actual, expected):
     assert max(jax.tree.leaves(jax.tree.map(oracle.error, actual, expected))) < 1e-5
 
 
-@pytest.fixture(scope="module")
-def eager():
-    with te.backend("xla"):
-        return with_gradients(looped(block))(*ARGUMENTS)
+@functools.cache
+def untransformed(recipe):
+    with te.backend("xla"), te.autocast(RECIPES[recipe]):
+        step = with_gradients(looped(block))
+        return (step if recipe == "current" else jax.jit(step))(*ARGUMENTS)
 
 
+each_recipe = pytest.mark.parametrize("recipe", RECIPES)
+
+
+@each_recipe
 @pytest.mark.parametrize("name", MODELS)
-def test_transformations_change_nothing(eager, name):
-    assert_same(jax.jit(with_gradients(MODELS[name]))(*ARGUMENTS), eager)
+def test_transformations_change_nothing(recipe, name):
+    with te.autocast(RECIPES[recipe]):
+        assert_same(jax.jit(with_gradients(MODELS[name]))(*ARGUMENTS), untransformed(recipe))
 
 
 @pytest.mark.parametrize("name", ["scan of checkpoint", "vmap"])
-def test_transformations_change_nothing_in_the_interpreter(eager, name):
+def test_transformations_change_nothing_in_the_interpreter(name):
     with te.backend("interpret"):
-        assert_same(jax.jit(with_gradients(MODELS[name]))(*ARGUMENTS), eager)
+        assert_same(jax.jit(with_gradients(MODELS[name]))(*ARGUMENTS), untransformed("current"))
 
 
 @pytest.mark.offline
@@ -76,9 +86,45 @@ def test_transformed_kernels_compile(name):
     assert "te_swiglu_backward_cast" in compiler.compile_for_h100(with_gradients(MODELS[name]), *ARGUMENTS).as_text()
 
 
-def test_an_exported_step_gives_the_same_results(eager):
-    exported = jax.export.export(jax.jit(with_gradients(looped(block))))(*ARGUMENTS)
-    assert_same(exported.call(*ARGUMENTS), eager)
+@pytest.mark.offline
+def test_the_block_kernels_compile_under_vmap():
+    step = with_gradients(jax.vmap(functools.partial(te.dense, recipe=te.BlockScaling())))
+    text = compiler.compile_for_h100(step, *[shaped(3, 256, 256)] * 3).as_text()
+    assert all(name in text for name in ("te_block_cast", "te_matmul_square", "te_matmul_block"))
+
+
+@each_recipe
+def test_an_exported_step_gives_the_same_results(recipe):
+    with te.autocast(RECIPES[recipe]):
+        exported = jax.export.export(jax.jit(with_gradients(looped(block))))(*ARGUMENTS)
+    assert_same(exported.call(*ARGUMENTS), untransformed(recipe))
+
+
+@pytest.mark.parametrize("recipe", [*RECIPES.values(), te.DelayedScaling()], ids=[*RECIPES, "delayed"])
+@pytest.mark.parametrize("split", [False, True], ids=["one device", "tensor parallel"])
+def test_with_our_checkpoint_policy_no_matmul_is_computed_twice(recipe, split):
+    layer, x = linen.LayerNormMLP(256, "swiglu", recipe=recipe, use_bias=False), jnp.ones((128, 128))
+    variables = jax.tree.map(lambda v: np.zeros(v.shape, v.dtype), jax.eval_shape(layer.init, jax.random.key(0), x))
+
+    def matmuls(policy):
+        model = jax.checkpoint(lambda variables, x: jnp.sin(layer.apply(variables, x)), policy=policy)
+        with te.backend("interpret"), jax.set_mesh(cpu_mesh("explicit") if split else None):
+            if split:
+                specs = {"wi_kernel": P(None, None, "t"), "wo_kernel": P("t")}
+                variables["params"] |= {name: jax.device_put(variables["params"][name], specs[name]) for name in specs}
+            return kernels_in(jax.make_jaxpr(with_gradients(model))(np.asarray(x), variables, np.asarray(x)), "matmul")
+
+    assert (matmuls(te.dots_saveable), matmuls(jax.checkpoint_policies.dots_saveable)) == (6, 8)
+
+
+def kernels_in(jaxpr, word):
+    """How many interpreted kernels with `word` in their name a program runs."""
+    return sum(
+        word in eqn.params["callback"].callback_func.args[0]
+        if eqn.primitive.name == "pure_callback"
+        else sum(kernels_in(inner, word) for inner in jax.extend.core.jaxprs_in_params(eqn.params))
+        for eqn in jaxpr.eqns
+    )
 
 
 @each_backend

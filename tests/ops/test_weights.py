@@ -13,7 +13,7 @@ from jax import P
 import pallas_te as te
 from pallas_te import layers
 from tests import oracle
-from tests.helpers import with_gradients
+from tests.helpers import RECIPES, with_gradients
 from tests.sharding.layouts import cpu_mesh
 
 X, DY = oracle.normal(0, 8, 4, 16, dtype=np.float32), oracle.normal(1, 8, 4, 16, dtype=np.float32)
@@ -55,30 +55,37 @@ def test_cast_weights_change_nothing_whichever_recipe_the_layer_has(variables, b
     assert {leaf.dtype.itemsize for leaf in jax.tree.leaves(cast) if leaf.ndim} == {1}
 
 
-def test_it_is_the_codes_that_the_product_reads():
-    parameters, other = ({"kernel": oracle.normal(seed, 16, 8, dtype=np.float32)} for seed in (0, 1))
-    stale = te.with_cast_weights(parameters, te.cast_weights(other))
-    assert oracle.same_bytes(te.dense(X, stale["kernel"]), te.dense(X, other["kernel"]))
+@pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
+def test_it_is_the_codes_that_the_products_read(recipe):
+    parameters, other = ({"kernel": oracle.uneven(seed, 16, 2, 72, dtype=np.float32)} for seed in (0, 1))
+    stale = te.with_cast_weights(parameters, te.cast_weights(other, recipe=recipe))
+    step = jax.jit(with_gradients(functools.partial(te.dense, recipe=recipe)))
+    dy = oracle.normal(2, *X.shape[:-1], 2, 72, dtype=X.dtype)
+    (y, (dx, _)), (expected_y, (expected_dx, _)) = (step(dy, X, weights["kernel"]) for weights in (stale, other))
+    assert oracle.same_bytes(y, expected_y)
+    assert oracle.same_bytes(dx, expected_dx)
 
 
 @pytest.mark.parametrize("differentiate", ["each microbatch", "the whole scan"])
-def test_over_5_microbatches_tiny_gradients_reach_the_master_weight_with_flat_error(differentiate):
+@pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
+@pytest.mark.filterwarnings("error:.*cast again")
+def test_over_5_microbatches_tiny_gradients_reach_the_master_weight_with_flat_error(differentiate, recipe):
+    cast_weights = functools.partial(te.cast_weights, recipe=recipe)
     xs, dys = oracle.normal(0, 5, 32, 16), oracle.normal(1, 5, 32, 8, deviation=1e-7)
     parameters = {"kernel": oracle.normal(2, 16, 8, dtype=np.float32)}
 
     def loss(parameters, cast, x, dy):
-        return jnp.vdot(te.dense(x, te.with_cast_weights(parameters, cast)["kernel"]), dy).astype(jnp.float32)
+        y = te.dense(x, te.with_cast_weights(parameters, cast)["kernel"], recipe=recipe)
+        return jnp.vdot(y, dy).astype(jnp.float32)
 
     def summed(function):
         return jax.tree.map(lambda each: each.sum(0), jax.lax.map(lambda batch: function(*batch), (xs, dys)))
 
     if differentiate == "each microbatch":
-        gradient = summed(functools.partial(jax.grad(loss), parameters, te.cast_weights(parameters)))
+        gradient = summed(functools.partial(jax.grad(loss), parameters, cast_weights(parameters)))
     else:
-        gradient = jax.grad(lambda p: summed(functools.partial(loss, p, te.cast_weights(p))))(parameters)
-    expected = sum(
-        oracle.product("mk,kn->mn", x, parameters["kernel"])[1](dy)[1] for x, dy in zip(xs, dys, strict=True)
-    )
+        gradient = jax.grad(lambda p: summed(functools.partial(loss, p, cast_weights(p))))(parameters)
+    expected = sum(oracle.dense(recipe, x, parameters["kernel"])[1](dy)[1] for x, dy in zip(xs, dys, strict=True))
     assert gradient["kernel"].dtype == jnp.float32
     assert oracle.error(gradient["kernel"], expected) < oracle.rounding(oracle.BF16)
 
@@ -115,10 +122,14 @@ def test_both_work_under_fsdp_and_sequence_parallelism(way, recast):
         assert_same(jax.device_get(jax.jit(with_gradients(model))(*jax.device_put((DY, weights, X), specs))), expected)
 
 
-def test_recast_gives_the_same_gradients_and_saves_no_codes(variables):
-    recasting = MLP.clone(recipe=te.CurrentScaling(recast=True))
-    assert_same(with_gradients(recasting.apply)(DY, variables, X), with_gradients(MLP.apply)(DY, variables, X))
-    saved = [jax.tree.leaves(jax.vjp(layer.apply, variables, X)[1]) for layer in (MLP, recasting)]
+@pytest.mark.parametrize("preset", [te.CurrentScaling, te.DelayedScaling, te.RowwiseScaling, te.BlockScaling])
+def test_recast_gives_the_same_gradients_and_saves_no_codes(preset):
+    both = [MLP.clone(recipe=preset(recast=recast)) for recast in (False, True)]
+    variables = jax.jit(both[0].init)(jax.random.key(0), X)
+    assert_same(*(jax.jit(with_gradients(layer.apply))(DY, variables, X) for layer in both))
+    saved = [
+        jax.tree.leaves(jax.eval_shape(functools.partial(jax.vjp, layer.apply), variables, X)[1]) for layer in both
+    ]
     assert [sum(leaf.dtype == oracle.E4M3 for leaf in leaves) for leaves in saved] == [4, 0]
 
 

@@ -192,3 +192,15 @@ def test_a_llama_3_70b_block_compiles_for_512_gpus():
     assert matmul_sizes(compiled) == [8192 * 8192 * 3584] * 3 + [8192 * 8192 * 7168] * 3
     sent = [round(bytes_sent(c) / traffic.MIB) for c in (compiled, bf16_step(layout, shapes, sizes))]
     assert sent == [723, 779]  # The figures in docs/sharding.md.
+
+
+@pytest.mark.parametrize("way", ["explicit", "auto"])
+def test_block_scaling_gathers_in_fp8_and_multiplies_only_shards(way):
+    op, name = functools.partial(mlp, recipe=te.BlockScaling()), "fsdp, sequence"
+    compiled = compile_step(way, op, MLP[name], mlp_shapes())
+    sent = matrices_sent(compiled)
+    scales = sent.pop(("all-gather", 4))
+    assert sent == expected(MLP_COLLECTIVES, "auto", name, X / 8)  # The two casts of dy differ, so both are gathered.
+    assert scales <= sent[GATHER] * 4 / 128 + 32
+    assert not any(collective.is_amax for collective in wire.collectives(compiled))
+    assert matmul_sizes(compiled) == matmul_sizes(compiled_mlp(way, name))

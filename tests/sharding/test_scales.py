@@ -158,3 +158,12 @@ def test_weights_cast_ahead_change_nothing(way, kind):
             check()
     else:
         check()
+
+
+def test_a_quantized_operand_whose_blocks_a_wrapper_would_cut_is_cast_again():
+    x, w = oracle.uneven(0, 8, 384), oracle.uneven(1, 384, 16)
+    q = te.quantize(x, BLOCK.forward.lhs)
+    with jax.set_mesh(cpu_mesh("auto")), pytest.warns(UserWarning, match="cut through its blocks"):
+        y = te.row_parallel_dense(q, w, tensor_axes="t", recipe=BLOCK)
+    assert y.dtype == x.dtype
+    assert oracle.error(y, oracle.dense(BLOCK, x, w)[0]) < 2 * oracle.rounding(oracle.BF16)
