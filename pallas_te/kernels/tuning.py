@@ -5,7 +5,7 @@ Format, version 1, in JSON:
     {"format": "pallas_te tuning", "version": 1, "devices": {"<device kind>": [<entry>, ...]}}
 
 An entry has the fields of `Case`, and `choice`: `"cublaslt"` or the fields of `MatmulConfig`.
-Readers ignore any other field.
+Without `scaling` it is for tensor scales. Readers ignore any other field.
 """
 
 import dataclasses
@@ -17,7 +17,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from pallas_te.kernels.matmul_config import MatmulConfig, Problem, can_run
+from pallas_te.kernels.matmul_config import SCALINGS, MatmulConfig, Problem, can_run
 
 FORMAT, VERSION = "pallas_te tuning", 1
 CUBLASLT: Literal["cublaslt"] = "cublaslt"
@@ -58,10 +58,15 @@ def default_path() -> Path:
 
 
 def _entry(fields: Mapping[str, Any]) -> tuple[Case, Choice]:
+    fields = {**Case._field_defaults, **fields}
     case = Case(*(fields[name] for name in Case._fields))
     if any(type(value) is not kind for value, kind in zip(case, Case.__annotations__.values(), strict=True)):
         raise ValueError(f"an entry has a field of the wrong type: {dict(fields)}")
-    if fields["choice"] == CUBLASLT and case.suits_cublaslt:
+    if case.scaling not in SCALINGS:
+        raise ValueError(f"an entry has the unknown scaling {case.scaling!r}")
+    if fields["choice"] == CUBLASLT:
+        if not case.suits_cublaslt:
+            raise ValueError(f"cuBLASLt cannot run {case}")
         return case, CUBLASLT
     config = MatmulConfig(**fields["choice"])
     if any(type(value) is not int for value in dataclasses.astuple(config)) or not can_run(config, case.problem):

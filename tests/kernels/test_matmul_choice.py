@@ -95,7 +95,7 @@ def test_cublaslt_refuses_what_it_would_quietly_widen():
 
 
 def test_storing_merges_with_what_other_runs_and_other_gpus_stored(tmp_path):
-    path, other = tmp_path / "new folder" / "tuning.json", CASE._replace(bias=True)
+    path, other = tmp_path / "new folder" / "tuning.json", CASE._replace(scaling="row")
     tuning.store(path, H100, {CASE: CUBLASLT, other: CUBLASLT})
     tuning.store(path, "NVIDIA H200", {CASE: MatmulConfig(64, 128)})
     tuning.store(path, H100, {CASE: MatmulConfig(128, 256, 2, 2)})
@@ -126,6 +126,8 @@ UNUSABLE = {
     "not a pallas_te tuning file": json.dumps({"results": []}),
     "format version 2": VERSION_1.replace('"version": 1', '"version": 2'),
     "wrong type": VERSION_1.replace('"m": 256', '"m": "256"'),
+    "unknown scaling 'column'": VERSION_1.replace('"bias": false', '"bias": false, "scaling": "column"'),
+    "cuBLASLt cannot run": VERSION_1.replace('"bias": true', '"bias": true, "scaling": "block"'),
     "cannot run 128x512": VERSION_1.replace('"tile_n": 256', '"tile_n": 512'),
     "cannot run 128x256 cluster 2 split 16": VERSION_1.replace('"split_k": 1', '"split_k": 16'),
     "not on this NVIDIA H100": VERSION_1.replace(H100, "NVIDIA H200"),
