@@ -1,4 +1,4 @@
-"""Times the kernels and an MLP block beside XLA and Flax. Without a Hopper GPU, counts their bytes instead."""
+"""Times each recipe's kernels and MLP block beside XLA and Flax. Without a Hopper GPU, counts their bytes instead."""
 
 import argparse
 import functools

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -10,7 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from pallas_te.kernels.matmul_config import TILE_K, Problem, Scaling
+from pallas_te.numerics import history
 from pallas_te.numerics.formats import Format
+from pallas_te.numerics.tiling import BLOCK
 
 # Below this, drawing on the host is quicker than compiling a generator for the shape.
 _HOST_ELEMENTS = 2**20
@@ -33,6 +37,34 @@ class Random:
     def _from_normal(self, normal: Any) -> Any:
         limit = float(jnp.finfo(self.dtype).max)
         return (normal * self.deviation + self.mean).clip(-limit, limit).astype(self.dtype)
+
+
+class SquareScales(Random):
+    """Equal over each block of the last dimension, as the scales of square blocks are stored."""
+
+    def _from_normal(self, normal: Any) -> Any:
+        return super()._from_normal(normal[..., np.arange(self.shape[-1]) // BLOCK * BLOCK])
+
+
+class History(Random):
+    """Delayed scaling's state after one step. An empty one would take current scaling's amax passes."""
+
+    def _from_normal(self, normal: Any) -> Any:
+        return _after_one_step(jnp.zeros(self.shape, self.dtype), super()._from_normal(normal[..., 0]))
+
+
+_after_one_step = jax.jit(history.pushed)
+
+
+def matmul_scales(problem: Problem, scaling: Scaling, means: Sequence[float]) -> list[Random]:
+    """Both operands' inverse scales, which spread by a tenth about these means."""
+    batch, m, n, k = problem
+    leading = (batch,) if scaling == "row" else (batch, -(-k // TILE_K))
+    kinds = Random, SquareScales if scaling == "square" else Random
+    return [
+        kind(() if scaling == "tensor" else (*leading, rows), jnp.float32, mean, mean / 10)
+        for kind, rows, mean in zip(kinds, (m, n), means, strict=True)
+    ]
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -9,14 +9,18 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_te.cli.inputs import Random
+from pallas_te.cli.inputs import History, Random
+from pallas_te.cli.recipes import RECIPES
 from pallas_te.layers import linen
-from pallas_te.numerics import scaling
+from pallas_te.numerics import history, scaling
 from pallas_te.numerics.formats import E4M3, E5M2, Format
 from pallas_te.numerics.recipe import CurrentScaling
 
 OURS, BF16, XLA_FP8, FLAX_FP8 = "pallas_te", "XLA bf16", "XLA FP8", "Flax fp8_ops"
 RECAST = "pallas_te, recast"
+_OUR_RECIPES = {OURS: RECIPES["current"], RECAST: CurrentScaling(recast=True)} | {
+    f"{OURS}, {name}": recipe for name, recipe in RECIPES.items() if name != "current"
+}
 _TYPES: dict[str, Any] = {"dtype": jnp.bfloat16, "param_dtype": jnp.bfloat16}
 
 type Scaled = tuple[jax.Array, jax.Array]
@@ -57,7 +61,7 @@ _PEER_OPTIONS: dict[str, dict[str, Any]] = {
     XLA_FP8: {"dot_general": lambda x, kernel, *_, **__: _xla_fp8_matmul(x, kernel)},
     FLAX_FP8: {"dot_general_cls": nn.Fp8DirectDotGeneralOp},
 }
-IMPLEMENTATIONS = (OURS, RECAST, *_PEER_OPTIONS)
+IMPLEMENTATIONS = (*_OUR_RECIPES, *_PEER_OPTIONS)
 
 
 class Block(nn.Module):
@@ -68,8 +72,7 @@ class Block(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        if self.implementation in (OURS, RECAST):
-            recipe = CurrentScaling(recast=self.implementation == RECAST)
+        if recipe := _OUR_RECIPES.get(self.implementation):
             return linen.LayerNormMLP(self.intermediate, "swiglu", "rms", use_bias=False, recipe=recipe, **_TYPES)(x)
         dense = functools.partial(nn.Dense, use_bias=False, **_TYPES, **_PEER_OPTIONS[self.implementation])
         gate, up = jnp.split(dense(features=2 * self.intermediate)(nn.RMSNorm(**_TYPES)(x)), 2, axis=-1)
@@ -108,6 +111,8 @@ def step_inputs(model: nn.Module, tokens: int, hidden: int) -> tuple[Any, Random
     """The arguments of `training_step`, at sizes that keep every activation near 1."""
 
     def like(path: Any, leaf: jax.ShapeDtypeStruct) -> Random:
+        if path[-1].key.endswith(history.NAME):
+            return History(leaf.shape, leaf.dtype, 8.0, 0.05)
         if leaf.ndim > 1:
             return Random(leaf.shape, leaf.dtype, deviation=leaf.shape[0] ** -0.5)
         # The rest are scales, and the amax histories from which Flax derives its own.

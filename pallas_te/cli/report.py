@@ -10,6 +10,7 @@ from rich.console import Console
 
 from pallas_te.cli import inputs, terminal, workloads
 from pallas_te.cli.models import OURS
+from pallas_te.cli.recipes import TENSOR_MODES, TILED_MODES
 from pallas_te.cli.terminal import CommandError
 from pallas_te.cli.workloads import Program
 from pallas_te.kernels import launch, matmul_config, stream
@@ -68,10 +69,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def subjects() -> Iterator[Subject]:
-    """The matmul in each tile configuration, then the memory-bound kernels of `bench`."""
+    """The matmul in each tile configuration and mode, then the memory-bound kernels of `bench`."""
     problem = next(iter(workloads.matmul_problems(SIZES).values()))
     for config in matmul_config.candidates(problem, _H100.sms):
-        for mode in workloads.ACCUMULATIONS:
+        for mode in (*TENSOR_MODES, *TILED_MODES):
             yield Subject(f"matmul {mode} {config}", workloads.matmul_programs(_H100, *problem[1:], mode, config)[OURS])
     for workload in workloads.memory_bound(_H100, SIZES):
         yield Subject(workload.name, workload.programs[OURS])

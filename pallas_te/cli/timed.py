@@ -6,9 +6,10 @@ from typing import Any
 import jax
 import numpy as np
 from rich.console import Console
+from rich.table import Table
 
 from pallas_te.cli import inputs, terminal
-from pallas_te.cli.models import OURS
+from pallas_te.cli.models import BF16, OURS
 from pallas_te.cli.timers import Timer
 from pallas_te.cli.workloads import COPY, Program, Workload
 
@@ -19,7 +20,6 @@ _COMPILER_OPTIONS: dict[str, str | bool] = {"xla_gpu_enable_triton_gemm": False}
 _TITLES = {
     "matmul": "Matmuls (M x N x K), TFLOP/s",
     "memory": "Memory-bound kernels, TB/s of operands and results",
-    "block": "MLP block, forward and backward, TFLOP/s",
 }
 
 
@@ -51,11 +51,28 @@ def measure(workloads: Iterable[Workload], timer: Timer) -> list[Row]:
     return rows
 
 
-def _cell(row: Row) -> str:
+def _cell(row: Row | None) -> str:
+    if row is None:
+        return "-"
     if "error" in row:
         return "failed"
     rate = f"{row['rate']:,.0f}" if row["unit"] == "TFLOP/s" else f"{row['rate']:.2f}"
     return f"{rate} ({row['ratio']:.2f}x)" if "ratio" in row else rate
+
+
+def _milliseconds(row: Row) -> str:
+    return f"{row['seconds'] * 1e3:.3f}" if "seconds" in row else "-"
+
+
+def _block_table(rows: list[Row], label: str) -> Table:
+    """A line for each recipe and each peer."""
+    headers = ["ms", "TFLOP/s", f"speed over {BF16}"]
+    table = terminal.table(f"MLP block, forward and backward, {label}", ["workload", "implementation"], headers)
+    bf16 = next((row.get("rate") for row in rows if row["implementation"] == BF16), None)
+    for row in rows:
+        speed = f"{row['rate'] / bf16:.2f}x" if bf16 and "rate" in row else "-"
+        table.add_row(row["workload"], row["implementation"], _milliseconds(row), _cell(row), speed)
+    return table
 
 
 def show(rows: list[Row], label: str, console: Console) -> None:
@@ -67,12 +84,15 @@ def show(rows: list[Row], label: str, console: Console) -> None:
                 by_workload.setdefault(row["workload"], {})[row["implementation"]] = row
         if not by_workload:
             continue
-        table = terminal.table(f"{title}, {label}", ["workload"], [f"{OURS} ms", *next(iter(by_workload.values()))])
+        names = list(dict.fromkeys(name for cells in by_workload.values() for name in cells))
+        table = terminal.table(f"{title}, {label}", ["workload"], [f"{OURS} ms", *names])
         for name, cells in by_workload.items():
-            milliseconds = f"{cells[OURS]['seconds'] * 1e3:.3f}" if "seconds" in cells[OURS] else "-"
-            table.add_row(name, milliseconds, *map(_cell, cells.values()))
+            table.add_row(name, _milliseconds(cells[OURS]), *map(_cell, map(cells.get, names)))
         console.print(table)
+    if block := [row for row in rows if row["group"] == "block"]:
+        console.print(_block_table(block, label))
     console.print(
         f"In brackets: {OURS}'s rate over that one, so above 1 {OURS} is faster. XLA's matmuls are cuBLAS's, and "
-        "its FP8 ones cuBLASLt's in the same accumulation mode. The device copy is a kernel that negates an array."
+        "its FP8 ones cuBLASLt's in the same accumulation mode, with row scales applied afterwards. The device copy "
+        "is a kernel that negates an array."
     )

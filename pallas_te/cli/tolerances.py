@@ -5,14 +5,17 @@ passes, and NaN does not. It runs on the device, since a GPU's cases have 100 mi
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
 from pallas_te.kernels.matmul_config import TILE_K
+from pallas_te.numerics.formats import Format
 from pallas_te.numerics.recipe import Accumulation
 
 type Tolerance = Callable[[jax.Array, jax.Array], jax.Array]
@@ -28,8 +31,9 @@ _MOVED_CODES = 0.01
 _ACCUMULATOR_ULP, _PRODUCTS_PER_ADDITION = 2.0**-13, 32
 
 EXPLANATION = """\
-Allowed: for a cast at a given scale, a transpose and a plain amax, no difference. For codes computed from a formula, \
-a neighbouring code in 1% of places. For other values, one unit in the last place, plus 2^-17 of the largest value for \
+Allowed: for a cast at a given or power-of-two scale, a transpose and a plain amax, no difference. For codes computed \
+from a formula, a neighbouring code in 1% of places; for an array at its own blocks' scales, in as many as can be ties \
+(1/16 from bf16 to E4M3). For other values, one unit in the last place, plus 2^-17 of the largest value for \
 float32 arithmetic. A matmul is compared with a float32 product of the same codes; on a GPU, whose FP8 accumulator \
 keeps about 14 bits, it also gets (K/32 + 2 sqrt K) 2^-13 of the largest value, with K = 128 in precise mode."""
 
@@ -43,8 +47,8 @@ def exact(got: jax.Array, want: jax.Array) -> jax.Array:
     return jnp.where(jnp.all(_bits(got) == _bits(want)), 0.0, jnp.inf)
 
 
-def neighbouring_codes(got: jax.Array, want: jax.Array) -> jax.Array:
-    """FP8 codes at most one apart, and seldom so."""
+def neighbouring_codes(got: jax.Array, want: jax.Array, share: float = _MOVED_CODES) -> jax.Array:
+    """FP8 codes at most one apart, and so in at most this `share` of places."""
 
     def rank(codes: jax.Array) -> jax.Array:
         bits = _bits(codes).astype(jnp.int32)
@@ -55,7 +59,17 @@ def neighbouring_codes(got: jax.Array, want: jax.Array) -> jax.Array:
     # Near zero, E5M2's codes are closer together than float32's noise.
     near = (apart <= 1) | (difference <= FLOAT32_NOISE * float(jnp.finfo(want.dtype).max))
     moved = jnp.mean(apart > 0, dtype=jnp.float32)
-    return jnp.where(jnp.all(near & jnp.isfinite(difference)), moved / _MOVED_CODES, jnp.inf)
+    return jnp.where(jnp.all(near & jnp.isfinite(difference)), moved / share, jnp.inf)
+
+
+def codes_at_own_scale(dtype: DTypeLike, format: Format) -> Tolerance:
+    """For an array that is scaled by one of its own elements, through the GPU's approximate division.
+
+    That quotient can be a power of two. Every value whose dropped bits are exactly a half is then
+    a tie, which an ulp of the scale decides.
+    """
+    ties = 2.0 ** (jnp.finfo(format.dtype).nmant - jnp.finfo(dtype).nmant)
+    return functools.partial(neighbouring_codes, share=max(ties, _MOVED_CODES))
 
 
 @dataclasses.dataclass(frozen=True)

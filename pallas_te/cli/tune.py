@@ -12,11 +12,13 @@ import numpy as np
 from rich.console import Console
 
 from pallas_te.cli import cases, check, machine, terminal, timed, timers, workloads
+from pallas_te.cli.recipes import RECIPES, SCALING_OF
 from pallas_te.cli.terminal import CommandError
 from pallas_te.kernels import matmul_config, tuning
 from pallas_te.kernels.target import Target
 from pallas_te.kernels.tuning import CUBLASLT, Case, Choice
-from pallas_te.numerics.formats import E4M3, E5M2, WIDE_DTYPES
+from pallas_te.numerics.formats import WIDE_DTYPES
+from pallas_te.numerics.recipe import Matmul, Recipe
 
 
 class Trial(NamedTuple):
@@ -47,21 +49,40 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="TOKENS,INPUTS,OUTPUTS",
         help="a dense layer's sizes on one device, after any gather (default: Llama-3-8B's at 8,192 tokens)",
     )
+    parser.add_argument(
+        "--recipe",
+        choices=RECIPES,
+        default="current",
+        help="the layers' recipe (default: current, whose matmuls are also delayed's)",
+    )
     dtypes = [dtype.name for dtype in WIDE_DTYPES]
     parser.add_argument("--dtype", choices=dtypes, default="bfloat16", help="the layers' compute dtype")
     parser.add_argument("--bias", action="store_true", help="the layers have a bias")
     parser.add_argument("--file", type=Path, help=f"where the winners go (default: {tuning.default_path()})")
 
 
-def products(sizes: tuple[int, ...], dtype: str, bias: bool) -> Iterator[Case]:
-    """The three matmuls of a dense layer under `CurrentScaling()`."""
+def products(sizes: tuple[int, ...], dtype: str, bias: bool, recipe: Recipe) -> Iterator[Case]:
+    """The three matmuls of a dense layer under one of `RECIPES`."""
     tokens, inputs, outputs = sizes
-    value, gradient = E4M3.dtype.name, E5M2.dtype.name
-    yield Case(1, tokens, outputs, inputs, value, value, dtype, "fast", bias)
-    yield Case(1, tokens, inputs, outputs, gradient, value, dtype, "precise", False)
+
+    def case(how: Matmul | None, m: int, n: int, k: int, out: str, bias: bool = False, swapped: bool = False) -> Case:
+        assert how is not None and how.lhs is not None and how.rhs is not None
+        lhs, rhs = (how.rhs, how.lhs) if swapped else (how.lhs, how.rhs)
+        formats = lhs.format.dtype.name, rhs.format.dtype.name
+        return Case(1, m, n, k, *formats, out, how.accumulation, bias, SCALING_OF[rhs.granularity])
+
+    yield case(recipe.forward, tokens, outputs, inputs, dtype, bias)
+    yield case(recipe.dlhs, tokens, inputs, outputs, dtype)
     # Outside bf16, a kernel's gradient has the kernel's own dtype, which may be float32.
     for out in dict.fromkeys([dtype] if dtype == "bfloat16" else [dtype, "float32"]):
-        yield Case(1, inputs, outputs, tokens, value, gradient, out, "precise", False)
+        yield case(
+            recipe.drhs, inputs, outputs, tokens, out, swapped=True
+        )  # x goes first, to give the kernel's layout.
+
+
+def _name(case: Case) -> str:
+    scaling = "" if case.scaling == "tensor" else f" {case.scaling}"
+    return f"{case.m}x{case.n}x{case.k}{scaling} {case.accumulation} {case.out}{' bias' * case.bias}"
 
 
 def try_choice(target: Target, timer: timers.Timer, case: Case, choice: Choice) -> Trial:
@@ -88,21 +109,22 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
         (8192, *sizes)
         for sizes in ((hidden, qkv), (hidden, hidden), (hidden, 2 * intermediate), (intermediate, hidden))
     ]
-    found = (case for layer in arguments.layers or default for case in products(layer, arguments.dtype, arguments.bias))
-    jobs = [_Job(f"{case.m}x{case.n}x{case.k} {case.accumulation} {case.out}", case) for case in dict.fromkeys(found)]
+    options = arguments.dtype, arguments.bias, RECIPES[arguments.recipe]
+    found = (case for layer in arguments.layers or default for case in products(layer, *options))
+    jobs = [_Job(_name(case), case) for case in dict.fromkeys(found)]
 
     timer, failures = timers.best_available(), []
     table = terminal.table(f"Timed on {device}", ["M x N x K", "winner"], ["TFLOP/s", "over default", "over cuBLASLt"])
     for name, case in terminal.with_progress(jobs, console):
-        choices: list[Choice] = [*matmul_config.candidates(case.problem, target.sms), CUBLASLT]
+        choices: list[Choice] = [*matmul_config.candidates(case.problem, target.sms), *[CUBLASLT] * case.suits_cublaslt]
         trials = {choice: try_choice(target, timer, case, choice) for choice in choices}
         failures += [f"FAILED: {name}, {trial.choice}: {trial.problem}" for trial in trials.values() if trial.problem]
         best = min(trials.values(), key=lambda trial: trial.seconds)
         if best.problem:
             continue
         _store(path, device, case, best.choice, console)  # Now, so that an interrupted run keeps what it has.
-        others = trials[matmul_config.pick(case.problem, target.sms)], trials[CUBLASLT]
-        ratios = ("failed" if other.problem else f"{other.seconds / best.seconds:.2f}x" for other in others)
+        others = matmul_config.pick(case.problem, target.sms), CUBLASLT
+        ratios = (_ratio(best, trials.get(other)) for other in others)
         table.add_row(name, str(best.choice), f"{2 * math.prod(case.problem) / best.seconds / 1e12:,.0f}", *ratios)
 
     console.print(table)
@@ -113,6 +135,10 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
     for failure in failures:
         console.print(failure, style="red", soft_wrap=True)
     return 1 if failures else 0
+
+
+def _ratio(best: Trial, other: Trial | None) -> str:
+    return "-" if other is None else "failed" if other.problem else f"{other.seconds / best.seconds:.2f}x"
 
 
 def _store(path: Path, device: str, case: Case, choice: Choice, console: Console) -> None:

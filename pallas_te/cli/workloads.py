@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple
@@ -11,20 +12,22 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_te.cli import models
-from pallas_te.cli.inputs import Random, abstract
+from pallas_te.cli.inputs import Random, abstract, matmul_scales
 from pallas_te.cli.models import BF16, OURS, XLA_FP8
-from pallas_te.kernels import matmul, stream, tiles
+from pallas_te.cli.recipes import TENSOR_MODES, TILED_MODES, Mode, both_ways
+from pallas_te.kernels import blocks, matmul, stream, tiles
 from pallas_te.kernels.expression import Dims, Expression, Request
 from pallas_te.kernels.matmul_config import MatmulConfig, Problem
+from pallas_te.kernels.norm import Output
 from pallas_te.kernels.target import Target
-from pallas_te.numerics.formats import E4M3, E5M2
+from pallas_te.kernels.tuning import CUBLASLT, Choice
+from pallas_te.numerics.formats import E4M3, E5M2, Format
 from pallas_te.numerics.formulas import Activation, ActivationGradient, Identity, Norm
-from pallas_te.numerics.recipe import Accumulation
+from pallas_te.numerics.tiling import SQUARE, STRIP, Granularity
 from pallas_te.ops import context
 from pallas_te.sharding import norms
 
 TWIN, COPY = "XLA twin", "device copy"
-ACCUMULATIONS: tuple[Accumulation, ...] = ("fast", "precise")
 _BF16, _F32 = np.dtype(jnp.bfloat16), np.dtype(jnp.float32)
 
 
@@ -41,7 +44,7 @@ LLAMA_8B, LLAMA_70B = Model("8B", 4096, 14336, 6144), Model("70B", 8192, 28672, 
 
 
 class Sizes(NamedTuple):
-    """Matmuls are taken from all `models`, and everything else from the first."""
+    """Matmuls with tensor scales are taken from all `models`, and everything else from the first."""
 
     tokens: int = 8192
     models: tuple[Model, ...] = (LLAMA_8B, LLAMA_70B)
@@ -90,34 +93,35 @@ def _bf16_matmul(lhs: jax.Array, rhs: jax.Array) -> jax.Array:
 
 
 def matmul_programs(
-    target: Target, m: int, n: int, k: int, accumulation: Accumulation, config: MatmulConfig | None = None
+    target: Target, m: int, n: int, k: int, mode: Mode, config: MatmulConfig | None = None
 ) -> dict[str, Program]:
-    """One product with K last in both operands and a bf16 result."""
+    """One product with K last in both operands and a bf16 result. XLA has no FP8 product with block scales."""
 
-    def ours(lhs: models.Scaled, rhs: models.Scaled) -> jax.Array:
-        return matmul.matmul(target, lhs[0][None], rhs[0][None], lhs[1], rhs[1], None, _BF16, accumulation, config)[0]
+    def ours(choice: Choice | None, lhs: models.Scaled, rhs: models.Scaled) -> jax.Array:
+        operands = lhs[0][None], rhs[0][None], lhs[1], rhs[1]
+        return matmul.matmul(target, *operands, None, _BF16, mode.accumulation, choice, mode.scaling)[0]
 
-    def operands(scale_dtype: np.dtype) -> tuple[Any, ...]:
-        return tuple((Random.codes((rows, k), E4M3), Random((), scale_dtype, 0.01, 0.0)) for rows in (m, n))
-
-    cublaslt = functools.partial(models.cublaslt_dot, axes=(1, 1), precise=accumulation == "precise")
-    return {
-        OURS: Program(ours, operands(_F32)),
-        XLA_FP8: Program(cublaslt, operands(_BF16)),
-        BF16: Program(_bf16_matmul, (Random((m, k), _BF16), Random((n, k), _BF16))),
-    }
+    codes = [Random.codes((rows, k), E4M3) for rows in (m, n)]
+    operands = tuple(zip(codes, matmul_scales(Problem(1, m, n, k), mode.scaling, (0.01, 0.01)), strict=True))
+    programs = {OURS: Program(functools.partial(ours, config), operands)}
+    if mode.scaling == "tensor":
+        cublaslt = functools.partial(models.cublaslt_dot, axes=(1, 1), precise=mode.accumulation == "precise")
+        programs[XLA_FP8] = Program(cublaslt, tuple((x, dataclasses.replace(s, dtype=_BF16)) for x, s in operands))
+    elif mode.scaling == "row":
+        programs[XLA_FP8] = Program(functools.partial(ours, CUBLASLT), operands)
+    return programs | {BF16: Program(_bf16_matmul, (Random((m, k), _BF16), Random((n, k), _BF16)))}
 
 
 def matmuls(target: Target, sizes: Sizes) -> Iterator[Workload]:
-    """Each of `matmul_problems` in both accumulation modes."""
-    for name, (_, m, n, k) in matmul_problems(sizes).items():
-        for mode in ACCUMULATIONS:
+    """Each of `matmul_problems` in each mode."""
+    for modes, chosen in ((TENSOR_MODES, sizes), (TILED_MODES, sizes._replace(models=sizes.models[:1]))):
+        for (name, (_, m, n, k)), mode in itertools.product(matmul_problems(chosen).items(), modes):
             programs = matmul_programs(target, m, n, k, mode)
             yield Workload(f"matmul {mode} {name} {m}x{n}x{k}", "matmul", programs, 2 * m * n * k)
 
 
 def memory_bound(target: Target, sizes: Sizes) -> Iterator[Workload]:
-    """The casts, norms and activations of a training step."""
+    """The casts, norms and activations of a training step under each recipe."""
     _, hidden, intermediate, _ = sizes.models[0]
     rows = 4 * sizes.tokens  # At the default size even the FP8 codes are then well beyond L2.
     x, vector, per_row = (
@@ -134,35 +138,56 @@ def memory_bound(target: Target, sizes: Sizes) -> Iterator[Workload]:
         ours, twin = (Program(functools.partial(call, each), inputs) for each in (target, Target("xla")))
         return Workload(f"{name} {'x'.join(map(str, shape))}", "memory", {OURS: ours, TWIN: twin, COPY: copy})
 
-    def sweep(name: str, request: Request, formula: Any, matrices: Any, *vectors: Any) -> Workload:
-        per_row, per_column = vectors or ({}, {})
-        value, first = Expression(matrices, per_row, per_column, formula, Dims(0, 1, 1)), next(iter(matrices.values()))
-        amax = partials if request.format and first.dtype == _BF16 else None
-        return workload(
-            name, lambda t, value, amax: tiles.sweep(t, value, request, amax=amax), first.shape, value, amax
-        )
+    def over(name: str, call: Callable[..., Any], value: Expression, *inputs: Any) -> Workload:
+        return workload(name, call, next(iter(value.matrices.values())).shape, value, *inputs)
+
+    def sweep(name: str, request: Request, value: Expression, **scalars: Random) -> Workload:
+        return over(name, lambda t, value, scalars: tiles.sweep(t, value, request, **scalars), value, scalars)
+
+    def tiled(name: str, granularity: Granularity, value: Expression) -> Workload:
+        casts = both_ways(granularity)
+        shapes = (how.tiling(value).scale_shape(value.shape) for how in casts)
+        amaxes = tuple(Random(shape, _F32, 5.0, 0.1) if granularity == "row" else None for shape in shapes)
+        return over(name, lambda t, value, amaxes: blocks.cast(t, value, casts, amaxes), value, amaxes)
+
+    def each_recipe(name: str, value: Expression, format: Format = E4M3) -> Iterator[Workload]:
+        both = Request(format=format, plain=True, transposed=True)
+        yield sweep(f"{name} cast" if value.array is None else "cast both", both, value, amax=partials)
+        scale = Random((), _F32, format.max / 5, 0.0)
+        yield sweep(f"{name} delayed cast", dataclasses.replace(both, amax=True), value, scale=scale)
+        yield over(f"{name} row amax", lambda t, value: blocks.measure(t, value, both_ways("row")), value)
+        yield tiled(f"{name} row cast", "row", value)
+        yield tiled(f"{name} block cast", STRIP, value)
 
     def norm_workloads(norm: Norm, parameters: Any, statistics: Any) -> Iterator[Workload]:
-        name, shape = norm.name, x.shape
-        yield workload(f"{name} forward", lambda t, x, p: norms.forward(t, norm, x, p, _BF16, ()), shape, x, parameters)
-        yield workload(f"{name} amax", lambda t, x, p: norms.forward(t, norm, x, p, "amax", ()), shape, x, parameters)
-        yield sweep(f"{name} cast", both, norm, {"x": x}, statistics, parameters)
-        backward = lambda t, x, dy, p, stats: norms.backward(t, norm, x, dy, p, stats, ())  # noqa: E731
-        yield workload(f"{name} backward", backward, shape, x, x, parameters, statistics)
+        def forward(kind: str, output: Output) -> Workload:
+            return workload(kind, lambda t, x, p: norms.forward(t, norm, x, p, output, ()), x.shape, x, parameters)
 
-    amax, both = Request(amax=True), Request(format=E4M3, plain=True, transposed=True)
-    yield sweep("amax", amax, Identity(), {"x": x})
-    yield sweep("cast plain", Request(format=E4M3, plain=True), Identity(), {"x": x})
-    yield sweep("cast both", both, Identity(), {"x": x})
-    yield sweep("transpose", Request(format=E4M3, transposed=True), Identity(), {"x": Random.codes(x.shape, E4M3)})
+        yield forward(f"{norm.name} forward", _BF16)
+        yield forward(f"{norm.name} amax", "amax")
+        yield forward(f"{norm.name} statistics", "statistics")
+        yield from each_recipe(norm.name, _value(norm, {"x": x}, statistics, parameters))
+        backward = lambda t, x, dy, p, stats: norms.backward(t, norm, x, dy, p, stats, ())  # noqa: E731
+        yield workload(f"{norm.name} backward", backward, x.shape, x, x, parameters, statistics)
+
+    amax, array = Request(amax=True), _value(Identity(), {"x": x})
+    yield sweep("amax", amax, array)
+    yield sweep("cast plain", Request(format=E4M3, plain=True), array, amax=partials)
+    yield from each_recipe("array", array)
+    yield tiled("array square cast", SQUARE, array)
+    codes = _value(Identity(), {"x": Random.codes(x.shape, E4M3)})
+    yield sweep("transpose", Request(format=E4M3, transposed=True), codes)
     yield from norm_workloads(Norm(centred=False), {"scale": vector}, {"rstd": per_row})
     yield from norm_workloads(Norm(centred=True), {"scale": vector, "bias": vector}, {"mean": per_row, "rstd": per_row})
     swiglu = Activation("swiglu")
-    yield sweep("swiglu amax", amax, swiglu, {"z": z})
-    yield sweep("swiglu cast", both, swiglu, {"z": z})
-    gradient = ActivationGradient(swiglu), {"z": z, "dy": dy}
-    yield sweep("swiglu backward amax", amax, *gradient)
-    yield sweep("swiglu backward cast", dataclasses.replace(both, format=E5M2), *gradient)
+    output, gradient = _value(swiglu, {"z": z}), _value(ActivationGradient(swiglu), {"z": z, "dy": dy})
+    for name, value, format in (("swiglu", output, E4M3), ("swiglu backward", gradient, E5M2)):
+        yield sweep(f"{name} amax", amax, value)
+        yield from each_recipe(name, value, format)
+
+
+def _value(formula: Any, matrices: Any, per_row: Any = (), per_column: Any = ()) -> Expression:
+    return Expression(matrices, dict(per_row), dict(per_column), formula, Dims(0, 1, 1))
 
 
 def _step(target: Target, model: Any, sizes: Sizes, tied: bool) -> Program:
@@ -175,11 +200,11 @@ def _step(target: Target, model: Any, sizes: Sizes, tied: bool) -> Program:
 
 
 def block(target: Target, sizes: Sizes) -> Workload:
-    """The MLP block, forward and backward: three products for each weight."""
+    """The MLP block under each recipe and by each peer, forward and backward: three products for each weight."""
     _, hidden, intermediate, _ = sizes.models[0]
     programs = {name: _step(target, models.Block(name, intermediate), sizes, False) for name in models.IMPLEMENTATIONS}
     flops = 3 * 2 * sizes.tokens * (3 * hidden * intermediate)
-    return Workload(f"block {sizes.tokens}x{hidden}x{intermediate}", "block", programs, flops)
+    return Workload(f"mlp block {sizes.tokens}x{hidden}x{intermediate}", "block", programs, flops)
 
 
 def stack(target: Target, sizes: Sizes, implementation: str) -> Program:

@@ -1,4 +1,5 @@
 import json
+import re
 import time
 
 import jax
@@ -6,10 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_te.cli import bench, inputs, machine, timers, workloads
+from pallas_te.cli import bench, inputs, machine, models, timed, timers, workloads
 from pallas_te.cli.main import main
 from pallas_te.cli.models import BF16, FLAX_FP8, OURS, XLA_FP8
+from pallas_te.cli.recipes import Mode
 from pallas_te.kernels.target import Target
+from pallas_te.numerics import history
 from pallas_te.offline import compiler, traffic
 
 TINY = workloads.Sizes(16, (workloads.Model("tiny", 32, 64, 48),), depth=2)
@@ -29,10 +32,18 @@ def run_bench(tmp_path, capsys, monkeypatch):
 
 def pretend_gpu(monkeypatch, seconds):
     monkeypatch.setattr(machine, "hopper", lambda: Target("xla"))
+    # Compiling is all that these tests spend time on.
+    monkeypatch.setattr(timed, "_COMPILER_OPTIONS", {"xla_backend_optimization_level": 0})
     monkeypatch.setattr(timers, "best_available", lambda: timers.Timer("a fake clock", seconds))
 
 
-def test_every_workload_runs_and_its_rates_and_ratios_follow_the_timer(monkeypatch, run_bench):
+def test_every_workload_traces_and_has_a_name_of_its_own():
+    every = workloads.all_workloads(Target("xla"), TINY)
+    assert len({workload.name for workload in every}) == len(every)
+    assert all(workload.programs[OURS].operand_bytes() > 0 for workload in every)
+
+
+def test_each_kind_of_workload_runs_and_its_rates_and_ratios_follow_the_timer(monkeypatch, run_bench):
     given = []
 
     def seconds(function, arguments):
@@ -42,7 +53,8 @@ def test_every_workload_runs_and_its_rates_and_ratios_follow_the_timer(monkeypat
         return given[-1]
 
     pretend_gpu(monkeypatch, seconds)
-    status, out, report, rows = run_bench(TINY)
+    kinds = "precise tiny up", "transpose", "array block cast", "mlp"
+    status, out, report, rows = run_bench(TINY, *(f"--only={kind}" for kind in kinds))
     assert status == 0, out
     assert [row["seconds"] for row in rows.values()] == given
     assert report["timed"] and report["machine"]["jax"] == jax.__version__
@@ -50,7 +62,9 @@ def test_every_workload_runs_and_its_rates_and_ratios_follow_the_timer(monkeypat
 
     for (workload, name), work in {
         ("matmul precise tiny up 16x128x32", XLA_FP8): 2 * 16 * 128 * 32,
-        ("block 16x32x64", FLAX_FP8): 3 * 2 * 16 * (32 * 128 + 64 * 32),
+        ("matmul square precise tiny up 16x128x32", BF16): 2 * 16 * 128 * 32,
+        ("mlp block 16x32x64", FLAX_FP8): 3 * 2 * 16 * (32 * 128 + 64 * 32),
+        ("array block cast 64x32", workloads.TWIN): (2 + 1 + 1) * 64 * 32 + 4 * (64 + 32),
         ("transpose 64x32", workloads.TWIN): 2 * 64 * 32,
     }.items():
         peer = rows[workload, name]
@@ -59,6 +73,16 @@ def test_every_workload_runs_and_its_rates_and_ratios_follow_the_timer(monkeypat
         assert f"({peer['ratio']:.2f}x)" in out
     ours, copy = rows["transpose 64x32", OURS], rows["transpose 64x32", workloads.COPY]
     assert copy["ratio"] == pytest.approx(copy["seconds"] / ours["seconds"] / 2)  # bf16 is twice the bytes.
+    assert ("matmul square precise tiny up 16x128x32", XLA_FP8) not in rows
+    for recipe in ("delayed", "rowwise", "block"):
+        block, bf16 = (rows["mlp block 16x32x64", name] for name in (f"{OURS}, {recipe}", BF16))
+        assert re.search(rf"{OURS}, {recipe} .* {bf16['seconds'] / block['seconds']:.2f}x *\n", out)
+
+
+def test_delayed_scaling_is_timed_with_a_history_that_spares_the_amax_passes():
+    variables, _, _ = models.step_inputs(models.Block(f"{OURS}, delayed", 64), 16, 32)
+    states = jax.tree.leaves(inputs.draw(variables["scaling"], np.random.default_rng(0)))
+    assert [bool((jax.jit(history.read)(state)[:, 0] > 0).all()) for state in states] == [True, True]
 
 
 def test_a_workload_that_fails_is_reported_and_the_rest_are_timed(monkeypatch, run_bench):
@@ -71,7 +95,7 @@ def test_a_workload_that_fails_is_reported_and_the_rest_are_timed(monkeypatch, r
 
 
 def test_the_matmuls_that_are_compared_compute_the_same():
-    programs = workloads.matmul_programs(Target("xla"), 16, 24, 32, "fast")
+    programs = workloads.matmul_programs(Target("xla"), 16, 24, 32, Mode("fast"))
     ours, theirs = (
         np.asarray(function(*inputs.draw(specs, np.random.default_rng(0))), np.float32)
         for function, specs in (programs[OURS], programs[XLA_FP8])
@@ -110,10 +134,10 @@ def test_an_unwritable_report_is_refused_before_any_work(monkeypatch, capsys, tm
 def test_counts_are_labelled_as_counts(monkeypatch, run_bench):
     monkeypatch.setattr("pallas_te.cli.models.IMPLEMENTATIONS", (BF16,))  # The others only take longer.
     sizes = workloads.Sizes(1024, (workloads.Model("small", 512, 1024, 512),), depth=2)
-    status, out, report, rows = run_bench(sizes, "--counts", "--only", "transpose", "--only", "block")
+    status, out, report, rows = run_bench(sizes, "--counts", "--only", "transpose", "--only", "mlp")
     assert status == 0, out
     assert not report["timed"] and "counted, not timed" in out and "/s" not in out
-    transpose, block = rows["transpose 4096x512", OURS], rows["block 1024x512x1024", BF16]
+    transpose, block = rows["transpose 4096x512", OURS], rows["mlp block 1024x512x1024", BF16]
     assert (transpose["mib_moved"], transpose["launches"]) == (4, 1)
     assert block["mib_moved"] > block["stack_temporary_mib"] > block["temporary_mib"] > 0
 
@@ -121,7 +145,7 @@ def test_counts_are_labelled_as_counts(monkeypatch, run_bench):
 @pytest.mark.offline
 @pytest.mark.parametrize(("accumulation", "precision"), [("fast", "DEFAULT"), ("precise", "HIGHEST")])
 def test_the_fp8_baseline_is_one_cublaslt_call(accumulation, precision):
-    function, specs = workloads.matmul_programs(Target("pallas"), 512, 1024, 2048, accumulation)[XLA_FP8]
+    function, specs = workloads.matmul_programs(Target("pallas"), 512, 1024, 2048, Mode(accumulation))[XLA_FP8]
     launches = traffic.launches(compiler.compile_for_h100(function, *inputs.abstract(specs)))
     (call,) = [launch for launch in launches if launch.bytes > 64]  # The rest widen the two scales.
     assert (call.kind, str(call.outputs[0])) == ("__cublas$lt$matmul$f8", "bf16[512,1024]")

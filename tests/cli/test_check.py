@@ -1,3 +1,4 @@
+import functools
 import itertools
 import os
 import subprocess
@@ -8,14 +9,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
 
 import pallas_te
-from pallas_te.cli import cases, inputs
+from pallas_te.cli import cases, inputs, models, workloads
 from pallas_te.cli.main import main
-from pallas_te.kernels import matmul, norm, tiles
+from pallas_te.kernels import blocks, matmul, norm, tiles
 from pallas_te.kernels.matmul_config import Problem, candidates
 from pallas_te.kernels.rows import Rows
 from pallas_te.kernels.target import H100_SMS, Target
+from pallas_te.numerics.formulas import ACTIVATIONS, Activation, ActivationGradient, Norm
 
 GPU = Target("pallas")
 
@@ -44,7 +47,7 @@ def flip(codes, mask):
 def test_passes_in_the_interpreter_and_says_so(capsys):
     assert main(["check", "--only", "softmax", "--only", "amax"]) == 2
     assert "matches nothing" in capsys.readouterr().err
-    assert main(["check", "--only", "rms_norm forward bfloat16", "--only", "split 2"]) == 0
+    assert main(["check", "--only", "rms_norm forward bfloat16", "--only", "matmul square*split 2"]) == 0
     out = capsys.readouterr().out
     assert "PASSED: 2 of 2 cases, in the interpreter, not on a GPU." in out
     assert f"jax {jax.__version__}" in out
@@ -98,41 +101,74 @@ def test_an_exception_fails_one_row_and_the_rest_still_run(monkeypatch, capsys):
     assert "FAILED: 1 of 2" in out
 
 
-def test_a_matmul_is_not_judged_by_its_twin(monkeypatch):
-    def short_of_one_product(target, lhs, rhs, *rest):
-        return matmul.matmul_twin(lhs[..., 1:], rhs[..., 1:], *rest[:-1])
+@pytest.mark.parametrize(
+    ("mode", "fault"),
+    [
+        ("precise", lambda lhs, rhs, *scales: (lhs[..., 1:], rhs[..., 1:], *scales)),
+        ("row", lambda lhs, rhs, first, second: (lhs, rhs, first, second[::-1])),
+        ("block", lambda lhs, rhs, first, second: (lhs, rhs, first[:, ::-1], second)),
+    ],
+    ids=["short of one product", "another batch's scales", "another slice's scales"],
+)
+def test_a_matmul_is_not_judged_by_its_twin(monkeypatch, capsys, mode, fault):
+    def faulty(target, *args):
+        return matmul.matmul_twin(*fault(*args[:4]), *args[4:7], args[-1])
 
-    monkeypatch.setattr(matmul, "matmul", short_of_one_product)
-    assert main(["check", "--only", "split 2"]) == 1
+    monkeypatch.setattr(matmul, "matmul", faulty)
+    assert main(["check", "--only", f"matmul {mode}*split 2"]) == 1
+    assert "y differs from the reference" in capsys.readouterr().out
+
+
+def test_the_block_kernel_fails_on_scales_that_are_slightly_off(monkeypatch, capsys):
+    def cast(target, *args):
+        results = blocks.cast_twin(*args)
+        return results._replace(scales_inv=(results.scales_inv[0] * (1 if target.backend == "xla" else 1.0001),))
+
+    monkeypatch.setattr(blocks, "cast", cast)
+    assert main(["check", "--only", "block cast one way"]) == 1
+    assert "scale_inv 0 differs" in capsys.readouterr().out
 
 
 def test_the_gpu_cases_trace_and_reach_every_kind_of_kernel(monkeypatch):
-    kernels = []
+    launched = []
 
     def launch(kernel, target, **operands):
-        kernels.append(kernel)
-        return {name: jnp.zeros(x.shape, x.dtype) for name, x in kernel.outputs().items()}
+        launched.append(kernel)
+        return {name: lax.full(x.shape, 0, x.dtype) for name, x in kernel.outputs().items()}
+
+    def kernels_of(programs):
+        launched.clear()
+        with jax.make_user_context()(object()):  # No trace from before may be reused, nor these afterwards.
+            for function, specs in programs:
+                jax.eval_shape(function, *inputs.abstract(specs))
+        return list(launched)
 
     # Tracing each body would take a minute, and the kernels' own tests compile them.
-    for module in (tiles, norm, matmul):
+    for module in (tiles, blocks, norm, matmul):
         monkeypatch.setattr(module, "launch", launch)
-    jax.clear_caches()
-    every = cases.all_cases(GPU)
-    try:
-        for case in every:
-            jax.eval_shape(lambda *args, case=case: case.call(GPU, *args), *inputs.abstract(case.inputs))
-    finally:
-        jax.clear_caches()
+    every, sizes = cases.all_cases(GPU), workloads.Sizes(256, (workloads.Model("tiny", 256, 256, 256),))
+    kernels = kernels_of((functools.partial(case.call, GPU), case.inputs) for case in every)
+    training = kernels_of(step for name, step in workloads.block(GPU, sizes).programs.items() if models.OURS in name)
 
+    assert {"swiglu_block_cast", "row_amax", "rms_norm_statistics"} <= {kernel.name for kernel in training}
+    assert {kernel.name for kernel in training} <= {kernel.name for kernel in kernels}
     assert len({case.name for case in every}) == len(every)
     products = [kernel for kernel in kernels if isinstance(kernel, matmul.MatmulKernel)]
-    assert {(kernel.config, kernel.accumulation) for kernel in products} >= set(
-        itertools.product(candidates(Problem(1, 8192, 8192, 8192), H100_SMS), ("fast", "precise"))
+    modes = [*itertools.product(("tensor", "row"), ("fast", "precise")), ("block", "precise"), ("square", "precise")]
+    assert {(kernel.config, (kernel.scaling, kernel.accumulation)) for kernel in products} >= set(
+        itertools.product(candidates(Problem(1, 8192, 8192, 8192), H100_SMS), modes)
     )
     streams = [kernel for kernel in kernels if kernel not in products]
     long_runs = [kernel for kernel in streams if kernel.steps >= 3 * kernel.ring.stages * kernel.grid.clusters]
     assert {kernel.name for kernel in long_runs} == {kernel.name for kernel in streams}
     assert {"norm_moment2_row_sums", "norm_parameters_column_sums"} <= {kernel.name for kernel in long_runs}
+    fused = {(kernel.formula.name, kernel.name) for kernel in long_runs if isinstance(kernel, blocks.BlockKernel)}
+    formulas = [*map(Activation, ACTIVATIONS), *(ActivationGradient(Activation(name)) for name in ACTIVATIONS)]
+    for formula in (*formulas, Norm(centred=False), Norm(centred=True)):
+        passes = {
+            name.removeprefix(prefix).removesuffix("_column_sums") for prefix, name in fused if prefix == formula.name
+        }
+        assert passes == {"_block_cast", "_row_amax", "_row_cast"}, formula
     for kind in (norm.ForwardKernel, norm.BackwardKernel):
         layouts = {(kernel.norm.centred, kernel.rows.per_step) for kernel in long_runs if isinstance(kernel, kind)}
         assert layouts == set(itertools.product((False, True), {Rows(1, 2**n).per_step for n in range(14)}))

@@ -3,6 +3,7 @@ import pytest
 from pallas_te.cli import report, terminal
 from pallas_te.cli.main import main
 from pallas_te.kernels import stream
+from pallas_te.kernels.target import DRAM_BYTES_PER_CLOCK, H100_SMS
 from pallas_te.offline import sass
 
 pytestmark = pytest.mark.offline
@@ -31,7 +32,10 @@ def test_memory_bound_kernels_keep_to_their_budgets(pattern):
 
 def test_a_kernel_that_falls_short_fails_the_command(monkeypatch, capsys):
     monkeypatch.setattr(stream, "BYTES_IN_FLIGHT_NEEDED", 2**20)
-    assert main(["report", "--only", "cast plain"]) == 1
+    assert main(["report", "--only", "array row amax"]) == 1
     output = capsys.readouterr().out
     assert "has too few bytes in flight" in output
     assert "blocks per SM" in output
+    # The block kernel's loop is a whole step, so its budget is that of reading 128 x 128 bf16 values.
+    assert f" {round(128 * 128 * 2 * H100_SMS / DRAM_BYTES_PER_CLOCK)} " in output
+    assert "over its instruction budget" not in output

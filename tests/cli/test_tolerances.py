@@ -4,7 +4,7 @@ import pytest
 
 from pallas_te import E4M3, E5M2
 from pallas_te.cli import inputs
-from pallas_te.cli.tolerances import Close, accumulator_noise, neighbouring_codes
+from pallas_te.cli.tolerances import Close, accumulator_noise, codes_at_own_scale, neighbouring_codes
 
 
 @pytest.mark.parametrize("format", [E4M3, E5M2])
@@ -14,6 +14,14 @@ def test_codes_may_move_by_one_and_seldom(format, count, by, passes):
     got = want.copy()
     got.view(np.uint8)[:count] += by
     assert (neighbouring_codes(jnp.asarray(got), jnp.asarray(want)) <= 1) == passes
+
+
+def test_an_ulp_of_a_blocks_own_scale_may_move_its_ties_but_truncation_fails():
+    x = np.random.default_rng(0).uniform(-3.5, 3.5, 1000).astype(jnp.bfloat16).astype(np.float32) * 128  # 448 / 3.5
+    truncated = (x.view(np.uint32) >> 20 << 20).view(np.float32)
+    want, nudged, wrong = (jnp.asarray(y.astype(E4M3.dtype)) for y in (x, x * np.float32(1 + 2**-23), truncated))
+    tolerance = codes_at_own_scale(jnp.bfloat16, E4M3)
+    assert tolerance(nudged, want) <= 1 < min(neighbouring_codes(nudged, want), tolerance(wrong, want))
 
 
 @pytest.mark.parametrize(("value", "passes"), [(1 + 2**-7, True), (1 + 2**-6, False), (np.nan, False), (np.inf, False)])

@@ -1,15 +1,21 @@
-"""`tune`, with the interpreter for a GPU and made-up times for its clock."""
+"""`tune`, with the twins for a GPU and made-up times for its clock."""
+
+import types
 
 import jax
 import pytest
+from jax import lax
 
 import pallas_te as te
 from pallas_te.cli import machine, timed, tune
 from pallas_te.cli.main import main
-from pallas_te.kernels import matmul, tuning
-from pallas_te.kernels.matmul_config import MatmulConfig
-from pallas_te.kernels.target import INTERPRETER
+from pallas_te.cli.recipes import RECIPES
+from pallas_te.kernels import blocks, matmul, tiles, tuning
+from pallas_te.kernels.matmul_config import MatmulConfig, pick
+from pallas_te.kernels.target import INTERPRETER, Target
 from pallas_te.kernels.tuning import CUBLASLT
+from pallas_te.layers import linen
+from pallas_te.ops import context
 from tests.helpers import shaped, with_gradients
 
 SMALL, WIDE = MatmulConfig(64, 128), MatmulConfig(128, 128)
@@ -18,17 +24,18 @@ SMALL, WIDE = MatmulConfig(64, 128), MatmulConfig(128, 128)
 @pytest.fixture
 def tuner(monkeypatch, tmp_path, capsys):
     """Tunes one product over two configurations and cuBLASLt, which take the given times in that order."""
-    monkeypatch.setattr(machine, "hopper", lambda: INTERPRETER)
+    monkeypatch.setattr(machine, "hopper", lambda: Target("xla"))
     monkeypatch.setattr(tune.matmul_config, "candidates", lambda *_: [SMALL, WIDE])
     monkeypatch.setattr(tune.matmul_config, "pick", lambda *_: SMALL)
-    first = next(tune.products((8, 16, 16), "bfloat16", False))
-    monkeypatch.setattr(tune, "products", lambda *_: [first])
+    products = tune.products
+    monkeypatch.setattr(tune, "products", lambda *args: [next(products(*args))])
 
-    def run(*times):
+    def run(*times, options=()):
         clock = iter(times)
         monkeypatch.setattr(timed, "time_program", lambda *_: next(clock))
-        status = main(["tune", "8,16,16", "--file", str(tmp_path / "tuning.json")])
-        return status, tuning.read(tmp_path / "tuning.json")["cpu"][first], capsys.readouterr().out
+        status = main(["tune", "8,16,16", "--file", str(tmp_path / "tuning.json"), *options])
+        (stored,) = tuning.read(tmp_path / "tuning.json")["cpu"].values()
+        return status, stored, capsys.readouterr().out
 
     return run
 
@@ -42,23 +49,50 @@ def test_the_fastest_is_stored(tuner, times, winner, ratios):
     assert ratios in " ".join(output.split())
 
 
+def test_cublaslt_is_not_tried_on_block_scales(tuner):
+    status, stored, output = tuner(3, 2, 1, options=["--recipe", "block"])
+    assert (status, stored) == (0, WIDE)
+    assert "8x16x16 square precise bfloat16 128x128 cluster 1 split 1 0 1.50x -" in " ".join(output.split())
+
+
 def test_a_wrong_result_never_wins(tuner, monkeypatch):
     honest = matmul.matmul
-    monkeypatch.setattr(matmul, "matmul", lambda *args: honest(*args) * (1.05 if args[-1] == SMALL else 1))
+    monkeypatch.setattr(matmul, "matmul", lambda *args: honest(*args) * (1.05 if args[-2] == SMALL else 1))
     status, stored, output = tuner(2, 3)
     assert (status, stored) == (1, WIDE)
     assert "64x128 cluster 1 split 1: y differs from the reference" in output
 
 
-@pytest.mark.parametrize(("dtype", "stored"), [("bfloat16", "float32"), ("float16", "float32"), ("float16", "float16")])
-def test_the_tuned_cases_are_those_that_a_layer_looks_up(monkeypatch, dtype, stored):
-    asked, choose = [], matmul.choose
-    monkeypatch.setattr(matmul, "choose", lambda target, case: asked.append(case) or choose(target, case))
-    arrays = shaped(3, 8, 56, dtype=dtype), shaped(3, 8, 40, dtype=dtype), shaped(40, 56, dtype=stored), shaped(56)
-    with te.backend("pallas"), jax.make_user_context()(object()):
-        jax.eval_shape(with_gradients(te.dense), *arrays)
-    assert len(set(asked)) == 3
-    assert set(asked) <= set(tune.products((24, 40, 56), dtype, True))
+@pytest.mark.parametrize(
+    ("recipe", "dtype", "stored"),
+    [
+        ("current", "float16", "float32"),
+        ("delayed", "bfloat16", "float32"),
+        ("rowwise", "float16", "float16"),
+        ("block", "bfloat16", "float32"),
+    ],
+)
+def test_a_layer_finds_what_was_tuned_for_its_recipe(monkeypatch, tmp_path, recipe, dtype, stored):
+    path, winner, ran = tmp_path / "tuning.json", MatmulConfig(128, 256), []
+    h100 = types.SimpleNamespace(kind="H100", is_gpu=True, is_hopper=True, capability=(9, 0), sms=132)
+    monkeypatch.setattr(context, "chip", lambda *_: h100)
+    monkeypatch.setattr(tune, "try_choice", lambda *args: tune.Trial(args[-1], 1 if args[-1] == winner else 2))
+    assert main(["tune", "24,40,56", "--recipe", recipe, "--dtype", dtype, "--bias", "--file", str(path)]) == 0
+
+    def launch(kernel, target, **operands):
+        ran.append(kernel)
+        return {name: lax.full(x.shape, 0, x.dtype) for name, x in kernel.outputs().items()}
+
+    for module in (tiles, blocks, matmul):
+        monkeypatch.setattr(module, "launch", launch)
+    layer, x = linen.Dense(56, dtype=dtype, param_dtype=stored, recipe=RECIPES[recipe]), shaped(3, 8, 40, dtype=dtype)
+    with te.backend("xla"):
+        variables = jax.eval_shape(layer.init, jax.random.key(0), x)
+    with te.backend("pallas", tuning_file=path), jax.make_user_context()(object()):
+        jax.eval_shape(with_gradients(layer.apply), shaped(3, 8, 56, dtype=dtype), variables, x)
+    products = {kernel for kernel in ran if isinstance(kernel, matmul.MatmulKernel)}
+    assert [kernel.config for kernel in products] == [winner] * 3
+    assert winner not in {pick(kernel.problem, kernel.sms) for kernel in products}
 
 
 def test_without_a_gpu_it_says_so_and_writes_nothing(tmp_path, capsys):

@@ -1,0 +1,103 @@
+"""The matmul's cases: each configuration with each kind of scale, against a float32 product."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import Any, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from pallas_te.cli.cases.common import (
+    F32,
+    Case,
+    Outputs,
+    case_name,
+)
+from pallas_te.cli.inputs import Random, matmul_scales
+from pallas_te.cli.recipes import TENSOR_MODES, TILED_MODES, Mode
+from pallas_te.cli.tolerances import (
+    FLOAT32_NOISE,
+    Close,
+    accumulator_noise,
+)
+from pallas_te.kernels import matmul, tuning
+from pallas_te.kernels.matmul_config import TILE_K, Problem, Scaling, candidates
+from pallas_te.kernels.target import Target
+from pallas_te.numerics.formats import E4M3, E5M2, FORMATS, WIDE_DTYPES
+from pallas_te.numerics.recipe import Accumulation
+
+type _Run = tuple[Problem, tuning.Choice | None, Mode]
+
+
+def _per_code(scales: jax.Array, k: int) -> jax.Array:
+    """Tensor, row or block scales, in a shape that broadcasts against their operand."""
+    return jnp.repeat(scales.mT, TILE_K, axis=-1)[..., :k] if scales.ndim == 3 else scales[..., None]
+
+
+@jax.jit
+def _float32_product(lhs: jax.Array, rhs: jax.Array, scales: list[jax.Array], bias: jax.Array | None) -> Outputs:
+    operands = (x * _per_code(scale, x.shape[-1]) for x, scale in zip((lhs, rhs), scales, strict=True))
+    y = jnp.einsum("bmk,bnk->bmn", *operands, precision=lax.Precision.HIGHEST)
+    return {"y": y if bias is None else y + bias.astype(F32)}
+
+
+def _matmul_reference(lhs: jax.Array, rhs: jax.Array, *rest: Any) -> Outputs:
+    # Widened in a program of their own. If XLA saw the codes it would hand them to cuBLASLt,
+    # which has the same short accumulator as the kernel.
+    return _float32_product(lhs.astype(F32), rhs.astype(F32), *rest)
+
+
+def _matmul(on_gpu: bool, turn: int, problem: Problem, config: tuning.Choice | None, mode: Mode) -> Case:
+    """Formats, result dtype and bias follow `turn`, with periods that share no factor."""
+    pairs = [(E4M3, E4M3), (E5M2, E4M3), (E4M3, E5M2), (E5M2, E4M3), (E5M2, E5M2)]
+    lhs, rhs = (format.dtype.name for format in pairs[turn % len(pairs)])
+    out = WIDE_DTYPES[turn % len(WIDE_DTYPES)].name
+    case = tuning.Case(*problem, lhs, rhs, out, mode.accumulation, bool(turn % 2), mode.scaling)
+    return matmul_case(case, config, on_gpu)
+
+
+def matmul_case(case: tuning.Case, choice: tuning.Choice | None, on_gpu: bool) -> Case:
+    """One matmul, run as `choice` says or else as picked, against a float32 product."""
+    batch, m, n, k = case.problem
+    formats, dtype = [FORMATS[np.dtype(name)] for name in (case.lhs, case.rhs)], np.dtype(case.out)
+    accumulation, scaling = mode = Mode(cast(Accumulation, case.accumulation), cast(Scaling, case.scaling))
+    operands = [Random.codes((batch, rows, k), format) for rows, format in zip((m, n), formats, strict=True)]
+    scales = matmul_scales(case.problem, scaling, [1 / x.deviation for x in operands])
+    bias = Random((n,), dtype, deviation=k**0.5) if case.bias else None
+
+    def call(target: Target, lhs: jax.Array, rhs: jax.Array, scales: list[jax.Array], bias: Any) -> Outputs:
+        return {"y": matmul.matmul(target, lhs, rhs, scales[0], scales[1], bias, dtype, accumulation, choice, scaling)}
+
+    kind = f"matmul {mode} {choice or 'as picked'} {formats[0]}.{formats[1]}{' bias' if bias else ''}"
+    noise = FLOAT32_NOISE + (accumulator_noise(k, accumulation) if on_gpu else 0)
+    return Case(
+        case_name(kind, dtype, case.problem), (*operands, scales, bias), call, {"y": Close(noise)}, _matmul_reference
+    )
+
+
+def _runs(on_gpu: bool, modes: tuple[Mode, ...]) -> Iterator[_Run]:
+    small, large = Problem(1, 250, 140, 200), Problem(1, 8190, 4100, 2000)
+    configs = candidates(small._replace(k=TILE_K), sms=2)
+    split = functools.partial(dataclasses.replace, configs[-1])
+    # The interpreter takes each configuration once with each scaling, and the accumulations in turn.
+    by_scaling = [list(group) for _, group in itertools.groupby(modes, lambda mode: mode.scaling)]
+    for index, config in enumerate(configs):
+        if on_gpu:
+            yield from ((problem, config, mode) for problem in (small, large) for mode in modes)
+        else:
+            yield from ((small, config, group[index % len(group)]) for group in by_scaling)
+    yield from ((Problem(2, 30, 70, 500), split(split_k=2), group[-1]) for group in by_scaling)
+    if on_gpu:
+        others = [(Problem(3, 250, 300, 16380), split(split_k=16)), (Problem(24, 1020, 1030, 1000), None)]
+        others.append((Problem(1, 1, 4100, 4090), None))
+        yield from ((*other, mode) for other, mode in itertools.product(others, modes))
+
+
+def cases(on_gpu: bool) -> Iterator[Case]:
+    runs = *_runs(on_gpu, TENSOR_MODES), *_runs(on_gpu, TILED_MODES)
+    # Skipping a turn now and then keeps the bias from always coming with one mode.
+    return (_matmul(on_gpu, index + index // 4, *run) for index, run in enumerate(runs))
