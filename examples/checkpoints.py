@@ -21,6 +21,7 @@ from examples.training import TrainState
 MANIFEST = "pallas_te_job.json"
 FORMAT = 1
 _STEPS_KEPT = 2  # If the last one is damaged, there is another to go back to.
+_DEFAULTS = {"recipe": "current"}  # The settings that a manifest may leave out.
 
 type Settings = Mapping[str, int | float | str]
 
@@ -89,7 +90,7 @@ def _check_manifest(folder: Path, settings: Settings) -> None:
         manifest = json.loads((folder / MANIFEST).read_bytes())
         if (version := manifest["format"]) != FORMAT:
             raise UsageError(f"--checkpoint-dir {folder} has format {version}, and this program reads format {FORMAT}")
-        saved = dict(manifest["settings"])
+        saved = _DEFAULTS | dict(manifest["settings"])
     except (ValueError, KeyError, TypeError) as error:
         raise UsageError(f"{folder / MANIFEST} is damaged: it must be JSON with a format and settings") from error
     changes = [

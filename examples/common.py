@@ -1,4 +1,4 @@
-"""The command line that the examples share: devices and back end, progress, and the loss curves."""
+"""The command line that the examples share: the recipe, devices and back end, progress, and the loss curves."""
 
 import argparse
 import csv
@@ -18,6 +18,12 @@ import pallas_te as te
 from pallas_te.ops import context
 
 DATA_AXIS = "data"
+RECIPES = {
+    "current": te.CurrentScaling(),
+    "delayed": te.DelayedScaling(),
+    "rowwise": te.RowwiseScaling(),
+    "block": te.BlockScaling(),
+}
 _MOST_VIRTUAL_DEVICES = 64  # Each has its own threads, so a mistyped count could exhaust the machine.
 _BACKEND_MEANINGS = {
     "pallas": "compiled Pallas kernels",
@@ -42,12 +48,25 @@ def integer_from(least: int) -> Callable[[str], int]:
 
 
 def add_options(parser: argparse.ArgumentParser, plot: str) -> None:
-    """Adds `--backend`, `--devices`, `--seed` and `--plot`, whose default is `plot`."""
+    """Adds `--recipe`, `--only`, `--backend`, `--devices`, `--seed` and `--plot`, whose default is `plot`."""
     add = parser.add_argument
+    add("--recipe", choices=RECIPES, default="current", help="how the FP8 run scales (default: %(default)s)")
+    add("--only", choices=("FP8", "bf16"), help="make just one of the two runs")
     add("--backend", choices=context.BACKENDS, default="auto", help="default: pallas on a Hopper GPU, else xla")
     add("--devices", type=integer_from(1), default=1, help="for data parallelism; virtual on a CPU (default: 1)")
     add("--seed", type=integer_from(0), default=0, help="for the parameters and the batches (default: 0)")
     add("--plot", type=Path, default=Path(plot), help="where to save the loss curves (default: %(default)s)")
+
+
+def runs(options: argparse.Namespace) -> dict[str, te.Recipe | None]:
+    """The name and the recipe of each run that `--recipe` and `--only` ask for."""
+    both = {"FP8": RECIPES[options.recipe], "bf16": None}
+    return {name: recipe for name, recipe in both.items() if options.only in (None, name)}
+
+
+def describe_runs(options: argparse.Namespace) -> str:
+    """Those runs, in words."""
+    return " and ".join(f"{name} with {options.recipe} scaling" if r else name for name, r in runs(options).items())
 
 
 def make_mesh(backend: context.BackendName, shape: int | Mapping[str, int]) -> Mesh:

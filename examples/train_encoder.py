@@ -27,7 +27,6 @@ from jax.sharding import AxisType, Mesh
 import pallas_te as te
 from examples import common, encoder, labelled, launch, sentences, text, training
 from examples.layout import TENSOR_AXIS
-from examples.training import RECIPES
 from pallas_te.ops.context import BackendName
 
 
@@ -65,22 +64,22 @@ def make_mesh(backend: BackendName, devices: int, model_parallel: int) -> Mesh:
 def make_trainer(job: Job, task: sentences.Task, recipe: te.Recipe | None, mesh: Mesh) -> training.Trainer:
     """The job's model and optimizer on `mesh`."""
     model = functools.partial(encoder.Encoder, job.model, task.vocabulary_size, len(task.classes), recipe)
-    return training.Trainer(model, training.make_optimizer(job.learning_rate, job.steps), mesh)
+    return training.Trainer(model, training.make_optimizer(job.learning_rate, job.steps, recipe), mesh)
 
 
-def train(name: str, job: Job, task: sentences.Task, mesh: Mesh, seed: int) -> Result:
-    """One run with the recipe `RECIPES[name]`, on the back end of the enclosing `te.backend`."""
+def train(name: str, recipe: te.Recipe | None, job: Job, task: sentences.Task, mesh: Mesh, seed: int) -> Result:
+    """One run, on the back end of the enclosing `te.backend`."""
     losses: list[float] = []
     with common.progress_bar() as bar:
         progress = bar.add_task(name, total=job.steps, status="compiling")
-        trainer = make_trainer(job, task, RECIPES[name], mesh)
+        trainer = make_trainer(job, task, recipe, mesh)
         state = trainer.initial_state(seed)
         for step in range(job.steps):
             state, loss = trainer.step(state, trainer.shard(task.training_batch(seed, step, job.batch_size)))
             losses.append(float(loss))
             bar.update(progress, advance=1, status=f"loss {losses[-1]:.3f}")
         accuracy = trainer.evaluate(state.params, task.held_out_batches(job.batch_size)).accuracy
-    if skipped := int(state.optimizer.total_notfinite):
+    if skipped := state.skipped_steps():
         print(f"{name}: {skipped} of {job.steps} steps had gradients that were not finite")
     return Result(losses, accuracy)
 
@@ -91,7 +90,6 @@ def _parser() -> argparse.ArgumentParser:
     add("--size", choices=SIZES, default="small", help="default: small; large suits a GPU, tiny --backend interpret")
     add("--steps", type=positive, help="default: depends on --size")
     add("--length", type=common.integer_from(8), help="the most tokens in a sentence (default: depends on --size)")
-    add("--only", choices=RECIPES, help="make just one of the two runs")
     common.add_options(parser, plot="train_encoder.png")
     add("--model-parallel", type=positive, default=1, help="how many devices share a copy of the model (default: 1)")
     launch.add_options(parser)
@@ -162,12 +160,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
     if path:  # Only the first process reports.
         print(f"Back end: {common.describe_backend(options.backend, mesh)}")
+        print(f"Runs: {common.describe_runs(options)}")
         print(_describe(job, task, mesh), flush=True)
     else:
         rich.get_console().quiet = True
     with te.backend(options.backend):
-        names = [options.only] if options.only else RECIPES
-        results = {name: train(name, job, task, mesh, options.seed) for name in names}
+        runs = common.runs(options)
+        results = {name: train(name, recipe, job, task, mesh, options.seed) for name, recipe in runs.items()}
     if path:
         summary = "Held-out accuracy: " + ", ".join(f"{name} {run.accuracy:.2%}" for name, run in results.items())
         print(summary)

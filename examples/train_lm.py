@@ -48,18 +48,23 @@ class Result(NamedTuple):
 
 def make_trainer(job: Job, recipe: te.Recipe | None, mesh: Mesh) -> training.Trainer:
     """The job's model and optimizer on `mesh`."""
-    optimizer = training.make_optimizer(job.learning_rate, job.steps)
+    optimizer = training.make_optimizer(job.learning_rate, job.steps, recipe)
     return training.Trainer(functools.partial(llama.Llama, job.model, recipe), optimizer, mesh)
 
 
 def train(
-    name: str, job: Job, corpus: text.Corpus, mesh: Mesh, seed: int, store: checkpoints.Store | None, save_every: int
+    name: str,
+    trainer: training.Trainer,
+    job: Job,
+    corpus: text.Corpus,
+    seed: int,
+    store: checkpoints.Store | None,
+    save_every: int,
 ) -> Result:
-    """One run with the recipe `training.RECIPES[name]`, on the back end of the enclosing `te.backend`.
+    """One run, on the back end of the enclosing `te.backend`.
 
     With a `store`, it starts from the last step saved there, and saves every `save_every` steps and at the end.
     """
-    trainer = make_trainer(job, training.RECIPES[name], mesh)
     saved = store.restore(name, trainer.abstract_state) if store else None
     state, losses = saved or (trainer.initial_state(seed), [])
     if saved:
@@ -74,7 +79,7 @@ def train(
             bar.update(task, advance=1, status=f"loss {losses[-1]:.3f}")
         held_out = trainer.evaluate(state.params, corpus.held_out_batches()).loss
         bar.update(task, status=f"loss {losses[-1]:.3f}")
-    if skipped := int(state.optimizer.total_notfinite):
+    if skipped := state.skipped_steps():
         print(f"{name}: {skipped} of {job.steps} steps had gradients that were not finite")
     return Result(losses, held_out)
 
@@ -107,16 +112,16 @@ def _choose_job(options: argparse.Namespace, mesh: Mesh) -> Job:
     return dataclasses.replace(job, model=model, steps=options.steps or job.steps)
 
 
-def _settings(job: Job, content: bytes, seed: int) -> checkpoints.Settings:
+def _settings(job: Job, content: bytes, seed: int, recipe: str) -> checkpoints.Settings:
     """What a resumed job must share with the saved one. The mesh, back end and attention kernel may change."""
     settings = dataclasses.asdict(job)
     model = settings.pop("model")
     del model["attention"]
-    return model | settings | {"seed": seed, "text_sha256": hashlib.sha256(content).hexdigest()}
+    return model | settings | {"seed": seed, "recipe": recipe, "text_sha256": hashlib.sha256(content).hexdigest()}
 
 
 def _describe(job: Job, corpus: text.Corpus, mesh: Mesh) -> str:
-    state = make_trainer(job, None, mesh).abstract_state
+    state = make_trainer(job, None, mesh).abstract_state  # With no recipe, there is no scaling state to count.
     parameters = sum(leaf.size for leaf in jax.tree.leaves(state.params))
     passes = job.steps * job.batch_size * job.length / len(corpus.train)
     return (
@@ -138,15 +143,21 @@ def _run(options: argparse.Namespace) -> None:
     path = common.curves_path(options.plot)
     store, save_every = None, options.save_every or _SAVE_EVERY
     if options.checkpoint_dir:
-        store = checkpoints.Store.open(options.checkpoint_dir, _settings(job, content, options.seed))
+        store = checkpoints.Store.open(options.checkpoint_dir, _settings(job, content, options.seed, options.recipe))
 
     print(f"Back end: {common.describe_backend(options.backend, mesh)}")
+    print(f"Runs: {common.describe_runs(options)}")
     print(_describe(job, corpus, mesh), flush=True)
     with te.backend(options.backend):
-        results = {name: train(name, job, corpus, mesh, options.seed, store, save_every) for name in training.RECIPES}
+        results = {
+            name: train(name, make_trainer(job, recipe, mesh), job, corpus, options.seed, store, save_every)
+            for name, recipe in common.runs(options).items()
+        }
 
-    fp8, bf16 = results["FP8"].held_out, results["bf16"].held_out
-    summary = f"Held-out loss: FP8 {fp8:.4f}, bf16 {bf16:.4f} nats per byte, ratio {fp8 / bf16:.4f}"
+    held_out = ", ".join(f"{name} {result.held_out:.4f}" for name, result in results.items())
+    summary = f"Held-out loss: {held_out} nats per byte"
+    if not options.only:
+        summary += f", ratio {results['FP8'].held_out / results['bf16'].held_out:.4f}"
     print(summary)
     common.save_curves(path, {name: result.losses for name, result in results.items()}, summary)
     print(f"Saved the loss curves to {path}")

@@ -49,7 +49,7 @@ class ConvNet(nnx.Module):
 def make_trainer(recipe: te.Recipe | None, data: digits.Digits, steps: int, mesh: Mesh) -> training.Trainer:
     """A `ConvNet` for images like those of `data`, and its optimizer. The parameters do not depend on `recipe`."""
     model = functools.partial(ConvNet, data.images.shape[1:], recipe)
-    return training.Trainer(model, training.make_optimizer(_LEARNING_RATE, steps), mesh)
+    return training.Trainer(model, training.make_optimizer(_LEARNING_RATE, steps, recipe), mesh)
 
 
 def train(
@@ -83,17 +83,20 @@ def main(arguments: Sequence[str] | None = None) -> None:
         parser.error(str(error))
 
     print(f"Back end: {common.describe_backend(options.backend, mesh)}")
+    print(f"Runs: {common.describe_runs(options)}")
     print(f"Digits: {len(data.labels):,} to train on, {len(held_out.labels):,} held out")
     print(f"Each run: {options.steps} steps of {BATCH_SIZE} digits", flush=True)
-    curves, accuracies = {}, {}
-    start = make_trainer(None, data, options.steps, mesh).initial_state(options.seed)
+    curves, accuracies, starts = {}, {}, {}
     with te.backend(options.backend):
-        for name, recipe in training.RECIPES.items():
+        for name, recipe in common.runs(options).items():
             trainer = make_trainer(recipe, data, options.steps, mesh)
-            state, curves[name] = train(name, trainer, start, data, options.steps, options.seed)
+            # A start is slow to compile, so runs share it unless they differ in their scaling state.
+            if (history := recipe.history if recipe else 0) not in starts:
+                starts[history] = trainer.initial_state(options.seed)
+            state, curves[name] = train(name, trainer, starts[history], data, options.steps, options.seed)
             accuracies[name] = trainer.evaluate(state.params, held_out.batches(BATCH_SIZE)).accuracy
 
-    summary = f"Held-out accuracy: FP8 {accuracies['FP8']:.2%}, bf16 {accuracies['bf16']:.2%}"
+    summary = "Held-out accuracy: " + ", ".join(f"{name} {accuracy:.2%}" for name, accuracy in accuracies.items())
     print(summary)
     common.save_curves(path, curves, summary)
     print(f"Saved the loss curves to {path}")

@@ -13,8 +13,6 @@ from jax.sharding import Mesh, NamedSharding
 import pallas_te as te
 from examples import layout
 
-RECIPES = {"FP8": te.CurrentScaling(), "bf16": None}
-
 
 class Batch(NamedTuple):
     """Examples along the first axis. `weights` has the shape of `targets`, and is 0 for padding."""
@@ -25,11 +23,18 @@ class Batch(NamedTuple):
 
 
 class TrainState(NamedTuple):
-    """All that changes during training, as a plain pytree of arrays."""
+    """All that changes during training, as a plain pytree of arrays.
+
+    Under delayed scaling, `params` also holds the layers' scaling state, which moves by way of its gradient.
+    """
 
     step: jax.Array
     params: Any
     optimizer: Any
+
+    def skipped_steps(self) -> int:
+        """How many steps had gradients that were not finite."""
+        return int(optax.tree.get(self.optimizer, "total_notfinite"))
 
 
 class Scores(NamedTuple):
@@ -39,7 +44,7 @@ class Scores(NamedTuple):
     accuracy: float
 
 
-def make_optimizer(learning_rate: float, steps: int) -> optax.GradientTransformation:
+def make_optimizer(learning_rate: float, steps: int, recipe: te.Recipe | None) -> optax.GradientTransformation:
     """AdamW with clipping, which warms up over a tenth of `steps` and then decays along a cosine."""
     warmup = steps // 10
     schedule = optax.warmup_cosine_decay_schedule(learning_rate / (warmup + 1), learning_rate, warmup, steps)
@@ -47,15 +52,17 @@ def make_optimizer(learning_rate: float, steps: int) -> optax.GradientTransforma
         schedule, b2=0.95, weight_decay=0.1, mask=lambda params: jax.tree.map(lambda p: p.ndim > 1, params)
     )
     # FP8 casts saturate, but pallas_te keeps an overflow visible in the gradients, so such a step can be skipped.
-    return optax.apply_if_finite(optax.chain(optax.clip_by_global_norm(1.0), adamw), max_consecutive_errors=10)
+    optimizer = optax.apply_if_finite(optax.chain(optax.clip_by_global_norm(1.0), adamw), max_consecutive_errors=10)
+    # The wrapper moves the amax histories, and keeps them from being clipped, decayed or given moments.
+    return te.with_scaling_state(optimizer) if recipe and recipe.history else optimizer
 
 
 class Trainer:
     """Pure functions over a `TrainState`.
 
     Batches are split over `layout.BATCH_AXES`. Each parameter, and its optimizer state, is split as its
-    initializer is annotated. On any mesh pallas_te takes each amax over all devices, so the scales are
-    those of a single one.
+    initializer is annotated, and every device has all the scaling state. On any mesh pallas_te takes a
+    tensor's amax over all devices, so its scale is that of a single one.
 
     Attributes:
       step: `(state, batch) -> (state, loss)`, jitted. It consumes the state that it is given.
