@@ -260,8 +260,8 @@ class MatmulKernel:
         def square_scales(step: Any) -> list[jax.Array]:
             return [] if job is None else self._square_scales(refs, job, step)
 
-        def add_step(step: jax.Array, carry: tuple[list[jax.Array], list[jax.Array]]) -> Any:
-            slot, totals, squares = lax.rem(start + step, self.stages), list(carry[0]), carry[1]
+        def add_step(step: jax.Array, carry: tuple[list[jax.Array], list[jax.Array], jax.Array]) -> Any:
+            totals, squares, slot = list(carry[0]), *carry[1:]
             # A step ahead, or a consumer would wait for them while it holds the turn.
             next_squares = square_scales(jnp.minimum(step + 1, steps - 1))
             plgpu.barrier_wait(refs.full.at[slot])
@@ -282,10 +282,11 @@ class MatmulKernel:
                         plgpu.commit_smem()  # Orders our reads of the scales before TMA overwrites them.
                     plgpu.barrier_arrive(refs.empty.at[slot])
                 totals[panel] += functools.reduce(operator.mul, factors, product)
-            return totals, next_squares
+            # Counted, since a remainder costs issue slots that the narrow tile does not have.
+            return totals, next_squares, jnp.where(slot == self.stages - 1, 0, slot + 1)
 
         zeros = [memory.zeros(_PANEL, _LAYOUT) for _ in range(self.config.tile_n // _PRECISE_COLUMNS)]
-        return lax.fori_loop(0, steps, add_step, (zeros, square_scales(0)))[0]
+        return lax.fori_loop(0, steps, add_step, (zeros, square_scales(0), lax.rem(start, self.stages)))[0]
 
     def _square_scales(self, refs: Refs, job: _Job, step: jax.Array) -> list[jax.Array]:
         """One scalar a panel, from global memory: in the ring they would cost the widest tile a stage."""
