@@ -37,10 +37,9 @@ def initial_state():
     return jax.device_get(train_encoder.make_trainer(TINY, task(), None, cpu_mesh(1)).initial_state(0))
 
 
-@functools.cache
-def fp8_run(job, devices, model_parallel=1):
-    """The trainer, its last state, and the losses. Runs share an initial state, which is slow to compile."""
-    trainer = train_encoder.make_trainer(job, task(), te.CurrentScaling(), cpu_mesh(devices, model_parallel))
+def fp8_run(job):
+    """On one device: the trainer, its last state, and the losses. Runs share a start, which is slow to compile."""
+    trainer = train_encoder.make_trainer(job, task(), te.CurrentScaling(), cpu_mesh(1))
     state = jax.tree.map(
         lambda x, to: jax.device_put(np.array(x), to.sharding), initial_state(), trainer.abstract_state
     )
@@ -51,31 +50,30 @@ def fp8_run(job, devices, model_parallel=1):
     return trainer, state, losses
 
 
-def test_data_and_model_parallelism_train_as_one_device_does():
-    _, state, losses = fp8_run(TINY, 4, 2)
-    np.testing.assert_allclose(losses, fp8_run(TINY, 1)[2], rtol=LOSS_TOLERANCE)
-    kernels = [leaf for leaf in jax.tree.leaves(state.params["blocks"]) if leaf.ndim > 1]
-    assert [leaf.size // leaf.addressable_data(0).size for leaf in kernels] == [2] * 4
+def test_model_parallelism_splits_every_kernel_of_the_blocks():
+    params = train_encoder.make_trainer(TINY, task(), te.CurrentScaling(), cpu_mesh(4, 2)).abstract_state.params
+    kernels = [leaf for leaf in jax.tree.leaves(params["blocks"]) if leaf.ndim > 1]
+    assert [leaf.size // np.prod(leaf.sharding.shard_shape(leaf.shape)) for leaf in kernels] == [2] * 4
 
 
-def test_two_processes_train_as_one_does(tmp_path):
-    options = "--size tiny --only FP8 --processes 2 --plot losses.csv"
+def test_data_and_model_parallelism_in_two_processes_train_as_one_device_does(tmp_path, quick_compiles):
+    options = "--size tiny --only FP8 --processes 2 --devices 2 --model-parallel 2 --plot losses.csv"
     command = [sys.executable, ROOT / "examples/train_encoder.py", *options.split()]
-    environment = os.environ | {"JAX_PLATFORMS": "cpu"}
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert done.stdout.count("Mesh: 2 data x 1 model, in 2 process") == 1
+    assert done.stdout.count("Mesh: 2 data x 2 model, in 2 process") == 1
     losses = [float(row["FP8"]) for row in csv.DictReader((tmp_path / "losses.csv").read_text().splitlines())]
-    np.testing.assert_allclose(losses, fp8_run(TINY, 1)[2], rtol=LOSS_TOLERANCE)
+    np.testing.assert_allclose(losses, fp8_run(TINY)[2], rtol=LOSS_TOLERANCE)
     assert re.search(r"Held-out accuracy: FP8 \d+\.\d+%", done.stdout)
 
 
-def test_fp8_learns_word_order():
-    trainer, state, _ = fp8_run(dataclasses.replace(TINY, steps=150, learning_rate=1e-2), 1)
+def test_fp8_learns_word_order(quick_compiles):
+    trainer, state, _ = fp8_run(dataclasses.replace(TINY, steps=150, learning_rate=1e-2))
     assert trainer.evaluate(state.params, task().held_out_batches(1024)).accuracy > 0.7
 
 
-def test_padding_does_not_change_the_logits():
+def test_padding_does_not_change_the_logits(quick_compiles):
     @jax.jit
     def logits(params, tokens):
         graph = nnx.graphdef(encoder.Encoder(TINY.model, task().vocabulary_size, 2, None, nnx.Rngs(0)))

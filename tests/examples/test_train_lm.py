@@ -24,12 +24,11 @@ from pallas_te.offline import compiler, traffic
 
 ROOT = Path(__file__).parents[2]
 TINY = dataclasses.replace(train_lm.SIZES["tiny"], steps=8)
-OPTIONS = "--text book.txt --size tiny --steps 8 --checkpoint-dir saved --save-every 3"
+OPTIONS = "--text book.txt --size tiny --steps 8 --recipe delayed --checkpoint-dir saved --save-every 4"
 BOOK = b"All work and no play makes Jack a dull boy. " * 50
 EVERY_AXIS = {"data": 2, "fsdp": 2, "tensor": 2}
 BF16_STEP = 2.0**-7  # The relative gap between neighbouring values.
 E5M2_STEP = 2.0**-2
-QUICKLY = {"xla_backend_optimization_level": 0}  # These programs take far longer to compile than to run.
 
 
 def corpus_for(job):
@@ -37,37 +36,42 @@ def corpus_for(job):
 
 
 @functools.cache
-def cpu_trainer(**sizes):
-    return train_lm.make_trainer(TINY, te.CurrentScaling(), common.make_mesh("interpret", sizes))
+def cpu_trainer(recipe, **sizes):
+    return train_lm.make_trainer(TINY, common.RECIPES[recipe], common.make_mesh("interpret", sizes))
 
 
 @functools.cache
-def cpu_step(backend, **sizes):
-    """The trainer's step, compiled once for all the tests."""
-    trainer = cpu_trainer(**sizes)
+def cpu_step(recipe, backend, batch_size, **sizes):
+    """The trainer's step on the first `batch_size` sequences of a batch, compiled once for all the tests."""
+    trainer = cpu_trainer(recipe, **sizes)
+
+    def shard(batch):
+        return trainer.shard(jax.tree.map(lambda x: x[:batch_size], batch))
+
     with te.backend(backend):
-        lowered = trainer.step.lower(trainer.abstract_state, trainer.shard(corpus_for(TINY).training_batch(0, 0)))
+        lowered = trainer.step.lower(trainer.abstract_state, shard(corpus_for(TINY).training_batch(0, 0)))
     # By default XLA skips some of the twins' roundings to bf16, which kernels cannot. Each such
     # difference flips FP8 roundings downstream, and the gradients end up several percent apart.
-    compiled = lowered.compile(QUICKLY | {"xla_allow_excess_precision": False})
-    return lambda state, batch: compiled(state, trainer.shard(batch))
+    compiled = lowered.compile({"xla_allow_excess_precision": False})
+    return lambda state, batch: compiled(state, shard(batch))
 
 
 @functools.cache
-def initial_state():
-    return jax.tree.map(np.array, jax.jit(cpu_trainer(data=1).initial_state, compiler_options=QUICKLY)(0))
+def initial_state(recipe):
+    if recipe in ("rowwise", "block"):
+        return initial_state("current")
+    return jax.tree.map(np.array, cpu_trainer(recipe, data=1).initial_state(0))
 
 
 @functools.cache
-def two_steps(backend, **sizes):
+def two_steps(recipe, backend="xla", batch_size=TINY.batch_size, **sizes):
     """Both losses, and Adam's momentum after the first step, which is a multiple of the gradient."""
-    step, corpus = cpu_step(backend, **sizes), corpus_for(TINY)
-    state = jax.tree.map(
-        lambda x, like: jax.device_put(x.copy(), like.sharding), initial_state(), cpu_trainer(**sizes).abstract_state
-    )
-    state, first = step(state, corpus.training_batch(0, 0))
-    momentum = jax.tree.map(np.array, optax.tree.get(state.optimizer, "mu"))
-    _, second = step(state, corpus.training_batch(0, 1))
+    corpus, abstract = corpus_for(TINY), cpu_trainer(recipe, **sizes).abstract_state
+    state = jax.tree.map(lambda x, like: jax.device_put(x.copy(), like.sharding), initial_state(recipe), abstract)
+    state, first = cpu_step(recipe, backend, batch_size, **sizes)(state, corpus.training_batch(0, 0))
+    momentum = [np.array(x) for x in jax.tree.leaves(optax.tree.get(state.optimizer, "mu"))]
+    # The second loss only scores the first step's update, so the interpreter need not repeat its work.
+    _, second = cpu_step(recipe, "xla", batch_size, **sizes)(state, corpus.training_batch(0, 1))
     return [float(first), float(second)], momentum
 
 
@@ -79,26 +83,41 @@ def assert_same_training(run, reference, gradient_error=BF16_STEP):
     assert all(error < gradient_error for error in jax.tree.leaves(errors)), errors
 
 
-def test_four_devices_train_as_one_does():
+@pytest.mark.parametrize("recipe", common.RECIPES)
+def test_each_recipe_trains_in_its_own_way(recipe, quick_compiles):
+    losses, _ = two_steps(recipe, **(EVERY_AXIS if recipe == "delayed" else {"data": 1}))  # Needed below anyway.
+    assert losses[1] < 0.95 * losses[0]
+    np.testing.assert_allclose(losses, two_steps("current", data=1)[0], rtol=BF16_STEP)
+    assert (losses == two_steps("current", data=1)[0]) == (recipe == "current")
+
+
+def test_the_scaling_state_changes_no_parameter_and_gets_no_moments(quick_compiles):
+    delayed, current = initial_state("delayed"), initial_state("current")
+    params = [x for path, x in jax.tree.leaves_with_path(delayed.params) if "scaling_state" not in str(path)]
+    jax.tree.map(np.testing.assert_array_equal, params, jax.tree.leaves(current.params))
+    assert len(jax.tree.leaves(optax.tree.get(delayed.optimizer, "nu"))) == len(params)
+
+
+def test_four_devices_train_as_one_does(quick_compiles):
     # The scales are global, so all that differs is that each device rounds its share of a gradient to bf16.
-    assert_same_training(two_steps("xla", data=4), two_steps("xla", data=1))
+    assert_same_training(two_steps("current", data=4), two_steps("current", data=1))
 
 
-def test_a_data_by_fsdp_by_tensor_mesh_trains_as_one_device_does():
+def test_a_data_by_fsdp_by_tensor_mesh_trains_as_one_device_does(quick_compiles):
     # Partial products are summed in another order, which flips some roundings in the next cast. A sum
-    # that missed one of two devices would be off by a half or more.
-    assert_same_training(two_steps("xla", **EVERY_AXIS), two_steps("xla", data=1), gradient_error=E5M2_STEP / 2)
+    # that missed one of two devices would be off by a half or more. Delayed scaling's first step is current scaling.
+    assert_same_training(two_steps("delayed", **EVERY_AXIS), two_steps("current", data=1), gradient_error=E5M2_STEP / 2)
 
 
 @pytest.mark.parametrize("devices", [1, 4])
-def test_the_interpreted_kernels_train_as_their_twins_do(devices):
-    assert_same_training(two_steps("interpret", data=devices), two_steps("xla", data=devices))
+def test_the_interpreted_kernels_train_as_their_twins_do(devices, quick_compiles):
+    # With a sequence on each device, both cases launch the same kernels, which are slow to trace.
+    assert_same_training(*(two_steps("current", backend, devices, data=devices) for backend in ("interpret", "xla")))
 
 
 @pytest.mark.offline
-def test_every_quantized_matmul_norm_and_cast_of_a_step_compiles_to_a_pallas_kernel():
-    job = train_lm.SIZES["small"]
-    job = dataclasses.replace(job, model=dataclasses.replace(job.model, layers=1))
+def test_every_quantized_matmul_norm_and_cast_of_a_step_compiles_to_a_pallas_kernel(quick_compiles):
+    job = dataclasses.replace(TINY, length=128)  # Whole tiles, and few distinct shapes.
     mesh = compiler.h100_mesh(AxisType.Explicit, data=4)
     trainer = train_lm.make_trainer(job, te.CurrentScaling(), mesh)
     batch = corpus_for(job).training_batch(0, 0)
@@ -164,7 +183,7 @@ def compilations(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def script_run(tmp_path_factory, compilations):
-    """The folder and the output of a whole job, in a process of its own. It keeps steps 6 and 8."""
+    """The folder and the output of a whole job, in a process of its own. It keeps steps 4 and 8."""
     pytest.importorskip("matplotlib")
     folder = tmp_path_factory.mktemp("job")
     (folder / "book.txt").write_bytes(BOOK)
@@ -180,7 +199,8 @@ def interrupted(script_run, tmp_path, monkeypatch):
 
 
 def restore(folder, run, **sizes):
-    return checkpoints.Store(folder / "saved").restore(run, cpu_trainer(**sizes).abstract_state)
+    recipe = "delayed" if run == "FP8" else "current"  # Without histories, the state is that of bf16.
+    return checkpoints.Store(folder / "saved").restore(run, cpu_trainer(recipe, **sizes).abstract_state)
 
 
 def refusal(options, capsys):
@@ -192,6 +212,10 @@ def refusal(options, capsys):
 def test_the_script_trains_on_a_file_over_virtual_devices_and_saves_a_plot(script_run):
     folder, output = script_run
     assert re.search(r"Back end: xla .* on 2 x cpu", output)
+    assert "Runs: FP8 with delayed scaling and bf16" in output
+    assert f" {optax.tree.size(cpu_trainer('current', data=1).abstract_state.params):,} parameters" in output
+    histories = te.amax_histories(jax.device_get(restore(folder, "FP8", data=1)[0].params))
+    assert [np.count_nonzero(amaxes, axis=-1).tolist() for amaxes in histories.values()] == [[8, 8, 8]] * 4
     fp8, bf16, ratio = map(float, re.search(r"FP8 (\S+), bf16 (\S+) .* ratio (\S+)", output).groups())
     assert fp8 != bf16
     assert max(fp8, bf16) < np.log(256) / 2
@@ -204,28 +228,36 @@ def test_a_job_resumed_in_a_new_process_ends_exactly_as_the_straight_one(script_
     rows = list(csv.DictReader(Path("curves.csv").read_text().splitlines()))
     assert re.search("Held-out loss.*", script_run[1]).group() in output
     for run in ("FP8", "bf16"):
-        assert f"{run}: resuming after step 6 of 8" in output
+        assert f"{run}: resuming after step 4 of 8" in output
         (state, _), (expected, losses) = (restore(folder, run, data=1) for folder in (Path.cwd(), script_run[0]))
         jax.tree.map(np.testing.assert_array_equal, state, expected)
         assert [float(row[run]) for row in rows] == losses
 
 
-def test_a_run_resumes_on_another_mesh_with_its_weights_and_optimizer_split(script_run, interrupted):
+def test_a_run_resumes_on_another_mesh_with_its_weights_and_optimizer_split(script_run, interrupted, quick_compiles):
     state, losses = restore(Path.cwd(), "FP8", **EVERY_AXIS)
     for tree in (state.params, optax.tree.get(state.optimizer, "nu")):
-        kernels = [x for x in jax.tree.leaves(tree["blocks"]) if x.ndim > 1]
+        kernels = [x for path, x in jax.tree.leaves_with_path(tree["blocks"]) if "kernel" in str(path)]
         assert [x.size // x.addressable_data(0).size for x in kernels] == [4] * 4
-    corpus, step = text.Corpus.split(BOOK, TINY.batch_size, TINY.length), cpu_step("xla", **EVERY_AXIS)
-    for index in (6, 7):
+    assert all(x.is_fully_replicated for path, x in jax.tree.leaves_with_path(state) if "scaling_state" in str(path))
+    corpus = text.Corpus.split(BOOK, TINY.batch_size, TINY.length)
+    step = cpu_step("delayed", "xla", TINY.batch_size, **EVERY_AXIS)
+    for index in range(4, 8):
         state, loss = step(state, corpus.training_batch(0, index))
         losses.append(float(loss))
-    np.testing.assert_allclose(losses, restore(script_run[0], "FP8", data=1)[1], rtol=BF16_STEP / 2)
+    straight, expected_losses = restore(script_run[0], "FP8", data=1)
+    np.testing.assert_allclose(losses, expected_losses, rtol=BF16_STEP / 2)
+    histories, expected = (te.amax_histories(jax.device_get(x.params)) for x in (state, straight))
+    for path, amaxes in histories.items():
+        assert amaxes[:, :4].all()
+        np.testing.assert_array_equal(amaxes[:, 4:], expected[path][:, 4:])  # The saved steps, moved along.
 
 
 @pytest.mark.parametrize(
     ("options", "manifest", "message"),
     [
         ("--seed 1", None, "different job: seed was 0 and is now 1."),
+        ("--recipe block", None, "different job: recipe was delayed and is now block."),
         ("--steps 9", None, "different job: steps was 8 and is now 9."),
         ("--size small", None, "different job: layers was 1 and is now 2; mlp_width was"),
         ("--text other.txt", None, "different job: text_sha256 was"),
@@ -247,9 +279,16 @@ def test_a_folder_that_is_not_this_jobs_is_refused_and_left_alone(options, manif
     assert contents() == before
 
 
+def test_settings_that_name_no_recipe_mean_current_scaling(tmp_path):
+    checkpoints.Store.open(tmp_path, {"seed": 0})
+    checkpoints.Store.open(tmp_path, {"seed": 0, "recipe": "current"})
+    with pytest.raises(common.UsageError, match="recipe was current and is now rowwise"):
+        checkpoints.Store.open(tmp_path, {"seed": 0, "recipe": "rowwise"})
+
+
 def test_a_damaged_step_is_named(interrupted, capsys):
-    shutil.rmtree("saved/FP8/6/default")
-    assert re.search("cannot restore .*saved/FP8/6; remove it", refusal(OPTIONS, capsys))
+    shutil.rmtree("saved/FP8/4/default")
+    assert re.search("cannot restore .*saved/FP8/4; remove it", refusal(OPTIONS, capsys))
 
 
 def test_without_matplotlib_the_curves_become_a_table(tmp_path, monkeypatch, capsys):
@@ -276,6 +315,7 @@ def test_without_matplotlib_the_curves_become_a_table(tmp_path, monkeypatch, cap
         ("--mesh fsdp=2 --devices 2", "--mesh or --devices, not both"),
         ("--save-every 2", "--save-every needs --checkpoint-dir"),
         ("--devices 16", "--devices is 16, but JAX finds only 8"),
+        ("--recipe mxfp8", "--recipe: invalid choice"),
         ("--steps 0", "--steps: must be from 1"),
         ("--plot missing/curves.png", "--plot must name a file in a writable folder"),
         ("--plot curves.doc", "--plot must end in .png"),
