@@ -3,6 +3,7 @@
 #   make train        train a language model in FP8 and in bf16; ARGS="--help" lists the options
 #   make mnist        the same for a digit classifier
 #   make test         run the tests; ARGS goes to pytest
+#   make test-all     the same with every layout and every kernel variant, which takes twice as long
 #   make test-oldest  run the kernel tests on the oldest supported JAX, in .venv-oldest
 #   make lint         check style, types and the direction of imports
 #
@@ -32,7 +33,7 @@ TEST_EXTRAS := dev+examples+$(or $(CUDA),offline)
 comma := ,
 INSTALL = $(@D)/bin/python -m pip install --quiet --disable-pip-version-check --editable '.[$(subst +,$(comma),$*)]'
 
-.PHONY: test-environments train mnist test test-oldest lint
+.PHONY: test-environments train mnist test test-all test-oldest lint
 
 train: $(VENV)/.has-$(TRAIN_EXTRAS)
 	$(VENV)/bin/python -m examples.train_lm $(ARGS)
@@ -42,6 +43,9 @@ mnist: $(VENV)/.has-$(TRAIN_EXTRAS)
 
 test: $(VENV)/.has-$(TEST_EXTRAS)
 	$(VENV)/bin/python $(PYTEST) $(ARGS)
+
+test-all: $(VENV)/.has-$(TEST_EXTRAS)
+	$(VENV)/bin/python $(PYTEST) --exhaustive $(ARGS)
 
 test-oldest: $(VENV)-oldest/.has-$(TEST_EXTRAS)
 	$(VENV)-oldest/bin/python $(PYTEST) tests/kernels $(ARGS)

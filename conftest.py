@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 import shutil
 
 if not shutil.which("nvidia-smi"):
@@ -19,8 +20,25 @@ from pallas_te.ops import context
 
 gc.set_threshold(100_000)  # Tracing makes millions of objects, and the default collects far too often.
 jax.config.update("jax_num_cpu_devices", 8)
+jax.config.update("jax_traceback_in_locations_limit", 0)  # Recording them is a tenth of the time to lower.
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="also run the cases that are marked exhaustive")
+
+
+def pytest_collection_modifyitems(config, items):
+    def runs_by_default(item):
+        marker = item.get_closest_marker("exhaustive")
+        if marker is None or item.get_closest_marker("gpu"):
+            return True
+        return "unless" in marker.kwargs and re.search(marker.kwargs["unless"], item.callspec.id)
+
+    if not config.getoption("--exhaustive"):
+        config.hook.pytest_deselected(items=[item for item in items if not runs_by_default(item)])
+        items[:] = filter(runs_by_default, items)
 
 
 def pytest_runtest_setup(item):
@@ -42,3 +60,12 @@ def _on_the_cpu_unless_marked_gpu(request):
     else:
         with jax.default_device(jax.devices("cpu")[0]):
             yield
+
+
+@pytest.fixture(autouse=True)
+def _small_cpu_programs_compile_quickly(request):
+    """They take far longer to compile than to run. The examples train, and choose for themselves."""
+    is_small = not {"gpu", "offline", "examples", "cli"} & set(request.keywords)
+    jax.config.update("jax_disable_most_optimizations", is_small)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)

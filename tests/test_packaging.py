@@ -73,6 +73,7 @@ def from_a_git_url(repository, tmp_path_factory):
 
 
 @pytest.mark.parametrize("source", ["from_a_wheel", "from_a_git_url"])
+@pytest.mark.exhaustive(unless="wheel")
 def test_an_installed_copy_trains_a_layer(source, request, tmp_path):
     site = request.getfixturevalue(source)
     output = run(sys.executable, "-c", TRAIN_A_LAYER, cwd=tmp_path, PYTHONPATH=str(site), JAX_PLATFORMS="cpu")

@@ -98,6 +98,7 @@ def test_the_scaling_state_changes_no_parameter_and_gets_no_moments(quick_compil
     assert len(jax.tree.leaves(optax.tree.get(delayed.optimizer, "nu"))) == len(params)
 
 
+@pytest.mark.exhaustive
 def test_four_devices_train_as_one_does(quick_compiles):
     # The scales are global, so all that differs is that each device rounds its share of a gradient to bf16.
     assert_same_training(two_steps("current", data=4), two_steps("current", data=1))
@@ -110,6 +111,7 @@ def test_a_data_by_fsdp_by_tensor_mesh_trains_as_one_device_does(quick_compiles)
 
 
 @pytest.mark.parametrize("devices", [1, 4])
+@pytest.mark.exhaustive(unless="1")
 def test_the_interpreted_kernels_train_as_their_twins_do(devices, quick_compiles):
     # With a sequence on each device, both cases launch the same kernels, which are slow to trace.
     assert_same_training(*(two_steps("current", backend, devices, data=devices) for backend in ("interpret", "xla")))

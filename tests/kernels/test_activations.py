@@ -52,6 +52,7 @@ def test_the_cases_cover_every_activation():
 
 @each_backend
 @pytest.mark.parametrize(("name", "rows", "width", "dtype"), CASES)
+@pytest.mark.exhaustive(unless="xla|^(gelu|geglu|swiglu|squared_relu)")
 def test_activations_and_their_gradients_go_from_float32_to_fp8(backend, name, rows, width, dtype):
     z = oracle.normal(0, rows, oracle.ACTIVATIONS[name], width, dtype=dtype, deviation=2)
     dy = oracle.normal(1, rows, width, dtype=dtype)
@@ -79,6 +80,7 @@ def test_wide_outputs_are_right_far_into_both_tails(backend, name):
 
 @pytest.mark.offline
 @pytest.mark.parametrize(("name", "rows", "width", "dtype"), CASES)
+@pytest.mark.exhaustive(unless="^(gelu|geglu|swiglu|squared_relu)")
 def test_activations_compile(name, rows, width, dtype):
     rows, width = 128 * rows, 16 * width
     z, dy = shaped(rows, oracle.ACTIVATIONS[name], width, dtype=dtype), shaped(rows, width, dtype=dtype)

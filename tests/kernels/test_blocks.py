@@ -92,6 +92,7 @@ CASES = {
 
 @each_backend
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.exhaustive(unless="xla|^(strips|squares-|rows|given|layer|swiglu|blocks)")
 def test_codes_and_scales_match_the_oracle(backend, case):
     make, shape, casts, options = CASES[case]
     value, exact = make(shape)
@@ -129,6 +130,7 @@ def compiles(value, casts, **options):
 
 @pytest.mark.offline
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.exhaustive(unless="^(strips|squares$|rows|layer|swiglu|geglu gradient$)")
 def test_it_compiles_without_spills(case):
     make, shape, casts, options = CASES[case]
     kernels = compiles(make(shape)[0], casts, **options)

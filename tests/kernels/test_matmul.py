@@ -52,6 +52,7 @@ def check(backend, problem, formats, dtype, has_bias, accumulation, config=None,
 @pytest.mark.parametrize("backend", ["interpret", pytest.param("pallas", marks=pytest.mark.gpu)])
 @each_config
 @each_accumulation
+@pytest.mark.exhaustive(unless="split 2")
 def test_every_configuration_matches_the_oracle_on_ragged_tiles(backend, config, accumulation):
     # Several tiles a block, and a ring that wraps in the middle of one.
     problem = Problem(1, 2 * config.tile_m - 5, 2 * config.tile_n + 9, 6 * 128 - 3)
@@ -61,6 +62,7 @@ def test_every_configuration_matches_the_oracle_on_ragged_tiles(backend, config,
 @pytest.mark.offline
 @each_config
 @each_accumulation
+@pytest.mark.exhaustive(unless="split 1|cluster 2")
 def test_every_configuration_compiles_to_fp8_wgmma(config, accumulation):
     formats, dtype, has_bias = options_for(config, accumulation)
     lhs, rhs, scale = (
@@ -97,6 +99,7 @@ def test_the_chosen_configuration_matches_the_oracle(backend, problem):
 
 @pytest.mark.offline
 @pytest.mark.parametrize("problem", [*PROBLEMS, Problem(1, 2**17, 2**15, 128)], ids=str)
+@pytest.mark.exhaustive(unless="m=1,|k=128")
 def test_the_chosen_configuration_compiles_to_one_launch(problem):
     batch, m, n, k = problem
     function = functools.partial(matmul, H100, bias=None, dtype=np.dtype(jnp.bfloat16), accumulation="precise")
@@ -108,6 +111,7 @@ def test_the_chosen_configuration_compiles_to_one_launch(problem):
 
 
 @each_backend
+@pytest.mark.exhaustive(unless="xla")
 def test_tiles_in_a_short_last_band_are_all_visited(backend):
     check(
         backend, Problem(1, 2048 + 3 * 128, 300, 128), (E4M3, E4M3), jnp.float32, False, "fast", MatmulConfig(128, 256)

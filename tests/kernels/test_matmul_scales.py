@@ -51,6 +51,7 @@ def check(backend, problem, scaling, accumulation, formats=(E4M3, E4M3), dtype=n
 
 @pytest.mark.parametrize("backend", ["interpret", pytest.param("pallas", marks=pytest.mark.gpu)])
 @each_variant
+@pytest.mark.exhaustive(unless="[04]-")
 def test_every_variant_matches_the_oracle_on_ragged_tiles(backend, config, scaling, accumulation):
     problem = Problem(1, 2 * config.tile_m - 5, config.tile_n + 9, 6 * 128 - 3)
     check(backend, problem, scaling, accumulation, *options_for(config, accumulation), config)
@@ -58,6 +59,7 @@ def test_every_variant_matches_the_oracle_on_ragged_tiles(backend, config, scali
 
 @pytest.mark.offline
 @each_variant
+@pytest.mark.exhaustive(unless="[03]$")
 def test_every_variant_compiles_without_spills(config, scaling, accumulation):
     (formats, dtype, has_bias), problem = options_for(config, accumulation), Problem(2, 2040, 5000, 4096)
     codes = shaped(2, 2040, 4096, dtype=formats[0]), shaped(2, 5000, 4096, dtype=formats[1])

@@ -65,6 +65,7 @@ def every_kernel(target, norm, x, dy, parameters):
 
 @each_backend
 @pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.exhaustive(unless="xla|37x|9x576|5x2880|40x8192")
 def test_norms_their_casts_and_their_gradients_match_the_oracle(backend, case):
     if backend == "interpret" and case.width == 65536:
         case = case._replace(width=17408)  # Too wide for the backward row kernel, at a quarter of the tiles.
@@ -140,6 +141,7 @@ def _abstract(case):
 
 @pytest.mark.offline
 @pytest.mark.parametrize("case", CASES + LARGE, ids=str)
+@pytest.mark.exhaustive(unless="37x|9x576|8192x(4096|8192|16384)")
 def test_norms_compile(case):
     compile_soundly(functools.partial(every_kernel, H100, case.norm), *_abstract(case))
 

@@ -293,6 +293,7 @@ def test_a_product_left_in_bf16_changes_only_its_own_gradient():
 
 
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.exhaustive(unless="^(explicit|auto)$")
 def test_on_any_mesh_two_steps_record_and_give_what_one_device_does(way):
     def op(x, wi, wo, wi_bias, wo_bias, scale, scaling, **axes):
         params = {"wi_kernel": wi, "wo_kernel": wo, "wi_bias": wi_bias, "wo_bias": wo_bias, "scale": scale}

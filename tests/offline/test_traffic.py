@@ -28,7 +28,7 @@ def test_a_loop_is_refused_rather_than_miscounted():
 
 def test_a_conditional_counts_as_its_cheapest_branch():
     def function(is_known, x, y):
-        return jax.lax.cond(is_known, lambda: 2 * x, lambda: x * y)
+        return jax.lax.cond(is_known, lambda: 2 * x, lambda: x @ y @ y)
 
     x = shaped(1024, 1024)
     compiled = compiler.compile_for_h100(function, shaped(dtype=bool), x, x)

@@ -32,6 +32,7 @@ def test_awkward_sizes_match_the_oracle(backend, sizes):
 
 
 @pytest.mark.parametrize("sizes", [(24, 767, 40), (8, 16, 2257), (1, 64, 64), (1743, 16, 8)], ids=str)
+@pytest.mark.exhaustive(unless="767")
 def test_awkward_sizes_match_the_oracle_in_the_interpreter(sizes):
     with te.backend("interpret"):
         check_dense(*sizes)
@@ -137,6 +138,7 @@ def exact_mlp(product, activation, dy, x, wi, wo, wi_bias, wo_bias, scale):
 @pytest.mark.parametrize(
     ("backend", "activation"), [*(("xla", name) for name in oracle.ACTIVATIONS), ("interpret", "swiglu")]
 )
+@pytest.mark.exhaustive(unless="xla")
 def test_the_mlp_and_all_its_gradients_match_the_oracle(backend, activation):
     # In float32 nothing is rounded between the stages, so the oracle makes the very same casts.
     arguments = mlp_arguments(activation)

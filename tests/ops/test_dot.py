@@ -33,6 +33,7 @@ def assert_is_the_fp8_product(subscripts, function, dy, lhs, rhs):
 
 @each_backend
 @pytest.mark.parametrize("subscripts", PRODUCTS)
+@pytest.mark.exhaustive(unless="xla|^btd")
 def test_einsum_and_its_gradients_are_the_fp8_products(backend, subscripts):
     with te.backend(backend):
         assert_is_the_fp8_product(subscripts, functools.partial(te.einsum, subscripts), *operands(subscripts))
@@ -114,6 +115,7 @@ def test_each_operand_of_each_product_follows_its_own_quantizer(recipe):
 
 @pytest.mark.offline
 @pytest.mark.parametrize("subscripts", PRODUCTS)
+@pytest.mark.exhaustive(unless="^bmk")
 def test_common_products_compile_to_kernels_alone(subscripts):
     inputs, output = subscripts.split("->")
     sizes = dict.fromkeys("mnktd", 256) | {"b": 2, "h": 2}

@@ -47,6 +47,7 @@ def test_a_quantized_norm_skips_bf16_and_passes_gradients_through(backend, shape
 
 @pytest.mark.offline
 @pytest.mark.parametrize("shape", [(8,), (4, 128, 32), (3, 5, 100), (3, 1000)], ids=str)
+@pytest.mark.exhaustive(unless=r"100\)")
 def test_small_and_odd_shapes_compile(shape):
     def norm_and_cast(x, scale):
         return te.rms_norm(x, scale, quantizer=E4M3).data, te.quantize(x, te.E5M2).data

@@ -42,6 +42,7 @@ def check_dense(recipe, m, k, n, dtype=np.float32):
 
 @each_backend
 @each_preset
+@pytest.mark.exhaustive(unless="xla|block")
 def test_a_product_and_its_gradients_match_the_oracle(backend, recipe):
     with te.backend(backend):
         check_dense(recipe, 150, 270, 131, oracle.BF16)
@@ -70,6 +71,7 @@ def test_any_size_works(recipe, sizes):
         ("m,n->mn", [(130,), (140,)]),
     ],
 )
+@pytest.mark.exhaustive(unless="block")
 def test_blocks_run_along_the_flattened_contraction_of_any_einsum(recipe, subscripts, shapes):
     (left, right), out = subscripts.split("->")[0].split(","), subscripts.split("->")[1]
     b, m, k, n = (
@@ -91,6 +93,7 @@ def test_blocks_run_along_the_flattened_contraction_of_any_einsum(recipe, subscr
 
 @pytest.mark.parametrize(("backend", "width"), [("xla", 100), ("xla", 128), ("interpret", 128)])
 @each_preset
+@pytest.mark.exhaustive(unless="xla")
 def test_the_mlp_and_its_gradients_match_the_oracle(backend, width, recipe):
     shapes = (140, 130), (140, 130), (130, 2, width), (width, 130), (130,)
     dy, x, wi, wo, scale = (oracle.normal(i, *s, dtype=np.float32, deviation=0.2) for i, s in enumerate(shapes))

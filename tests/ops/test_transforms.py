@@ -69,12 +69,14 @@ each_recipe = pytest.mark.parametrize("recipe", RECIPES)
 
 @each_recipe
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.exhaustive(unless="scan of checkpoint|vmap")
 def test_transformations_change_nothing(recipe, name):
     with te.autocast(RECIPES[recipe]):
         assert_same(jax.jit(with_gradients(MODELS[name]))(*ARGUMENTS), untransformed(recipe))
 
 
 @pytest.mark.parametrize("name", ["scan of checkpoint", "vmap"])
+@pytest.mark.exhaustive(unless="vmap")
 def test_transformations_change_nothing_in_the_interpreter(name):
     with te.backend("interpret"):
         assert_same(jax.jit(with_gradients(MODELS[name]))(*ARGUMENTS), untransformed("current"))
@@ -82,6 +84,7 @@ def test_transformations_change_nothing_in_the_interpreter(name):
 
 @pytest.mark.offline
 @pytest.mark.parametrize("name", ["scan of checkpoint", "vmap"])
+@pytest.mark.exhaustive
 def test_transformed_kernels_compile(name):
     assert "te_swiglu_backward_cast" in compiler.compile_for_h100(with_gradients(MODELS[name]), *ARGUMENTS).as_text()
 

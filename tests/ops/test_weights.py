@@ -45,6 +45,7 @@ def step_with(cast):
         ("xla", te.CurrentScaling(forward_format=te.E5M2)),
     ],
 )
+@pytest.mark.exhaustive(unless="xla")
 def test_cast_weights_change_nothing_whichever_recipe_the_layer_has(variables, backend, recipe):
     with te.autocast(recipe):
         expected = jax.jit(with_gradients(MLP.apply))(DY, variables, X)
@@ -104,6 +105,7 @@ def test_stacked_nnx_layers_each_keep_their_own_scale():
 
 @pytest.mark.parametrize("way", ["explicit", "auto"])
 @pytest.mark.parametrize("recast", [False, True], ids=["cast once", "recast"])
+@pytest.mark.exhaustive(unless="once-explicit|recast-auto")
 def test_both_work_under_fsdp_and_sequence_parallelism(way, recast):
     weights = {
         "wi_kernel": oracle.normal(2, 16, 2, 24, dtype=np.float32),
@@ -123,6 +125,7 @@ def test_both_work_under_fsdp_and_sequence_parallelism(way, recast):
 
 
 @pytest.mark.parametrize("preset", [te.CurrentScaling, te.DelayedScaling, te.RowwiseScaling, te.BlockScaling])
+@pytest.mark.exhaustive(unless="Current|Delayed")
 def test_recast_gives_the_same_gradients_and_saves_no_codes(preset):
     both = [MLP.clone(recipe=preset(recast=recast)) for recast in (False, True)]
     variables = jax.jit(both[0].init)(jax.random.key(0), X)

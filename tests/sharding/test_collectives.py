@@ -117,6 +117,7 @@ def bf16_mlp_bytes(name):
 
 
 @pytest.mark.parametrize(("way", "name"), [*itertools.product(["explicit", "auto"], MLP), ("manual", "fsdp, sequence")])
+@pytest.mark.exhaustive(unless="(explicit|auto)-fsdp, sequence")
 def test_the_mlp_gathers_in_fp8_and_sends_no_more_than_bf16(way, name):
     compiled = compiled_mlp(way, name)
     assert matrices_sent(compiled) == expected(MLP_COLLECTIVES, way, name, X / 8)
@@ -129,6 +130,7 @@ def test_the_mlp_gathers_in_fp8_and_sends_no_more_than_bf16(way, name):
 @pytest.mark.parametrize(
     ("way", "name"), [*zip(["manual", "explicit"] * 2, DENSE_COLLECTIVES, strict=True), ("auto", "row, sequence, fsdp")]
 )
+@pytest.mark.exhaustive(unless="explicit-row, ")
 def test_dense_gathers_in_fp8_and_sends_no_more_than_bf16(way, name):
     shapes = (BATCH, SEQUENCE, INTERMEDIATE), STREAM, (HIDDEN, INTERMEDIATE), (INTERMEDIATE,)
     compiled = compile_step(way, te.dense, DENSE[name], shapes)
@@ -139,6 +141,7 @@ def test_dense_gathers_in_fp8_and_sends_no_more_than_bf16(way, name):
 
 
 @each_way
+@pytest.mark.exhaustive(unless="manual")
 def test_fsdp_weights_travel_at_one_byte_an_element(way):
     layout = Layout((P(("d", "f", "t")), P(("d", "f", "t"))), P(("d", "f", "t")), {"fsdp_axes": ("d", "f", "t")})
     compiled = compile_step(way, te.dense, layout, [(8192, 16384), (8192, 4096), (4096, 16384)], weights=jnp.float32)
@@ -195,6 +198,7 @@ def test_a_llama_3_70b_block_compiles_for_512_gpus():
 
 
 @pytest.mark.parametrize("way", ["explicit", "auto"])
+@pytest.mark.exhaustive(unless="auto")
 def test_block_scaling_gathers_in_fp8_and_multiplies_only_shards(way):
     op, name = functools.partial(mlp, recipe=te.BlockScaling()), "fsdp, sequence"
     compiled = compile_step(way, op, MLP[name], mlp_shapes())

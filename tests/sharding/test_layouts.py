@@ -56,6 +56,7 @@ def test_an_unchecked_shard_map_over_explicit_axes_still_shares_its_amax():
     ("way", "name"),
     [("explicit", "column, sequence, fsdp"), ("manual", "row, sequence, fsdp"), ("manual over explicit", "row")],
 )
+@pytest.mark.exhaustive(unless="manual-row")
 def test_the_kernels_themselves_do_too(way, name):
     with te.backend("interpret"):
         check_dense(way, DENSE[name])
@@ -87,6 +88,7 @@ def assert_as_close_as_one_device(actual):
     # A dimension cannot be gathered over its manual axis while it stays split over Explicit ones.
     [(way, name) for way in WAYS for name in MLP if not (way == "manual over explicit" and "fsdp" in name)],
 )
+@pytest.mark.exhaustive(unless="fsdp, sequence|over explicit-sequence")
 def test_a_whole_layer_is_as_close_to_unquantized_as_on_one_device(way, name):
     assert_as_close_as_one_device(sharded_step(way, mlp, MLP[name], *MLP_ARGUMENTS))
 
@@ -101,10 +103,12 @@ def test_a_whole_layer_is_as_close_to_unquantized_as_on_one_device(way, name):
     ],
     ids=["split features", "split gate", "replicated batch"],
 )
+@pytest.mark.exhaustive(unless="features-explicit|gate-auto")
 def test_unusual_layouts_are_right_too(way, operands):
     assert_as_close_as_one_device(sharded_step(way, mlp, Layout(operands, operands[0], {}), *MLP_ARGUMENTS))
 
 
+@pytest.mark.exhaustive
 def test_the_whole_layer_runs_in_the_interpreter_on_an_explicit_mesh():
     with te.backend("interpret"):
         actual = sharded_step("explicit", mlp, MLP["fsdp, sequence"], *MLP_ARGUMENTS)
@@ -154,6 +158,7 @@ NORMS = {
 
 @pytest.mark.parametrize(("way", "backend"), [*((way, "xla") for way in WAYS), ("explicit", "interpret")])
 @pytest.mark.parametrize("name", NORMS)
+@pytest.mark.exhaustive(unless="xla")
 def test_a_split_norm_has_one_devices_statistics_and_parameter_gradients(way, backend, name):
     x = oracle.normal(0, 2, 8, 32, dtype=np.float32) + jnp.arange(32)
     dy, scale, bias = (
@@ -219,6 +224,7 @@ def test_under_vmap_each_example_keeps_its_own_scale_on_a_mesh(way):
 
 
 @pytest.mark.parametrize("way", ["explicit", "auto", "manual"])
+@pytest.mark.exhaustive(unless="explicit")
 def test_scan_of_checkpoint_works_on_a_mesh(way):
     layout, (dy, *operands) = MLP["fsdp, sequence"], MLP_ARGUMENTS
 
@@ -242,6 +248,7 @@ def test_sharded_arrays_need_no_mesh_context(way, wrap):
 
 
 @pytest.mark.parametrize("way", ["explicit", "auto"])
+@pytest.mark.exhaustive(unless="auto")
 def test_a_quantized_norm_feeds_a_product_on_a_mesh(way):
     def op(x, w, scale, **options):
         return te.dense(te.rms_norm(x, scale, quantizer=te.Quantizer(te.E4M3)), w, **options)

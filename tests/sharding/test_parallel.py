@@ -35,6 +35,7 @@ def assert_same(actual, expected):
 @each_mesh
 @pytest.mark.parametrize("options", OPTIONS, ids=["tensor", "everything"])
 @pytest.mark.parametrize("tokens", [(4, 4), (16,)], ids=str)
+@pytest.mark.exhaustive(unless=r"4\)-everything-explicit|16,\)-everything-auto")
 def test_the_wrappers_give_one_devices_answer(way, options, tokens):
     def model(column, row, mlp, x, w1, b1, w2, b2, wi, wo, wi_bias, scale):
         return mlp(row(column(x, w1, b1), w2, b2), wi, wo, wi_bias, b2, scale=scale, activation="geglu")
@@ -98,6 +99,7 @@ def annotated(flax):
 
 
 @each_mesh
+@pytest.mark.exhaustive(unless="explicit")
 def test_nnx_layers_take_partitioning_annotations(way):
     (x,) = arrays((4, 4, 8))
     with jax.set_mesh(cpu_mesh(way)):

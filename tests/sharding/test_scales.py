@@ -50,6 +50,7 @@ def spread_over(layouts):
 @pytest.mark.parametrize(
     ("way", "name"), spread_over({name: DENSE[name] for name in DENSE if name not in ("row", "column")})
 )
+@pytest.mark.exhaustive(unless="^(explicit-column|auto-row|manual-row)|over auto.*ragged")
 def test_a_product_and_its_gradients_are_one_devices(way, name, kind):
     check_dense(way, DENSE[name], *KINDS[kind])
 
@@ -69,6 +70,7 @@ def test_one_operand_alone_may_have_ragged_blocks():
     check_dense("explicit", DENSE["row, sequence, fsdp"], recipe, RAGGED)
 
 
+@pytest.mark.exhaustive
 def test_the_kernels_themselves_share_ragged_blocks():
     with te.backend("interpret"):
         check_dense("manual", DENSE["column"], BLOCK, (2, 20, 136, 144))
@@ -76,6 +78,7 @@ def test_the_kernels_themselves_share_ragged_blocks():
 
 @pytest.mark.parametrize("op", [te.column_parallel_dense, te.row_parallel_dense])
 @pytest.mark.parametrize("recipe", [ROW, BLOCK], ids=["rowwise", "block"])
+@pytest.mark.exhaustive(unless="block")
 def test_the_wrappers_give_one_devices_answer(op, recipe):
     arguments, expected = dense_case(recipe, RAGGED)
     # The data axis comes after the FSDP one in the mesh, so the order of the tokens is not the mesh's.
@@ -95,6 +98,7 @@ def mlp_case(recipe, sizes):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("way", ["explicit", "auto", "manual", "manual unchecked"])
+@pytest.mark.exhaustive(unless="manual-|auto-aligned")
 def test_a_whole_layer_is_one_devices(way, kind):
     recipe, sizes = KINDS[kind]
     arguments, expected = mlp_case(recipe, (4, *sizes[1:]))
@@ -104,6 +108,7 @@ def test_a_whole_layer_is_one_devices(way, kind):
 
 
 @pytest.mark.parametrize("way", ["explicit", "auto", "manual"])
+@pytest.mark.exhaustive(unless="explicit")
 def test_aligned_blocks_exchange_no_amax(way):
     def maxima(kind):
         (recipe, (_, *sizes)), layout = KINDS[kind], MLP["fsdp, sequence"]
@@ -144,6 +149,7 @@ def test_inside_shard_map_quantize_shares_a_rows_scale_and_refuses_to_cut_a_bloc
 @pytest.mark.filterwarnings("error:.*cast again")
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("way", ["explicit", "manual"])
+@pytest.mark.exhaustive(unless="aligned|manual-rowwise")
 def test_weights_cast_ahead_change_nothing(way, kind):
     recipe, sizes = KINDS[kind]
 
