@@ -11,12 +11,13 @@ import pytest
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_te import E4M3
-from pallas_te.kernels import launch
+from pallas_te.kernels import blocks, launch
 from pallas_te.kernels.expression import Dims, Expression, Request
 from pallas_te.kernels.matmul import matmul
 from pallas_te.kernels.matmul_config import MatmulConfig
 from pallas_te.kernels.target import Target
 from pallas_te.kernels.tiles import sweep
+from pallas_te.numerics.tiling import STRIP
 from tests import oracle
 
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
@@ -53,6 +54,11 @@ def run_cast():
     return np.asarray(sweep(Target("interpret", sms=1), value, Request(format=E4M3, transposed=True)).transposed)
 
 
+def run_block_cast():
+    value, casts = Expression.of(oracle.normal(0, 1024, 128), Dims(0, 1, 1)), (blocks.Cast(E4M3, STRIP, True, True),)
+    return np.asarray(blocks.cast(Target("interpret", sms=1), value, casts, (None,)).codes[0])
+
+
 def assert_races(run):
     with pytest.raises(jax.errors.JaxRuntimeError, match="RACE DETECTED"):
         run()
@@ -85,7 +91,7 @@ def test_a_wgmma_wait_that_leaves_one_too_many_in_flight_races():
         assert_races(run_matmul)
 
 
-@pytest.mark.parametrize("run", [run_matmul, run_cast])
+@pytest.mark.parametrize("run", [run_matmul, run_cast, run_block_cast])
 @pytest.mark.parametrize("name", ["commit_smem", "wait_smem_to_gmem"])
 def test_a_dropped_fence_or_store_wait_races(run, name):
     with dropped(name):
@@ -101,3 +107,10 @@ def test_the_interpreter_works_again_after_a_race():
     with dropped("commit_smem"):
         assert_races(run_cast)
     assert oracle.same_bytes(run_cast(), oracle.cast(oracle.normal(0, 1024, 128), oracle.E4M3, 1).T)
+
+
+def test_releasing_block_scales_without_a_fence_races():
+    codes, scales = oracle.normal(0, 1, 128, 1024, dtype=oracle.E4M3), jnp.ones((1, 8, 128))
+    arguments = codes, codes, scales, scales, None, np.dtype("f4"), "precise", MatmulConfig(128, 128), "block"
+    with dropped("commit_smem", caller="add_step"):
+        assert_races(lambda: np.asarray(matmul(Target("interpret", sms=1), *arguments)))

@@ -1,5 +1,6 @@
 """Casting weights once, and casting them again in the backward pass. Neither may change a result."""
 
+import contextlib
 import functools
 
 import jax
@@ -51,7 +52,8 @@ def test_cast_weights_change_nothing_whichever_recipe_the_layer_has(variables, b
         expected = jax.jit(with_gradients(MLP.apply))(DY, variables, X)
     with te.backend(backend):
         cast = jax.jit(te.cast_weights)(variables)
-        with te.autocast(recipe):
+        suits = recipe in (None, te.CurrentScaling())
+        with te.autocast(recipe), contextlib.nullcontext() if suits else pytest.warns(UserWarning, match="cast again"):
             assert_same(jax.jit(step_with(cast))(DY, variables, X), expected)
     assert {leaf.dtype.itemsize for leaf in jax.tree.leaves(cast) if leaf.ndim} == {1}
 
