@@ -108,7 +108,8 @@ def _call(kernel: Kernel, interpret: Any, operands: Mapping[str, jax.Array]) -> 
     outputs, scratch, grid = kernel.outputs(), kernel.scratch(), kernel.grid
 
     def body(*refs: Any) -> None:
-        kernel.body(types.SimpleNamespace(**dict(zip([*operands, *outputs, *scratch], refs, strict=True))))
+        with jax.enable_x64(False):  # Indices are int32, whatever Python's integers become in the caller's program.
+            kernel.body(types.SimpleNamespace(**dict(zip([*operands, *outputs, *scratch], refs, strict=True))))
 
     # `vmap` rebuilds the kernel from its mesh options, so the name has to be one of them.
     options: dict[str, Any] = {"kernel_name": f"te_{kernel.name}"}

@@ -84,7 +84,7 @@ def decode(gradient: jax.Array) -> jax.Array:
     It is exact unless another lies within 25% of it. A few dozen within 5% make it up to about 1% low.
     """
     weights, *digits = jnp.split(inbox(gradient), 3, axis=-1)
-    bins = jnp.arange(_BINS)
+    bins = jnp.arange(_BINS, dtype=jnp.int32)
     top = jnp.where(weights != 0, bins, 0).max(-1)
 
     def at_top(x: jax.Array) -> jax.Array:

@@ -68,6 +68,7 @@ def test_data_and_model_parallelism_in_two_processes_train_as_one_device_does(tm
     assert re.search(r"Held-out accuracy: FP8 \d+\.\d+%", done.stdout)
 
 
+@pytest.mark.exhaustive
 def test_fp8_learns_word_order(quick_compiles):
     trainer, state, _ = fp8_run(dataclasses.replace(TINY, steps=150, learning_rate=1e-2))
     assert trainer.evaluate(state.params, task().held_out_batches(1024)).accuracy > 0.7

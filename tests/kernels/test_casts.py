@@ -152,3 +152,10 @@ def test_the_transpose_compiles(format):
 def test_more_than_2_to_the_31_elements_compile(shape, dims):
     request = Request(format=E4M3, plain=True, transposed=len(shape) == 2)
     compile_soundly(functools.partial(amax_then_cast, H100, request, dims), shaped(*shape))
+
+
+@pytest.mark.offline
+def test_kernels_compile_in_64_bit_mode():
+    with jax.enable_x64(True):
+        request = Request(format=E4M3, transposed=True)
+        compile_soundly(functools.partial(amax_then_cast, H100, request, MATRIX), shaped(130, 130))

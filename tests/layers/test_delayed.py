@@ -317,3 +317,25 @@ def test_on_any_mesh_two_steps_record_and_give_what_one_device_does(way):
         sharded = called(way, op, layout._replace(operands=(*layout.operands, P())))
         actual = two_steps(sharded, *jax.device_put(arguments, [layout.result, *layout.operands]))
     assert max(jax.tree.leaves(jax.tree.map(oracle.error, actual, two_steps(op, *arguments)))) < 1e-4
+
+
+def test_pipeline_stages_keep_their_own_histories():
+    def local(variables, x):
+        own = jax.tree.map(lambda leaf: leaf[0], variables)
+        return (DENSE.apply(own, x[0], amax_axes=("f", "t")) * UNIT[:4]).sum()[None]
+
+    stages = jax.tree.map(lambda leaf: np.stack([leaf] * 2), VARIABLES)
+    with jax.set_mesh(cpu_mesh("auto")):
+        mapped = jax.shard_map(local, in_specs=(P("d"), P("d", ("f", "t"))), out_specs=P(("d", "f", "t")))
+        gradients = jax.jit(
+            jax.grad(lambda v: mapped(v, np.stack([2 * np.asarray(UNIT), 7 * np.asarray(UNIT)])).sum())
+        )(stages)
+    assert recorded(applied(SGD, stages, SGD.init(stages), jax.device_get(gradients))[0]) == [
+        [2, 0, 0, 0],
+        [7, 0, 0, 0],
+    ]
+
+
+def test_64_bit_mode_changes_nothing():
+    with jax.enable_x64(True):
+        assert recorded(train([2, 3])[0]) == [3, 2, 0, 0]

@@ -189,6 +189,7 @@ def test_under_fsdp_only_the_shard_is_saved():
     assert compiled.memory_analysis().output_size_in_bytes < 1.1 * 3 * HIDDEN * INTERMEDIATE / 8
 
 
+@pytest.mark.exhaustive
 def test_a_llama_3_70b_block_compiles_for_512_gpus():
     sizes, shapes, layout = {"d": 1, "f": 64, "t": 8}, mlp_shapes((64, 8192, 8192), 28672), MLP["fsdp, sequence"]
     compiled = compile_step("explicit", mlp, layout, shapes, sizes)
