@@ -226,8 +226,15 @@ class BlockKernel(Reader):
         return 8192 if self.loads < 3 else 4096
 
     @property
+    def _parks(self) -> bool:
+        """Whether piece 1, which waits longest, waits in shared memory. A formula of several inputs would spill."""
+        down_columns = (how.over_rows and not given for how, given in zip(self.casts, self.given, strict=True))
+        return self.writes_codes and self.loads > 1 and (self.column_sums or any(down_columns))
+
+    @property
     def ring(self) -> stream.Ring:
-        ring = stream.plan_ring(self.stage_bytes, self._bytes_written + self._reduction_bytes, MAX_BLOCKS_PER_SM)
+        other_bytes = self._bytes_written + self._reduction_bytes + self._parks * 4 * ROWS * COLUMNS
+        ring = stream.plan_ring(self.stage_bytes, other_bytes, MAX_BLOCKS_PER_SM)
         assert ring is not None  # A piece of the largest formula takes 48 KiB.
         return ring
 
@@ -277,6 +284,8 @@ class BlockKernel(Reader):
             for index, how in enumerate(self.casts)
             if self.writes_codes
         }
+        if self._parks:
+            buffers["parked"] = memory.swizzled(_PIECE, jnp.float32)
         return buffers | self.ring_buffers(self.ring.stages)
 
     def body(self, refs: Refs) -> None:
@@ -329,6 +338,10 @@ class BlockKernel(Reader):
             amax = jnp.maximum(strip_amax(False, 0), strip_amax(False, 1)).max(axis=0)
             return memory.zeros((ROWS,), LAYOUT.reduce(1)) + amax
 
+        if self._parks and newest == 1:
+            refs.parked[...] = pieces[1]
+        if self._parks and newest == 3:
+            pieces[1] = plgpu.load(refs.parked, layout=LAYOUT)
         if self.writes_codes and newest == (0 if any(self.given) else 1):
             stream.wait_for_flush()
         for half, (first, last) in enumerate(_halves(True)):
