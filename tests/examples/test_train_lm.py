@@ -111,7 +111,6 @@ def test_a_data_by_fsdp_by_tensor_mesh_trains_as_one_device_does(quick_compiles)
 
 
 @pytest.mark.parametrize("devices", [1, 4])
-@pytest.mark.exhaustive
 def test_the_interpreted_kernels_train_as_their_twins_do(devices, quick_compiles):
     # With a sequence on each device, both cases launch the same kernels, which are slow to trace.
     assert_same_training(*(two_steps("current", backend, devices, data=devices) for backend in ("interpret", "xla")))
