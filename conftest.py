@@ -62,10 +62,17 @@ def _on_the_cpu_unless_marked_gpu(request):
             yield
 
 
+@pytest.fixture
+def quick_compiles():
+    """For programs that take far longer to compile than to run. It reaches the interpreter's threads too."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
+
+
 @pytest.fixture(autouse=True)
 def _small_cpu_programs_compile_quickly(request):
-    """They take far longer to compile than to run. The examples train, and choose for themselves."""
-    is_small = not {"gpu", "offline", "examples", "cli"} & set(request.keywords)
-    jax.config.update("jax_disable_most_optimizations", is_small)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
+    """The examples train, and choose for themselves."""
+    if not {"gpu", "offline", "examples", "cli"} & set(request.keywords):
+        request.getfixturevalue("quick_compiles")

@@ -104,7 +104,7 @@ def measure(target: Target, value: Expression, casts: Casts) -> tuple[jax.Array,
     for index, how in enumerate(casts):
         amax = kernel.unpadded_vectors(how, out[f"amax{index}"])
         if how.granularity == "row":
-            amax = lax.bitcast_convert_type(scaling.magnitude_bits(amax).max(1), jnp.float32)
+            amax = scaling.amax_of(amax, axis=1)
         amaxes.append(amax.reshape(how.tiling(value).scale_shape(value.shape)))
     return tuple(amaxes)
 

@@ -1,5 +1,6 @@
 """The passes that each granularity takes from a tensor to its codes, and the amaxes that devices exchange."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 
@@ -8,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from pallas_te.kernels.blocks import Cast
-from pallas_te.kernels.expression import Dims, Expression, Request
+from pallas_te.kernels.expression import Dims, Expression, Request, Results
 from pallas_te.numerics import history, scaling
 from pallas_te.numerics.recipe import Quantizer
 from pallas_te.numerics.tiling import SQUARE, STRIP, Tiling
@@ -34,31 +35,39 @@ def per_tensor(
     value, found = source.value, None
     assert isinstance(value, Expression)
     request = Request(
-        format=quantizer.format,
-        plain=False in transposed,
-        transposed=True in transposed,
-        amax=bool(quantizer.history),
-        column_sums=sums is not None,
+        format=quantizer.format, plain=False in transposed, transposed=True in transposed, column_sums=sums is not None
     )
     if quantizer.history:
-        scale = scaling.scale_from_amax(
-            _expected_amax(run, source, quantizer), quantizer.format, quantizer.power_of_two
-        )
-        cast = steps.sweep(run.target, value, request, scale=scale, sums_dtype=sums)
-        found = scaling.amax_of(run.amaxes.add(cast.amax)())
-        scale_inv = scaling.invert(scale, found)
+        expected = _expected_amax(run, source, quantizer)
+        scale = scaling.scale_from_amax(expected, quantizer.format, quantizer.power_of_two)
+        cast, found = at_given_scale(run, value, request, scale, sums)
     elif quantizer.power_of_two:  # Mosaic cannot take a scalar's bits.
-        assert source.amax is not None
-        amax = scaling.amax_of(source.amax())
-        scale = scaling.scale_from_amax(amax, quantizer.format, power_of_two=True)
-        cast = steps.sweep(run.target, value, request, scale=scale, sums_dtype=sums)
-        scale_inv = scaling.invert(scale, amax)
+        cast = at_own_scale(run, source, request, quantizer, sums)
     else:
         assert source.amax is not None
         cast = steps.sweep(run.target, value, request, amax=source.amax(), sums_dtype=sums)
-        scale_inv = cast.scale_inv
-    copies = {t: Copy(cast.transposed if t else cast.plain, scale_inv, t, amax=found) for t in transposed}
+    copies = {t: Copy(cast.transposed if t else cast.plain, cast.scale_inv, t, amax=found) for t in transposed}
     return copies, cast.column_sums
+
+
+def at_given_scale(
+    run: Pass, value: Expression, request: Request, scale: jax.Array, sums: np.dtype | None = None
+) -> tuple[Results, jax.Array]:
+    """A cast with its `scale_inv`, and the global amax. That is needed only afterwards, so the cast finds it."""
+    cast = steps.sweep(run.target, value, dataclasses.replace(request, amax=True), scale=scale, sums_dtype=sums)
+    amax = scaling.amax_of(run.amaxes.add(cast.amax)())
+    return cast._replace(scale_inv=scaling.invert(scale, amax)), amax
+
+
+def at_own_scale(
+    run: Pass, source: Source, request: Request, quantizer: Quantizer, sums: np.dtype | None = None
+) -> Results:
+    """A cast with its `scale_inv`, for which XLA rather than the kernel derives the scale from the source's amax."""
+    assert isinstance(source.value, Expression) and source.amax is not None
+    amax = scaling.amax_of(source.amax())
+    scale = scaling.scale_from_amax(amax, quantizer.format, quantizer.power_of_two)
+    cast = steps.sweep(run.target, source.value, request, scale=scale, sums_dtype=sums)
+    return cast._replace(scale_inv=scaling.invert(scale, amax))
 
 
 def _expected_amax(run: Pass, source: Source, quantizer: Quantizer) -> jax.Array:

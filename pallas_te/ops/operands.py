@@ -112,10 +112,11 @@ class Operand(NamedTuple):
                 f"A QuantizedTensor's shard of shape {tensor.shape}, split over {self.held}, cuts through its blocks. "
                 "Pass the array instead, or make the shards multiples of 128."
             )
-        again = [use for use in uses if use.quantizer is not None and self.reused(tensor, use) is None]
-        wide = Source.of(tensor.dequantize(_FLOAT32))._replace(history=source.history) if again else None
-        made = dict(zip(again, self.copies(run, wide, again, dtype)[0], strict=True)) if wide else {}
-        return [made.get(use) or self.reused(tensor, use) or Copy(tensor.dequantize(dtype)) for use in uses]
+        made = {use: self.reused(tensor, use) for use in uses}
+        if again := [use for use in uses if use.quantizer is not None and made[use] is None]:
+            wide = Source.of(tensor.dequantize(_FLOAT32))._replace(history=source.history)
+            made |= zip(again, self.copies(run, wide, again, dtype)[0], strict=True)
+        return [made[use] or Copy(tensor.dequantize(dtype)) for use in uses]
 
     def reused(self, tensor: QuantizedTensor, use: Use) -> Copy | None:
         """Codes of `tensor` whose scales suit `use`, if it has any."""

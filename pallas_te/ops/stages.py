@@ -11,14 +11,13 @@ import numpy as np
 
 from pallas_te.kernels.expression import Dims, Expression, Request
 from pallas_te.kernels.norm import Output
-from pallas_te.numerics import scaling
 from pallas_te.numerics.formulas import Activation, ActivationGradient, Norm
 from pallas_te.numerics.recipe import Quantizer
 from pallas_te.numerics.tensor import QuantizedTensor
 from pallas_te.numerics.tiling import Tiling
 from pallas_te.ops import casts
 from pallas_te.ops.sources import Pass, Source, needs_amax
-from pallas_te.sharding import norms, steps
+from pallas_te.sharding import norms
 from pallas_te.sharding.axes import Axes, Spec
 
 type Parameters = dict[str, Any]
@@ -116,20 +115,12 @@ class CastStage(Stage):
         if self.transposed:
             x = x.grouped(Dims(0, 1, len(x.value.shape) - 1))
         assert isinstance(x.value, Expression)
-        format = self.quantizer.format
-        request = Request(format=format, plain=True, transposed=self.transposed, amax="scale" in parameters)
-        if request.amax:  # The amax only tells whether the tensor is finite, so the cast can find it.
-            scale = parameters["scale"]
-            cast = steps.sweep(run.target, x.value, request, scale=scale)
-            amax = scaling.amax_of(run.amaxes.add(cast.amax)())
-        else:
-            # The scale is worked out here, not in the kernel, so that it keeps its replicated type.
-            global_amax = run.measured(x).amax
-            assert global_amax is not None
-            amax = scaling.amax_of(global_amax())
-            scale = scaling.scale_from_amax(amax, format, self.quantizer.power_of_two)
-            cast = steps.sweep(run.target, x.value, request, scale=scale)
-        return {"data": cast.plain, "transposed": cast.transposed, "scale_inv": scaling.invert(scale, amax)}
+        request = Request(format=self.quantizer.format, plain=True, transposed=self.transposed)
+        if "scale" in parameters:
+            cast, _ = casts.at_given_scale(run, x.value, request, parameters["scale"])
+        else:  # Worked out outside the kernel, the scale keeps its replicated type.
+            cast = casts.at_own_scale(run, run.measured(x), request, self.quantizer)
+        return {"data": cast.plain, "transposed": cast.transposed, "scale_inv": cast.scale_inv}
 
     def _tiled(self, run: Pass, x: Source, tiling: Tiling) -> dict[str, Any]:
         value = x.grouped(Dims(0, tiling.rows, tiling.columns)).value

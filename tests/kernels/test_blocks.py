@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from pallas_te import E4M3, E5M2
+from pallas_te.cli.recipes import both_ways
 from pallas_te.kernels import blocks
 from pallas_te.kernels.blocks import Cast
 from pallas_te.kernels.expression import Dims, Expression
@@ -19,10 +20,6 @@ from tests.helpers import each_backend, target_of
 from tests.kernels.compiled import H100, compile_soundly
 
 MATRIX = Dims(0, 1, 1)
-
-
-def both(granularity, format=E4M3, power_of_two=False):
-    return tuple(Cast(format, granularity, over_rows, over_rows, power_of_two) for over_rows in (False, True))
 
 
 def run(target, casts, value, *, measures=False, sums=False):
@@ -65,28 +62,33 @@ gradient = functools.partial(activated, backward=True)
 CROSSED = Cast(E5M2, STRIP, False, True), Cast(E4M3, STRIP, True, False, True)
 CASES = {
     # name: value, shape, casts, options
-    "strips": (plain, (300, 520), both(STRIP), {"sums": True}),  # Each block goes round its ring.
-    "squares": (functools.partial(plain, dtype=jnp.float32), (130, 321), both(SQUARE), {}),
-    "rows": (functools.partial(plain, dtype=jnp.float16), (192, 200), both("row", E5M2, True), {"sums": True}),
+    "strips": (plain, (300, 520), both_ways(STRIP), {"sums": True}),  # Each block goes round its ring.
+    "squares": (functools.partial(plain, dtype=jnp.float32), (130, 321), both_ways(SQUARE), {}),
+    "rows": (functools.partial(plain, dtype=jnp.float16), (192, 200), both_ways("row", E5M2, True), {"sums": True}),
     "crossed": (plain, (67, 129), CROSSED, {}),
     "one element": (plain, (1, 1), (Cast(E4M3, SQUARE, True, True, True),), {}),
-    "given blocks": (plain, (130, 200), (both(STRIP)[0], both(SQUARE)[1]), {"measures": True}),
-    "batches": (functools.partial(plain, dims=Dims(1, 2, 2)), (2, 3, 50, 2, 128), both(STRIP), {"sums": True}),
-    "layer norm": (normed, (192, 200), both(STRIP), {}),
-    "rms norm rows": (functools.partial(normed, centred=False, dtype=jnp.float32), (67, 200), both("row"), {}),
-    "swiglu": (activated, (130, 200), both(STRIP, power_of_two=True), {}),
-    "swiglu gradient": (gradient, (130, 256), both(STRIP), {"sums": True}),
-    "geglu gradient rows": (functools.partial(gradient, name="geglu", dtype=jnp.float32), (67, 200), both("row"), {}),
+    "given blocks": (plain, (130, 200), (both_ways(STRIP)[0], both_ways(SQUARE)[1]), {"measures": True}),
+    "batches": (functools.partial(plain, dims=Dims(1, 2, 2)), (2, 3, 50, 2, 128), both_ways(STRIP), {"sums": True}),
+    "layer norm": (normed, (192, 200), both_ways(STRIP), {}),
+    "rms norm rows": (functools.partial(normed, centred=False, dtype=jnp.float32), (67, 200), both_ways("row"), {}),
+    "swiglu": (activated, (130, 200), both_ways(STRIP, power_of_two=True), {}),
+    "swiglu gradient": (gradient, (130, 256), both_ways(STRIP), {"sums": True}),
+    "geglu gradient rows": (
+        functools.partial(gradient, name="geglu", dtype=jnp.float32),
+        (67, 200),
+        both_ways("row"),
+        {},
+    ),
     # These two need the most registers.
-    "gelu gradient": (functools.partial(gradient, name="gelu"), (67, 200), both(STRIP), {"sums": True}),
+    "gelu gradient": (functools.partial(gradient, name="gelu"), (67, 200), both_ways(STRIP), {"sums": True}),
     "geglu gradient": (
         functools.partial(gradient, name="geglu", dtype=jnp.float16),
         (67, 128),
-        both(STRIP),
+        both_ways(STRIP),
         {"sums": True},
     ),
-    "squares of a norm": (normed, (130, 130), (both(SQUARE)[0], both(STRIP)[1]), {}),
-    "blocks across parts": (functools.partial(gradient, name="reglu"), (67, 100), both(STRIP), {"sums": True}),
+    "squares of a norm": (normed, (130, 130), (both_ways(SQUARE)[0], both_ways(STRIP)[1]), {}),
+    "blocks across parts": (functools.partial(gradient, name="reglu"), (67, 100), both_ways(STRIP), {"sums": True}),
 }
 
 
@@ -147,7 +149,7 @@ def test_it_compiles_without_spills(case):
 def test_zeros_stay_exact_and_a_bad_value_spoils_only_the_scales_that_cover_it(backend, granularity):
     x = np.zeros((256, 256), np.float32)
     x[3, 5], x[200, 140], x[4, 130] = np.inf, np.nan, 1e-37
-    out = run(target_of(backend), both(granularity), Expression.of(jnp.asarray(x), MATRIX))
+    out = run(target_of(backend), both_ways(granularity), Expression.of(jnp.asarray(x), MATRIX))
     for seen, scale_inv in zip((x, x.T), out.scales_inv, strict=True):
         amax = oracle.block_amax(seen, granularity)[:, :: 256 if granularity == "row" else 128].T
         expected = np.where(np.isfinite(amax), np.where(amax > 0, 2.0**-126, 1), math.nan)
@@ -157,5 +159,5 @@ def test_zeros_stay_exact_and_a_bad_value_spoils_only_the_scales_that_cover_it(b
 
 @each_backend
 def test_an_empty_tensor_has_empty_codes(backend):
-    out = run(target_of(backend), both(STRIP), Expression.of(jnp.zeros((0, 200)), MATRIX), sums=True)
+    out = run(target_of(backend), both_ways(STRIP), Expression.of(jnp.zeros((0, 200)), MATRIX), sums=True)
     assert jax.tree.map(jnp.shape, out) == (((0, 200), (200, 0)), ((2, 0), (0, 200)), (200,))
