@@ -1,31 +1,33 @@
-"""The FP8 matmul as a pattern that XLA hands to cuBLASLt whole, scales and bias included."""
+"""FP8 matmuls in the one form that reaches cuBLASLt under XLA's default flags.
+
+XLA offers every dot to Triton first. There a product of dequantized operands is multiplied in bf16, and a plain
+product of codes gets the short accumulator whatever precision it asks for. But Triton has neither FP8 dot
+algorithm, so a dot that names one goes to cuBLASLt, or fails to compile.
+"""
+
+import functools
+import os
+import re
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.custom_batching import custom_vmap
 
+from pallas_te.kernels.memory import resize, round_up
 from pallas_te.numerics.recipe import Accumulation
+from pallas_te.numerics.scaling import rescale
 
-_CANDIDATES = 256  # Enough steps across one binade to meet each of bf16's 128 significands.
-
-
-def bf16_factors(first: jax.Array, second: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Two bf16 numbers whose product is that of two float32 ones, to 11 bits or more rather than 7.
-
-    XLA takes cuBLASLt's scales only in the dtype of the result, and rounding each to bf16 would
-    bias a whole layer by up to 0.8%. So try every significand for one, and keep the best pair.
-    """
-
-    def rounded(x: jax.Array) -> jax.Array:  # A pair of conversions would be optimized away.
-        return lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7)
-
-    # The smaller grows and the larger shrinks, so neither leaves the range of normal numbers.
-    small, large = jnp.minimum(first, second), jnp.maximum(first, second)
-    smalls = rounded(small * (1 + jnp.arange(_CANDIDATES, dtype=jnp.float32) / _CANDIDATES))
-    larges = large * (small / smalls)
-    best = jnp.argmin(jnp.abs(rounded(larges) / larges - 1))
-    return smalls[best].astype(jnp.bfloat16), larges[best].astype(jnp.bfloat16)
+K_MAJOR = (((2,), (2,)), ((0,), (0,)))
+_ALIGNMENT = 16  # Of every dimension. XLA would pad too, but its slice keeps the scale out of the call.
+# XLA splits K for results of up to 2**21 elements, and then applies the scale by itself, rounded to bf16.
+_FEWEST_ELEMENTS_FOR_ONE_CALL = 2**23
+_ALGORITHMS = {
+    "fast": lax.DotAlgorithmPreset.ANY_F8_ANY_F8_F32_FAST_ACCUM,
+    "precise": lax.DotAlgorithmPreset.ANY_F8_ANY_F8_F32,
+}
 
 
 def matmul(
@@ -37,14 +39,55 @@ def matmul(
     dtype: np.dtype,
     accumulation: Accumulation,
 ) -> jax.Array:
-    """`kernels.matmul.matmul`, written as a product of dequantized operands."""
-    scales = lhs_scale_inv, rhs_scale_inv
-    # float16 cannot hold a scale, so that result is written in float32 and converted.
-    if dtype == jnp.bfloat16:
-        scales = bf16_factors(*scales)
-    wide = scales[0].dtype
-    # XLA turns cuBLASLt's fast accumulation on at the default precision, and off at the highest.
-    precision = lax.Precision.DEFAULT if accumulation == "fast" else lax.Precision.HIGHEST
-    operands = [codes.astype(wide) * scale for codes, scale in zip((lhs, rhs), scales, strict=True)]
-    y = jnp.einsum("bmk,bnk->bmn", *operands, precision=precision)
-    return (y if bias is None else y + bias.astype(wide)).astype(dtype)
+    """`kernels.matmul.matmul` for inverse scales that broadcast against the result.
+
+    A large bf16 result with scalar scales takes one call. Any other is written in float32, and finished by XLA.
+    """
+    (batch, m, _), n = lhs.shape, rhs.shape[1]
+
+    def in_two_passes(algorithm: Any, lhs: jax.Array, rhs: jax.Array, scales: Any, bias: Any) -> jax.Array:
+        product = lax.dot_general(_aligned(lhs), _aligned(rhs), K_MAJOR, algorithm, jnp.float32)
+        y = rescale(resize(product, (batch, m, n)), *scales)
+        return (y if bias is None else y + bias.astype(jnp.float32)[None, None]).astype(dtype)
+
+    @custom_vmap
+    def in_one_call(lhs: jax.Array, rhs: jax.Array, scales: Any, bias: Any) -> jax.Array:
+        product = lax.dot_general(_aligned(lhs), _aligned(rhs), K_MAJOR, _ALGORITHMS[accumulation], dtype)
+        # XLA moves a scalar factor into the call, which takes it in float32, and so drops this conversion.
+        y = product * (scales[0] * scales[1]).astype(dtype)
+        if bias is not None:
+            y += resize(bias.astype(dtype), y.shape[2:])[None, None]
+        return resize(lax.optimization_barrier(y), (batch, m, n))
+
+    on_gpu = functools.partial(in_two_passes, _ALGORITHMS[accumulation])
+
+    @in_one_call.def_vmap
+    def _(size: int, in_batched: Any, *operands: Any) -> tuple[jax.Array, bool]:
+        # Each example has its own scales, and a call takes one pair.
+        in_axes = jax.tree.map(lambda is_batched: 0 if is_batched else None, tuple(in_batched))
+        return jax.vmap(on_gpu, in_axes)(*operands), True
+
+    is_one_call = (
+        dtype == jnp.bfloat16
+        and lhs_scale_inv.ndim == rhs_scale_inv.ndim == 0
+        and batch * m * n >= _FEWEST_ELEMENTS_FOR_ONE_CALL
+        and _xla_drops_conversions()
+    )
+    return lax.platform_dependent(
+        lhs,
+        rhs,
+        (lhs_scale_inv, rhs_scale_inv),
+        bias,
+        cuda=in_one_call if is_one_call else on_gpu,
+        default=functools.partial(in_two_passes, None),
+    )
+
+
+def _aligned(codes: jax.Array) -> jax.Array:
+    batch, rows, k = codes.shape
+    return resize(codes, (batch, round_up(rows, _ALIGNMENT), round_up(k, _ALIGNMENT)))
+
+
+def _xla_drops_conversions() -> bool:
+    """It does unless told not to. A scale that was really rounded to bf16 would bias a layer by up to 0.4%."""
+    return not re.search(r"xla_allow_excess_precision=(false|0)", os.environ.get("XLA_FLAGS", ""), re.IGNORECASE)

@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 
 from pallas_te.kernels import cublaslt
+from pallas_te.kernels.cublaslt import K_MAJOR
 from pallas_te.kernels.launch import launch
 from pallas_te.kernels.matmul_blackwell import MX_TILE, BlackwellMatmul
 from pallas_te.kernels.matmul_config import TILE_K, Flags, MatmulConfig, Problem, Scaling, can_run, pick
@@ -24,7 +25,6 @@ from pallas_te.numerics.tiling import MX, STRIP, Tiling
 
 MatmulKernel = HopperMatmul | BlackwellMatmul
 
-_K_MAJOR = (((2,), (2,)), ((0,), (0,)))
 MAX_INT8_TERMS = 2**17 - TILE_K  # An int32 holds any sum of this many products of int8 codes.
 
 
@@ -44,7 +44,7 @@ def matmul_twin(
     scaling: Scaling = "tensor",
     k_first: Flags = (False, False),
 ) -> jax.Array:
-    """`matmul` in plain `jnp`."""
+    """`matmul` in plain `jnp`. It sums in float32 under either accumulation."""
     lhs, rhs = map(_k_last, (lhs, rhs), k_first)
     if scaling in ("block", "square", "mx"):
         spread = Tiling(MX if scaling == "mx" else STRIP, 1, 1, over_rows=False).spread
@@ -52,31 +52,48 @@ def matmul_twin(
         lhs, rhs = (codes.astype(jnp.float32) * spread(scales, codes.shape) for codes, scales in operands)
         if scaling == "mx":  # bf16 holds any FP8 code times a power of two, and a GPU multiplies it far faster.
             lhs, rhs = lhs.astype(jnp.bfloat16), rhs.astype(jnp.bfloat16)
-        return add_bias(lax.dot_general(lhs, rhs, _K_MAJOR, lax.Precision.HIGHEST, jnp.float32), bias, dtype)
+        return add_bias(lax.dot_general(lhs, rhs, K_MAJOR, lax.Precision.HIGHEST, jnp.float32), bias, dtype)
+    scales = _against_result(lhs_scale_inv, rhs_scale_inv, scaling)
+    return add_bias(rescale(_product_of_codes(lhs, rhs), *scales), bias, dtype)
+
+
+def _against_result(
+    lhs_scale_inv: jax.Array, rhs_scale_inv: jax.Array, scaling: Scaling
+) -> tuple[jax.Array, jax.Array]:
+    """Tensor or row scales, in shapes that broadcast against the result."""
     if scaling == "row":
-        lhs_scale_inv, rhs_scale_inv = lhs_scale_inv[:, :, None], rhs_scale_inv[:, None, :]
-    return add_bias(rescale(_product_of_codes(lhs, rhs, accumulation), lhs_scale_inv, rhs_scale_inv), bias, dtype)
+        return lhs_scale_inv[:, :, None], rhs_scale_inv[:, None, :]
+    return lhs_scale_inv, rhs_scale_inv
 
 
 def _k_last(codes: jax.Array, k_first: bool) -> jax.Array:
     return codes.mT if k_first else codes
 
 
-def _product_of_codes(lhs: jax.Array, rhs: jax.Array, accumulation: Accumulation) -> jax.Array:
+def _product_of_codes(lhs: jax.Array, rhs: jax.Array) -> jax.Array:
     if lhs.dtype == rhs.dtype == INT8:
         pieces = (slice(start, start + MAX_INT8_TERMS) for start in range(0, max(lhs.shape[2], 1), MAX_INT8_TERMS))
-        sums = (lax.dot_general(lhs[..., k], rhs[..., k], _K_MAJOR, preferred_element_type=jnp.int32) for k in pieces)
+        sums = (lax.dot_general(lhs[..., k], rhs[..., k], K_MAJOR, preferred_element_type=jnp.int32) for k in pieces)
         return functools.reduce(jnp.add, (total.astype(jnp.float32) for total in sums))
     if not are_float8(lhs.dtype, rhs.dtype):
-        return lax.dot_general(lhs.astype(jnp.float32), rhs.astype(jnp.float32), _K_MAJOR, lax.Precision.HIGHEST)
-    precision = lax.Precision.DEFAULT if accumulation == "fast" else lax.Precision.HIGHEST
-    return lax.dot_general(lhs, rhs, _K_MAJOR, precision, preferred_element_type=jnp.float32)
+        return lax.dot_general(lhs.astype(jnp.float32), rhs.astype(jnp.float32), K_MAJOR, lax.Precision.HIGHEST)
+    # bf16 holds every code. Left as FP8, they could get a GPU's short accumulator whatever was asked for.
+    return lax.dot_general(lhs.astype(jnp.bfloat16), rhs.astype(jnp.bfloat16), K_MAJOR, None, jnp.float32)
+
+
+@functools.cache
+def _warn_of_wide_e5m2() -> None:
+    warnings.warn(
+        "cuBLASLt cannot multiply E5M2 by E5M2, so XLA widens those codes and multiplies them in bf16, with no gain "
+        "in speed. Use E4M3 for one operand.",
+        stacklevel=2,
+    )
 
 
 def choose(target: Target, case: Case) -> Choice:
     """cuBLASLt if the target says so, or else what was tuned for `case`, or else the estimate's favourite."""
     if target.cublaslt:
-        if target.backend != "xla" and not case.suits_cublaslt:
+        if not case.suits_cublaslt:
             if case.scaling in ("block", "square", "mx"):
                 raise ValueError("XLA cannot give cuBLASLt block scales. Use matmul='pallas', or another recipe.")
             raise ValueError("cuBLASLt cannot multiply E5M2 by E5M2. Use matmul='pallas', or E4M3 for one operand.")
@@ -137,11 +154,17 @@ def matmul(
             "Give both operands one kind of format, or use backend 'xla'."
         )
     dtypes = lhs.dtype.name, rhs.dtype.name, np.dtype(dtype).name
-    config = config or choose(target, Case(*problem, *dtypes, accumulation, bias is not None, scaling, *k_first))
+    case = Case(*problem, *dtypes, accumulation, bias is not None, scaling, *k_first)
+    if target.backend == "xla" and not case.suits_cublaslt:
+        if scaling in ("tensor", "row"):
+            _warn_of_wide_e5m2()
+        return matmul_twin(*arguments, scaling)
+    config = config or choose(target, case)
     if isinstance(config, str):
-        # XLA takes only FP8's scalar scales into cuBLASLt. The twin's product of codes is a GEMM, scaled afterwards.
-        is_one_call = scaling == "tensor" and lhs.dtype != INT8
-        return cublaslt.matmul(*arguments) if is_one_call else matmul_twin(*arguments, scaling)
+        if lhs.dtype == INT8:
+            return matmul_twin(*arguments, scaling)
+        scales = _against_result(lhs_scale_inv, rhs_scale_inv, scaling)
+        return cublaslt.matmul(*views, *scales, bias, dtype, accumulation)
     if scaling == "mx" and (target.chip != "blackwell" or lhs.dtype == INT8):
         raise ValueError(f"Tensor cores apply MX scales only to FP8 on Blackwell, got {lhs.dtype} on {target.chip}.")
     if not can_run(config, problem, target.chip) and target.chip == "blackwell":

@@ -113,5 +113,5 @@ def lower_for_gpu(
 @isolation.one_chip_a_process
 def finish(lowered: Any) -> Any:
     """The second half."""
-    # XLA can only choose between Triton and cuBLAS for its own matmuls by timing them.
-    return lowered.compile({"xla_gpu_enable_triton_gemm": False})
+    # Every pass is the default one. Only the timing of XLA's own matmuls needs a GPU, so each keeps its first choice.
+    return lowered.compile({"xla_gpu_autotune_level": 0})

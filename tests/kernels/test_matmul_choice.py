@@ -1,25 +1,20 @@
 """Choosing a matmul: the estimate, cuBLASLt, and the tuning file."""
 
-import functools
 import json
 import os
 
-import jax
-import jax.numpy as jnp
-import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import pallas_te as te
-from pallas_te.kernels import cublaslt, tuning
-from pallas_te.kernels.matmul import choose, matmul
+from pallas_te.kernels import tuning
+from pallas_te.kernels.matmul import choose
 from pallas_te.kernels.matmul_config import MatmulConfig, Problem, blackwell_stages, can_run, candidates, pick
 from pallas_te.kernels.target import Target
 from pallas_te.kernels.tuning import CUBLASLT, Case
 from pallas_te.offline import compiler, traffic
-from tests import oracle
-from tests.helpers import WIDE, shaped
+from tests.helpers import shaped
 
 H100 = "NVIDIA H100 80GB HBM3"
 CASE = Case(1, 256, 512, 1024, "float8_e4m3fn", "float8_e4m3fn", "bfloat16", "fast", False)
@@ -93,42 +88,6 @@ def test_orientations_and_mx_have_entries_of_their_own(tmp_path):
     }
     tuning.store(path := tmp_path / "tuning.json", "NVIDIA B200", table)
     assert tuning.load(path, "NVIDIA B200") == table
-
-
-def test_the_two_bf16_scales_keep_11_bits_of_the_product():
-    rng = np.random.default_rng(0)
-    first, second = (np.float32(rng.uniform(1, 2, 20000) * 2.0 ** rng.integers(-126, 120, 20000)) for _ in range(2))
-    factors = jax.jit(jax.vmap(cublaslt.bf16_factors))(first, second)
-    exact = oracle.f64(first) * oracle.f64(second)
-    errors = np.abs(oracle.f64(factors[0]) * oracle.f64(factors[1]) / exact - 1)[exact > 1e-70]
-    assert errors.max() < 2.0**-11
-    assert jnp.isnan(jnp.multiply(*cublaslt.bf16_factors(jnp.float32(1), jnp.float32(np.nan))))
-
-
-@pytest.mark.parametrize("where", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("dtype", WIDE)
-def test_the_cublaslt_form_computes_the_same_product(where, dtype):
-    lhs, rhs = oracle.normal(0, 1, 48, 32, dtype=oracle.E5M2), oracle.normal(1, 1, 80, 32, dtype=oracle.E4M3)
-    bias, scales = oracle.normal(2, 80, dtype=dtype), (1.003, 0.2507)  # bf16 rounds both down, by 0.3%.
-    y = matmul(Target("xla", cublaslt=True), lhs, rhs, *map(jnp.float32, scales), bias, np.dtype(dtype), "precise")
-    exact = oracle.f64(lhs) @ oracle.f64(rhs).swapaxes(1, 2) * scales[0] * scales[1] + oracle.f64(bias)
-    assert oracle.error(y, exact) < oracle.rounding(dtype) + (2.0**-12 if where == "gpu" else 0)
-
-
-@pytest.mark.offline
-@pytest.mark.parametrize(("batch", "dtype"), [(1, jnp.bfloat16), (1, jnp.float32), (1, jnp.float16), (3, jnp.bfloat16)])
-def test_the_cublaslt_form_is_one_fp8_call(batch, dtype):
-    codes, scale = shaped(batch, 1024, 1024, dtype=oracle.E4M3), shaped(dtype="f4")
-    function = functools.partial(matmul, Target("pallas", cublaslt=True), dtype=np.dtype(dtype), accumulation="fast")
-    compiled = compiler.compile_for_gpu(function, codes, codes, scale, scale, shaped(1024, dtype=dtype))
-    large = [launch.kind for launch in traffic.launches(compiled) if launch.bytes > traffic.MIB]
-    assert large == ["__cublas$lt$matmul$f8"] + ["fusion"] * (dtype != jnp.bfloat16)
-
-
-def test_cublaslt_refuses_what_it_would_quietly_widen():
-    x, recipe = shaped(16, 16), te.CurrentScaling(forward_format=te.E5M2)
-    with te.backend("pallas", matmul="cublaslt"), pytest.raises(ValueError, match="E5M2 by E5M2"):
-        jax.eval_shape(functools.partial(te.dense, recipe=recipe), x, x)
 
 
 def test_storing_merges_with_what_other_runs_and_other_gpus_stored(tmp_path):

@@ -7,7 +7,6 @@ from jax.sharding import AbstractDevice, AbstractMesh
 
 import pallas_te as te
 from pallas_te.kernels.target import Target
-from pallas_te.offline import compiler, traffic
 from pallas_te.ops import context
 from tests import oracle
 from tests.helpers import WIDE, shaped, with_gradients
@@ -112,15 +111,6 @@ def test_pallas_refuses_what_it_cannot_run_on():
             te.dense(X, W)
     with te.backend("pallas", sm_margin=100), pytest.raises(ValueError, match="less than the 100 SMs"):
         context.targets(mesh_of("NVIDIA H200"))
-
-
-@pytest.mark.offline
-def test_the_twins_reach_cublaslt_in_fp8():
-    x = shaped(512, 512)
-    with te.backend("xla"):
-        compiled = compiler.compile_for_gpu(with_gradients(te.dense), x, x, x)
-    calls = [launch.kind for launch in traffic.launches(compiled) if launch.opcode == "custom-call"]
-    assert calls == ["__cublas$lt$matmul$f8"] * 3
 
 
 @pytest.mark.parametrize("backend", ["pallas", "xla"])
