@@ -98,7 +98,8 @@ class Float8(Format):
         return float(jnp.finfo(self.scalar_type).max)
 
     def encode(self, scaled: jax.Array) -> jax.Array:
-        return jnp.clip(scaled, -self.max, self.max).astype(self.dtype)
+        # Without the barrier, the GPU compiler of jax 0.11 deletes a conversion to FP8 that is followed by one back.
+        return lax.optimization_barrier(jnp.clip(scaled, -self.max, self.max).astype(self.dtype))
 
     def __repr__(self) -> str:
         return self.name
