@@ -67,10 +67,7 @@ def make_trainer(
     config: Config, recipe: te.Recipe | None, optimizer: optax.GradientTransformation, mesh: Mesh
 ) -> training.Trainer:
     """The model and `optimizer` on `mesh`."""
-    # cuDNN takes only some head sizes.
-    is_fused = common.is_gpu(mesh) and config.head_dim <= 128 and config.head_dim % 8 == 0
-    model = functools.partial(pretrained.Llama, config, recipe, attention="cudnn" if is_fused else "xla")
-    return training.Trainer(model, optimizer, mesh)
+    return training.Trainer(functools.partial(pretrained.Llama, config, recipe), optimizer, mesh)
 
 
 def held_out_loss(config: Config, params: Any, recipe: te.Recipe | None, tokens: Tokens, mesh: Mesh) -> float:

@@ -5,7 +5,6 @@ that parallelism takes: pallas_te derives the collectives from them, and gathers
 """
 
 import dataclasses
-from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -23,13 +22,12 @@ _LECUN = nnx.initializers.lecun_normal()
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    """The shape of a model. `attention="cudnn"` needs a real GPU, even to compile."""
+    """The shape of a model."""
 
     layers: int
     width: int
     heads: int
     mlp_width: int
-    attention: Literal["xla", "cudnn"] = "xla"
 
 
 def _stream() -> jax.P:
@@ -41,7 +39,7 @@ def _block(config: Config, recipe: te.Recipe | None, rngs: nnx.Rngs) -> layers.T
     """Causal attention, then a SwiGLU MLP. `recipe` quantizes the four matmuls that have weights."""
     return layers.TransformerLayer(
         config.width,
-        layers.AttentionConfig(config.heads, causal=True, rotary_base=ROTARY_BASE, implementation=config.attention),
+        layers.AttentionConfig(config.heads, causal=True, rotary_base=ROTARY_BASE),
         config.mlp_width,
         activation="swiglu",
         norm="rms",

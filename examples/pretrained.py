@@ -1,6 +1,6 @@
 """A Llama-family model on `TransformerLayer`, and its parameters from and to Hugging Face's tensors."""
 
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +25,6 @@ class Llama(nnx.Module):
         rngs: nnx.Rngs,
         *,
         dtype: DTypeLike = jnp.bfloat16,
-        attention: Literal["xla", "cudnn"] = "xla",
     ) -> None:
         heads = layers.AttentionConfig(
             config.heads,
@@ -33,7 +32,6 @@ class Llama(nnx.Module):
             head_dim=config.head_dim,
             causal=True,
             rotary_frequencies=config.frequencies,
-            implementation=attention,
         )
 
         def make_layer(key: jax.Array) -> layers.TransformerLayer:

@@ -108,15 +108,13 @@ def _choose_job(options: argparse.Namespace, mesh: Mesh) -> Job:
         ((layout.TENSOR_AXIS,), "sequence length", job.length),
     ):
         layout.check_divides(mesh.shape, axes, f"the {what} of --size {size}", count)
-    model = dataclasses.replace(job.model, attention="cudnn" if common.is_gpu(mesh) else "xla")
-    return dataclasses.replace(job, model=model, steps=options.steps or job.steps)
+    return dataclasses.replace(job, steps=options.steps or job.steps)
 
 
 def _settings(job: Job, content: bytes, seed: int, recipe: str) -> checkpoints.Settings:
-    """What a resumed job must share with the saved one. The mesh, back end and attention kernel may change."""
+    """What a resumed job must share with the saved one. The mesh and the back end may change."""
     settings = dataclasses.asdict(job)
     model = settings.pop("model")
-    del model["attention"]
     return model | settings | {"seed": seed, "recipe": recipe, "text_sha256": hashlib.sha256(content).hexdigest()}
 
 

@@ -16,6 +16,7 @@ from pallas_te.numerics.recipe import (
     RowwiseScaling,
 )
 from pallas_te.numerics.tensor import QuantizedTensor
+from pallas_te.ops.checkpoint import dots_saveable, dots_with_no_batch_dims_saveable, offload_dot_with_no_batch_dims
 from pallas_te.ops.context import INHERIT, autocast, backend
 from pallas_te.ops.dense import dense, norm_dense, norm_mlp
 from pallas_te.ops.dot import dot_general, make_dot_general
@@ -24,7 +25,6 @@ from pallas_te.ops.fake_quantize import fake_quantize
 from pallas_te.ops.norms import layer_norm, rms_norm
 from pallas_te.ops.optimizer import amax_histories, with_scaling_state
 from pallas_te.ops.parallel import column_parallel_dense, parallel_mlp, row_parallel_dense
-from pallas_te.ops.product import dots_saveable
 from pallas_te.ops.quantize import quantize
 from pallas_te.ops.weights import cast_weights, with_cast_weights
 from pallas_te.serving.folders import load_frozen, save_frozen
@@ -58,6 +58,7 @@ __all__ = [
     "dense",
     "dot_general",
     "dots_saveable",
+    "dots_with_no_batch_dims_saveable",
     "einsum",
     "emulated",
     "fake_quantize",
@@ -69,6 +70,7 @@ __all__ = [
     "norm_dense",
     "norm_mlp",
     "numerics_report",
+    "offload_dot_with_no_batch_dims",
     "parallel_mlp",
     "quantize",
     "rms_norm",

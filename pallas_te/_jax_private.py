@@ -2,6 +2,7 @@
 
 from jax._src import callback
 from jax._src import compiler as xla_compiler
+from jax._src.cudnn import fused_attention_stablehlo as cudnn_attention
 from jax._src.dispatch import runtime_tokens
 from jax._src.lib import xla_client
 from jax._src.pallas.mosaic.interpret import thread_map
@@ -11,6 +12,7 @@ from jax._src.sharding_impls import parse_flatten_op_sharding
 
 __all__ = [
     "callback",
+    "cudnn_attention",
     "gpu_callbacks",
     "gpu_primitives",
     "jaxpr_interpret",

@@ -1,11 +1,11 @@
-"""Attention between projected heads: rotary embeddings, masks and dropout. Nothing here is quantized."""
+"""A layer's attention between projected heads: its settings and arguments, rotary embeddings, and the mesh."""
 
 import dataclasses
 import functools
 import math
 from collections.abc import Sequence
 from numbers import Real
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,9 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
+from pallas_te.ops.attention import dispatch as attention
+from pallas_te.ops.attention.dispatch import IMPLEMENTATIONS, Implementation
+from pallas_te.ops.attention.masks import Masks, Pattern
 from pallas_te.ops.dispatch import spec_of
 from pallas_te.ops.precast import partition
 from pallas_te.sharding import axes as mesh_axes
@@ -32,7 +35,10 @@ class AttentionConfig:
         Llama, which turns by `rotary_base ** (-2 * i / head_dim)` radians a position.
       rotary_frequencies: Instead of a base, those `head_dim / 2` angles themselves.
       dropout_rate: The share of attention weights to drop in training.
-      implementation: That of `jax.nn.dot_product_attention`. `"cudnn"` needs a real GPU, even to compile.
+      implementation: `"cudnn"`; `"blockwise"`, which is XLA on a block of queries at a time; `"xla"`, which stores
+        every score; or `"auto"`: cuDNN on a GPU where it can take the case, and otherwise `"blockwise"`.
+      sliding_window: A token sees only those fewer than this many places away: if causal, itself and the
+        `sliding_window - 1` before it, as in Hugging Face's Mistral.
     """
 
     num_heads: int
@@ -43,10 +49,11 @@ class AttentionConfig:
     rotary_base: float | None = None
     rotary_frequencies: Sequence[float] | ArrayLike | None = None
     dropout_rate: float = 0.0
-    implementation: Literal["xla", "cudnn"] = "xla"
+    implementation: Implementation = "auto"
+    sliding_window: int | None = None
 
     def __post_init__(self) -> None:
-        for name in ("num_heads", "num_kv_heads", "head_dim"):
+        for name in ("num_heads", "num_kv_heads", "head_dim", "sliding_window"):
             size = getattr(self, name)
             if (size is not None or name == "num_heads") and not (isinstance(size, int | np.integer) and size > 0):
                 raise ValueError(f"{name} must be a positive integer, got {size!r}.")
@@ -64,12 +71,14 @@ class AttentionConfig:
                 raise ValueError(f"rotary_frequencies must be a vector of finite numbers, got {frequencies}.")
             object.__setattr__(self, "rotary_frequencies", tuple(frequencies.tolist()))  # Modules have to be hashable.
         check_rate(self.dropout_rate)
-        if self.implementation not in ("xla", "cudnn"):
-            raise ValueError(f"implementation must be 'xla' or 'cudnn', got {self.implementation!r}.")
+        if self.implementation not in IMPLEMENTATIONS:
+            raise ValueError(
+                f"implementation must be 'auto', 'cudnn', 'blockwise' or 'xla', got {self.implementation!r}."
+            )
         if self.implementation == "cudnn" and self.dropout_rate:
             raise ValueError(
                 f"implementation 'cudnn' cannot drop attention weights, got dropout_rate={self.dropout_rate}. "
-                "Use 'xla', or a rate of 0."
+                "Use 'auto', or a rate of 0."
             )
 
 
@@ -96,24 +105,29 @@ def dropout(x: jax.Array, rate: float, key: jax.Array | None) -> jax.Array:
     """Zeroes a share `rate` of x and scales up the rest. With no key it is the identity."""
     if key is None:
         return x
-    return jnp.where(_kept(key, rate, x.shape, spec_of(x), x), x / (1 - rate), 0)
+    kept = jax.random.bernoulli(_own_key(key, x), np.float32(1 - rate), x.shape, out_sharding=_sharding(spec_of(x), x))
+    return jnp.where(kept, x / (1 - rate), 0)
 
 
-def _kept(key: jax.Array, rate: float, shape: tuple[int, ...], spec: mesh_axes.Spec, like: jax.Array) -> jax.Array:
-    # A key usually enters `shard_map` replicated, and would drop the same places in every shard.
-    if axes := mesh_axes.varying(like):
-        key = jax.random.fold_in(key, lax.axis_index(axes))
-    sharding = jax.NamedSharding(mesh_axes.mesh_of(like), partition(spec)) if any(spec) else None
-    return jax.random.bernoulli(key, np.float32(1 - rate), shape, out_sharding=sharding)
+def _own_key(key: jax.Array, like: jax.Array) -> jax.Array:
+    """A key usually enters `shard_map` replicated, and would drop the same places in every shard."""
+    axes = mesh_axes.varying(like)
+    return jax.random.fold_in(key, lax.axis_index(axes)) if axes else key
+
+
+def _sharding(spec: mesh_axes.Spec, like: jax.Array) -> jax.NamedSharding | None:
+    return jax.NamedSharding(mesh_axes.mesh_of(like), partition(spec)) if any(spec) else None
 
 
 class Extras(NamedTuple):
-    """What attention takes besides the heads. Checked, each broadcasts against (batch, heads, queries, keys)."""
+    """What a layer's call takes besides its inputs, as the caller gave it."""
 
     padding_mask: Any = None
     mask: Any = None
     bias: Any = None
     positions: Any = None
+    segment_ids: Any = None
+    memory_segment_ids: Any = None
 
 
 def attend(
@@ -124,12 +138,20 @@ def attend(
     Attention weights are dropped if there is a `key`.
     """
     shape = q.shape[0], q.shape[2], q.shape[1], k.shape[1]
-    extras = _checked(config, extras, shape, q.shape[3])
+    masks, positions = _checked_masks(extras, shape), _checked_positions(config, extras.positions, q)
     batch, heads = spec_of(q)[0], spec_of(k)[2]
     heads = tuple(axis for axis in heads if axis not in batch)
-    # Drawn whole, so that the same weights are dropped on any mesh.
-    kept = None if key is None else _kept(key, config.dropout_rate, shape, (batch, heads, (), ()), q)
-    local, operands = functools.partial(_attend_locally, config), (q, k, v, extras, kept)
+    if key is not None:  # Drawn whole, so that the same weights are dropped on any mesh.
+        for_queries, for_keys = jax.random.split(_own_key(key, q))
+        sharding = _sharding((batch, heads, (), ()), q)
+        masks = masks._replace(
+            query_noise=jax.random.bits(for_queries, (*shape[:3], 1), jnp.uint32, out_sharding=sharding).view(
+                jnp.int32
+            ),
+            key_noise=jax.random.bits(for_keys, (1, 1, 1, shape[3]), jnp.uint32).view(jnp.int32),
+        )
+    pattern = Pattern(config.causal, config.sliding_window, 0.0 if key is None else config.dropout_rate)
+    local, operands = functools.partial(_attend_locally, config, pattern), (q, k, v, masks, positions)
     mesh = mesh_axes.mesh_of(operands)
     if not mesh.explicit_axes:
         return local(*operands)
@@ -139,13 +161,15 @@ def attend(
 
     # Each device gets whole sequences for its heads, so attention needs no sharding rule of its own.
     by_head = partition((batch, (), heads))
-    specs = by_head, by_head, by_head, *jax.tree.map(like_scores, (extras, kept))
+    specs = by_head, by_head, by_head, *jax.tree.map(like_scores, (masks, positions))
     with jax.sharding.use_abstract_mesh(mesh):
         return nesting.shard_map(local, specs, by_head, mesh.explicit_axes)(*jax.reshard(operands, specs))
 
 
-def _checked(config: AttentionConfig, extras: Extras, shape: tuple[int, int, int, int], head_dim: int) -> Extras:
-    padding, mask, bias, positions = (None if x is None else jnp.asarray(x) for x in extras)
+def _checked_masks(extras: Extras, shape: tuple[int, int, int, int]) -> Masks:
+    padding, mask, bias = (
+        None if x is None else jnp.asarray(x) for x in (extras.padding_mask, extras.mask, extras.bias)
+    )
     batch, _, queries, keys = shape
     for name, x in (("padding_mask", padding), ("mask", mask)):
         # A float mask may be Flax's, where 0 hides, or an additive one, where 0 shows.
@@ -164,71 +188,62 @@ def _checked(config: AttentionConfig, extras: Extras, shape: tuple[int, int, int
             )
     if padding is not None and padding.shape not in ((batch, keys), (1, keys)):
         raise ValueError(f"padding_mask must have shape (batch, keys) = {(batch, keys)}, got {padding.shape}.")
-    if positions is not None:
-        if frequencies(config, head_dim) is None:
-            raise ValueError("positions only affect rotary embeddings. Set rotary_base, or leave them out.")
-        if not (jnp.issubdtype(positions.dtype, jnp.integer) or positions.dtype in (jnp.float32, jnp.float64)):
-            raise TypeError(f"positions must be integers or float32, got {positions.dtype}.")
-        if positions.shape not in ((batch, queries), (1, queries), (queries,)):
-            raise ValueError(f"positions must have shape {(batch, queries)} or {(queries,)}, got {positions.shape}.")
-        positions = jnp.atleast_2d(positions)[:, None, :, None]
-    padding = None if padding is None else padding.astype(bool)[:, None, None]
-    return Extras(padding, None if mask is None else mask.astype(bool), bias, positions)
+    masks = Masks(
+        padding=None if padding is None else padding.astype(bool)[:, None, None],
+        mask=None if mask is None else mask.astype(bool),
+        bias=bias,
+    )
+    if extras.segment_ids is None:
+        return masks
+    of_keys = extras.segment_ids if extras.memory_segment_ids is None else extras.memory_segment_ids
+    return masks._replace(
+        query_segments=_checked_segments("segment_ids", extras.segment_ids, batch, queries)[:, None, :, None],
+        key_segments=_checked_segments("memory_segment_ids", of_keys, batch, keys)[:, None, None],
+    )
+
+
+def _checked_segments(name: str, given: ArrayLike, batch: int, length: int) -> jax.Array:
+    ids = jnp.asarray(given)
+    if not jnp.issubdtype(ids.dtype, jnp.integer):
+        raise TypeError(f"{name} must be integers, equal within each packed sequence, got {ids.dtype}.")
+    if ids.shape not in ((batch, length), (1, length)):
+        raise ValueError(f"{name} must have shape (batch, length) = {(batch, length)}, got {ids.shape}.")
+    return ids
+
+
+def _checked_positions(config: AttentionConfig, given: ArrayLike | None, q: jax.Array) -> jax.Array | None:
+    """In a shape that broadcasts against (batch, heads, queries, keys)."""
+    if given is None:
+        return None
+    positions, (batch, queries, _, head_dim) = jnp.asarray(given), q.shape
+    if frequencies(config, head_dim) is None:
+        raise ValueError("positions only affect rotary embeddings. Set rotary_base, or leave them out.")
+    if not (jnp.issubdtype(positions.dtype, jnp.integer) or positions.dtype in (jnp.float32, jnp.float64)):
+        raise TypeError(f"positions must be integers or float32, got {positions.dtype}.")
+    if positions.shape not in ((batch, queries), (1, queries), (queries,)):
+        raise ValueError(f"positions must have shape {(batch, queries)} or {(queries,)}, got {positions.shape}.")
+    return jnp.atleast_2d(positions)[:, None, :, None]
 
 
 def _attend_locally(
-    config: AttentionConfig, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras, kept: jax.Array | None
+    config: AttentionConfig,
+    pattern: Pattern,
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    masks: Masks,
+    positions: jax.Array | None,
 ) -> jax.Array:
     if not (q.size and k.size):
         return jnp.zeros_like(q)
     if (speeds := frequencies(config, q.shape[-1])) is not None:
-        positions = (
-            jnp.arange(q.shape[1])[:, None, None] if extras.positions is None else extras.positions.swapaxes(1, 2)
-        )
-        angles = positions.astype(jnp.float32) * speeds
+        positions = jnp.arange(q.shape[1]).reshape(1, -1, 1, 1) if positions is None else positions.swapaxes(1, 2)
+        angles = positions.astype(jnp.float32) * speeds.reshape(1, 1, 1, -1)
         q, k = _rotate(q, angles), _rotate(k, angles)
-
-    masks, bias, square = (
-        [x for x in (extras.padding_mask, extras.mask) if x is not None],
-        extras.bias,
-        (q.shape[1], k.shape[1]),
-    )
-    if bias is not None:  # As a mask, -inf cannot make a NaN, nor the lowest number lose to a masked key.
-        hidden = bias <= jnp.finfo(bias.dtype).min
-        masks, bias = [*masks, ~hidden], jnp.where(hidden, 0, bias)
-    mask = functools.reduce(jnp.logical_and, masks) if masks else None
-    earlier = [jnp.tri(*square, dtype=bool)[None, None]] if config.causal else []
-    seen = functools.reduce(jnp.logical_and, masks + earlier, jnp.ones((1, 1, 1, 1), bool))
-
-    if kept is not None:
-        y = _attend_with_dropout(q, k, v, bias, seen, kept, config.dropout_rate)
-    else:
-        if config.implementation == "cudnn":  # It broadcasts only the batch and the heads, and takes one dtype.
-            mask = None if mask is None else jnp.broadcast_to(mask, mask.shape[:2] + square)
-            bias = None if bias is None else jnp.broadcast_to(bias, bias.shape[:2] + square).astype(q.dtype)
-        y = jax.nn.dot_product_attention(
-            q, k, v, bias, mask, is_causal=config.causal, implementation=config.implementation
-        )
-    # A query that sees no key would get the mean of all the values, later tokens' included.
-    return jnp.where(seen.any(-1, keepdims=True).swapaxes(1, 2), y, 0) if masks else y
+    return attention.attend(config.implementation, pattern, q, k, v, masks)
 
 
 def _rotate(x: jax.Array, angles: jax.Array) -> jax.Array:
     cos, sin = jnp.cos(angles), jnp.sin(angles)
     first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
     return jnp.concatenate([first * cos - second * sin, first * sin + second * cos], axis=-1).astype(x.dtype)
-
-
-def _attend_with_dropout(
-    q: jax.Array, k: jax.Array, v: jax.Array, bias: jax.Array | None, seen: jax.Array, kept: jax.Array, rate: float
-) -> jax.Array:
-    """`jax.nn.dot_product_attention` written out, since it gives no access to its weights."""
-    grouped = q.reshape(*q.shape[:2], k.shape[2], -1, q.shape[3])
-    scores = jnp.einsum("bqhgd,bkhd->bhgqk", grouped, k, preferred_element_type=jnp.float32)
-    scores = scores.reshape(kept.shape) * q.shape[3] ** -0.5
-    if bias is not None:
-        scores += bias.astype(jnp.float32)
-    weights = jax.nn.softmax(jnp.where(seen, scores, jnp.finfo(jnp.float32).min))
-    weights = jnp.where(kept, weights / (1 - rate), 0).astype(v.dtype)
-    weights = weights.reshape(q.shape[0], *grouped.shape[2:4], *kept.shape[2:])
-    return jnp.einsum("bhgqk,bkhd->bqhgd", weights, v).reshape(q.shape)

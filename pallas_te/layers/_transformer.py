@@ -41,7 +41,7 @@ def heads(config: AttentionConfig, hidden: int, *, cross: bool, tensor_axes: Axe
     if cross and config != for_memory(config):
         raise ValueError(
             "A memory's tokens have no order relative to the queries, so cross-attention cannot be causal or "
-            f"rotary, got {config}."
+            f"rotary, or have a sliding window, got {config}."
         )
     mesh = jax.sharding.get_abstract_mesh()
     split = tuple(axis for axis in mesh_axes.as_axes(tensor_axes) if axis in mesh.axis_names)
@@ -59,7 +59,7 @@ def check_config(config: AttentionConfig) -> None:
 
 def for_memory(config: AttentionConfig) -> AttentionConfig:
     """The same heads, for a decoder layer's cross-attention."""
-    return dataclasses.replace(config, causal=False, rotary_base=None, rotary_frequencies=None)
+    return dataclasses.replace(config, causal=False, rotary_base=None, rotary_frequencies=None, sliding_window=None)
 
 
 def kernel_inits(
@@ -115,6 +115,11 @@ def apply_attention(
     else:
         if memory.shape[0] != x.shape[0]:
             raise ValueError(f"memory must have x's batch size, {x.shape[0]}, got shape {memory.shape}.")
+        if (extras.segment_ids is None) != (extras.memory_segment_ids is None):
+            raise ValueError(
+                "Cross-attention needs both segment_ids and memory_segment_ids, to tell which part of the memory "
+                "belongs to each packed sequence."
+            )
         q, kv = sublayers["query"](x, amax_axes=amax_axes), sublayers["key_value"](memory, amax_axes=amax_axes)
         dtype = jnp.result_type(q, kv)
         q, (k, v) = q.astype(dtype), jnp.unstack(kv.astype(dtype), axis=3)

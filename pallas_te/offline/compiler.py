@@ -12,7 +12,7 @@ from jax.experimental import topologies
 from jax.sharding import AxisType, Mesh, NamedSharding
 
 from pallas_te.kernels.target import CARDS, REGISTERS_PER_SM, SMEM_PER_SM, SMEM_RESERVED_PER_BLOCK, Chip
-from pallas_te.offline import isolation
+from pallas_te.offline import isolation, stand_in
 
 _GPUS_PER_HOST = 8
 # For the SXM cards: name, compute capability, GiB of memory, bytes of L2, and GB/s.
@@ -55,6 +55,7 @@ def _devices(chip: Chip, count: int) -> list[Any]:
             "pip install '.[offline]' in its checkout."
         )
     jax.devices()  # JAX loads its plugins with the first back end.
+    stand_in.register()
     name, major, memory, l2, bandwidth = _MODELS[chip]
     device = _DEVICE | {
         "name": f'"{name}"',
@@ -105,7 +106,11 @@ def lower_for_gpu(
             sharding = NamedSharding(mesh, jax.P())
         return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
 
-    with jax.default_device(mesh.devices.flat[0]), jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+    with (
+        jax.default_device(mesh.devices.flat[0]),
+        jax.sharding.use_abstract_mesh(mesh.abstract_mesh),
+        stand_in.for_cudnn(),
+    ):
         traced = jax.jit(function, **jit_options).trace(*jax.tree.map(abstract, args))
         return traced.lower(lowering_platforms=("cuda",))
 
@@ -114,4 +119,5 @@ def lower_for_gpu(
 def finish(lowered: Any) -> Any:
     """The second half."""
     # Every pass is the default one. Only the timing of XLA's own matmuls needs a GPU, so each keeps its first choice.
-    return lowered.compile({"xla_gpu_autotune_level": 0})
+    with stand_in.for_cudnn():  # Over Auto mesh axes, the compiler has attention traced again for its shards.
+        return lowered.compile({"xla_gpu_autotune_level": 0})

@@ -15,7 +15,7 @@ from pallas_te.kernels.target import Target
 from pallas_te.numerics.tensor import QuantizedTensor, straight_through
 from pallas_te.numerics.tiling import is_aligned
 from pallas_te.ops import precast
-from pallas_te.ops.product import PRODUCT, DenseStage
+from pallas_te.ops.product import DenseStage
 from pallas_te.ops.sources import Pass, Source
 from pallas_te.ops.stages import CastStage, Parameters, Stage
 from pallas_te.sharding import auto, collectives
@@ -67,7 +67,8 @@ def run_on_shards(chain: Chain, x: Tensor, parameters: tuple[Parameters, ...]) -
     y = _differentiable(_Call(chain, amax_axes, varying, jax.tree.structure(carriers), types), values, carriers)
     if isinstance(y, QuantizedTensor):
         return y
-    y = checkpoint_name(collectives.total(y, sum_axes), PRODUCT) if sum_axes else y
+    if sum_axes and isinstance(last, DenseStage):
+        y = checkpoint_name(collectives.total(y, sum_axes), last.checkpoint_name)
     if late_bias is not None and isinstance(last, DenseStage):
         carrier = mesh_axes.vary(late_bias.astype(last.kernel_gradient_dtype), mesh_axes.varying(y))
         late_bias = straight_through(mesh_axes.vary(lax.stop_gradient(late_bias), mesh_axes.varying(y)), carrier)

@@ -17,7 +17,7 @@ from pallas_te.numerics.fake import Rounded
 from pallas_te.numerics.formats import INT8
 from pallas_te.numerics.recipe import Matmul, Quantizer, Recipe
 from pallas_te.numerics.tensor import rotate
-from pallas_te.ops import casts, observe, reuse
+from pallas_te.ops import casts, checkpoint, observe, reuse
 from pallas_te.ops.devices import Capability, multiplies_int8
 from pallas_te.ops.operands import Operand, Side
 from pallas_te.ops.sources import Copy, Pass, Source, Use, needs_amax
@@ -28,13 +28,7 @@ from pallas_te.sharding.layout import Collectives, Groups
 
 UNQUANTIZED = Recipe(None, None, None)
 _WIDE = Matmul(None, None)
-PRODUCT = "pallas_te_product"  # What `jax.checkpoint` knows a forward product's result by.
 BOUNDS = "lhs_bound", "rhs_bound"
-
-# JAX's own policy sees only `lax.dot_general`, and a kernel is not one.
-dots_saveable = jax.checkpoint_policies.save_from_both_policies(
-    jax.checkpoint_policies.dots_saveable, jax.checkpoint_policies.save_only_these_names(PRODUCT)
-)
 
 
 class _Uses(NamedTuple):
@@ -114,6 +108,11 @@ class DenseStage(Stage):
         )
 
     @property
+    def checkpoint_name(self) -> str:
+        """What a policy of `jax.checkpoint` knows the result by."""
+        return checkpoint.BATCHED_PRODUCT if self.groups.batch else checkpoint.PRODUCT
+
+    @property
     def _matmuls(self) -> tuple[Matmul, Matmul, Matmul]:
         return self.recipe.forward or _WIDE, self.recipe.dlhs or _WIDE, self.recipe.drhs or _WIDE
 
@@ -172,7 +171,7 @@ class DenseStage(Stage):
             for index, source in enumerate((x, parameters["kernel"]))
         ]
         y = self._multiply(run, sides, self._matmuls[0], self.dtype, parameters.get("bias"))
-        return Source.of(checkpoint_name(collectives.scatter(y, self.collectives.scatter), PRODUCT)), saved
+        return Source.of(checkpoint_name(collectives.scatter(y, self.collectives.scatter), self.checkpoint_name)), saved
 
     def _prepare(self, run: Pass, index: int, source: Source, bound: jax.Array | None, saved: _Saved) -> Side:
         """Casts x or the kernel for the forward product, and adds to `saved` what the backward pass needs of it."""

@@ -15,6 +15,7 @@ import pallas_te as te
 from pallas_te import layers
 from pallas_te.layers.nnx import TRAINED, AttentionConfig
 from tests import oracle
+from tests.cudnn_model import pretend_cudnn
 
 BATCH, LENGTH, HIDDEN, MEMORY_LENGTH = 2, 6, 16, 5
 X, MEMORY = (
@@ -112,13 +113,14 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("path", ["jax.nn", "dropout"])
+@pytest.mark.parametrize("path", ["auto", "xla", "dropout"])
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.exhaustive(unless="(padding|frequencies|bias|cross)-jax.nn|mask and bias")
+@pytest.mark.exhaustive(unless="(padding|frequencies|bias|cross)-auto|mask and bias")
 def test_attention_and_its_gradient_match_numpy(case, path):
     config, extras = CASES[case]
     memory = [extras["memory"]] if "memory" in extras else []
     variables = random_variables(layers.linen.MultiHeadAttention(config), X, *memory)
+    config = dataclasses.replace(config, implementation="auto" if path == "auto" else "xla")
     # A rate that drops nothing still takes the path that is written out.
     layer = layers.linen.MultiHeadAttention(
         dataclasses.replace(config, dropout_rate=1e-12 * (path == "dropout")), deterministic=False, recipe=None
@@ -177,14 +179,33 @@ def test_an_empty_batch_or_sequence_gives_an_empty_result(shape):
     assert jax.eval_shape(layer.init_with_output, KEY, np.zeros(shape, np.float32))[0].shape == shape
 
 
-def test_cudnn_gets_whole_masks_and_a_bias_in_the_compute_dtype(monkeypatch):
-    calls = []
-    monkeypatch.setattr(jax.nn, "dot_product_attention", lambda *a, **k: calls.append((a, k)) or a[0])
-    layer = layers.linen.MultiHeadAttention(dataclasses.replace(LLAMA, implementation="cudnn"), dtype=jnp.bfloat16)
-    jax.eval_shape(functools.partial(layer.init, padding_mask=LEFT_PADDED, bias=BIAS[:, :, :1]), KEY, X)
-    [((*_, bias, mask), options)] = calls
-    assert (bias.shape, bias.dtype, mask.shape) == (BIAS.shape, jnp.bfloat16, MASK.shape)
-    assert options == {"is_causal": True, "implementation": "cudnn"}
+def test_cudnn_takes_masks_that_broadcast_and_a_bias_in_another_dtype():
+    config, x = dataclasses.replace(LLAMA, head_dim=8), X.astype(jnp.bfloat16)
+    xla, cudnn = (
+        layers.linen.MultiHeadAttention(dataclasses.replace(config, implementation=name), dtype=x.dtype, recipe=None)
+        for name in ("xla", "cudnn")
+    )
+    variables, extras = random_variables(xla, x), {"padding_mask": LEFT_PADDED, "bias": BIAS[:, :, :1]}
+    with pretend_cudnn():
+        actual, expected = (jax.jit(layer.apply)(variables, x, **extras) for layer in (cudnn, xla))
+    assert oracle.error(actual, expected) < 3 * oracle.rounding(x.dtype)  # The bias, the heads and the result.
+
+
+@pytest.mark.parametrize("api", ["linen", "nnx"])
+def test_packed_sequences_give_what_each_gives_alone(api):
+    config = dataclasses.replace(LLAMA, sliding_window=3)
+    linen = layers.linen.TransformerLayer(config, 24, recipe=None)
+    variables = random_variables(linen, X, MEMORY)
+    layer = functools.partial(linen.apply, variables)
+    if api == "nnx":
+        options = {"memory_features": MEMORY.shape[-1], "recipe": None}
+        layer = as_nnx(lambda: layers.nnx.TransformerLayer(HIDDEN, config, 24, **options, rngs=nnx.Rngs(0)), variables)
+    ids = {"segment_ids": np.array([[7, 7, 0, 0, 0, 0]]), "memory_segment_ids": np.array([[7, 7, 7, 0, 0]])}
+    packed = jax.jit(lambda: layer(X, MEMORY, **ids))()
+    in_window = np.subtract.outer(range(4), range(4)) < 3
+    first = block(LLAMA, variables["params"], X[:, :2], MEMORY[:, :3])
+    second = block(LLAMA, variables["params"], X[:, 2:], MEMORY[:, 3:], mask=in_window)
+    assert oracle.error(packed, np.concatenate([first, second], axis=1)) < FLOAT32_CHAIN
 
 
 @pytest.mark.gpu
@@ -329,7 +350,8 @@ def test_a_scan_of_checkpointed_layers_matches_numpy_and_trains_each_one(stack, 
         ({"rotary_base": 1e4, "rotary_frequencies": [1, 2]}, "not both"),
         ({"rotary_frequencies": [1.0]}, "must have head_dim / 2 = 2 entries, got 1"),
         ({"dropout_rate": 1.0}, "dropout_rate must be at least 0 and below 1"),
-        ({"implementation": "flash"}, "must be 'xla' or 'cudnn'"),
+        ({"implementation": "flash"}, "must be 'auto', 'cudnn', 'blockwise' or 'xla'"),
+        ({"sliding_window": 0}, "sliding_window must be a positive integer, got 0"),
         ({"implementation": "cudnn", "dropout_rate": 0.1}, "cannot drop attention weights"),
     ],
 )
@@ -350,6 +372,11 @@ def test_a_bad_configuration_is_explained(fields, message):
         (LLAMA, {"positions": POSITIONS.T}, ValueError, r"positions must have shape \(2, 6\)"),
         (LLAMA, {"positions": POSITIONS.astype(jnp.bfloat16)}, TypeError, "positions must be integers or float32"),
         (GROUPED, {"positions": POSITIONS}, ValueError, "positions only affect rotary embeddings"),
+        (LLAMA, {"segment_ids": LEFT_PADDED}, TypeError, "segment_ids must be integers"),
+        (LLAMA, {"segment_ids": POSITIONS[0]}, ValueError, r"segment_ids must have shape .* \(2, 6\)"),
+        (LLAMA, {"memory_segment_ids": POSITIONS}, ValueError, "Got memory_segment_ids, but"),
+        (GROUPED, {"memory": MEMORY, "segment_ids": POSITIONS}, ValueError, "both segment_ids and memory_segment_ids"),
+        (AttentionConfig(4, sliding_window=2), {"memory": MEMORY}, ValueError, "or have a sliding window"),
         (LLAMA, {"memory": MEMORY}, ValueError, "cross-attention cannot be causal or rotary"),
         (GROUPED, {"memory": MEMORY[:1]}, ValueError, "memory must have x's batch size, 2"),
         (AttentionConfig(4, dropout_rate=0.1), {}, ValueError, "deterministic"),

@@ -66,13 +66,15 @@ class MultiHeadAttention(nn.Module):
         mask: ArrayLike | None = None,
         bias: ArrayLike | None = None,
         positions: ArrayLike | None = None,
+        segment_ids: ArrayLike | None = None,
+        memory_segment_ids: ArrayLike | None = None,
         deterministic: bool | None = None,
         amax_axes: AxesLike = None,
     ) -> jax.Array:
         is_cross = (
             self.has_variable("params", "key_value") if self.has_variable("params", "out") else memory is not None
         )
-        _transformer.check_memory(is_cross, memory)
+        _transformer.check_memory(is_cross, memory, memory_segment_ids=memory_segment_ids)
         x, memory = _transformer.sequences("x", x), None if memory is None else _transformer.sequences("memory", memory)
         heads = _transformer.heads(self.attention, x.shape[-1], cross=is_cross, tensor_axes=self.tensor_axes)
         inits = _transformer.kernel_inits(self.kernel_init, self.fsdp_axes, self.tensor_axes, nn.with_partitioning)
@@ -88,7 +90,7 @@ class MultiHeadAttention(nn.Module):
         else:
             add("qkv", LayerNormDenseGeneral, (heads.kv, heads.queries // heads.kv + 2, heads.dim), **norm)
         add("out", DenseGeneral, x.shape[-1:], axis=(-2, -1))
-        extras = Extras(padding_mask, mask, bias, positions)
+        extras = Extras(padding_mask, mask, bias, positions, segment_ids, memory_segment_ids)
         key = _dropout_key(self, self.attention.dropout_rate, deterministic)
         return _transformer.apply_attention(self.attention, sublayers, x, memory, extras, key, amax_axes)
 
@@ -133,15 +135,23 @@ class TransformerLayer(nn.Module):
         mask: ArrayLike | None = None,
         bias: ArrayLike | None = None,
         positions: ArrayLike | None = None,
+        segment_ids: ArrayLike | None = None,
         memory_padding_mask: ArrayLike | None = None,
         memory_mask: ArrayLike | None = None,
+        memory_segment_ids: ArrayLike | None = None,
         deterministic: bool | None = None,
         amax_axes: AxesLike = None,
     ) -> jax.Array:
         _attention.check_rate(self.dropout_rate)
         is_built = self.has_variable("params", "mlp")
         is_decoder = self.has_variable("params", "cross_attention") if is_built else memory is not None
-        _transformer.check_memory(is_decoder, memory, memory_padding_mask=memory_padding_mask, memory_mask=memory_mask)
+        _transformer.check_memory(
+            is_decoder,
+            memory,
+            memory_padding_mask=memory_padding_mask,
+            memory_mask=memory_mask,
+            memory_segment_ids=memory_segment_ids,
+        )
         options = _fields(self, "norm", "epsilon", "use_bias", "dtype", "param_dtype", "recipe")
         attending = options | _fields(self, "deterministic", "kernel_init", "fsdp_axes", "tensor_axes")
 
@@ -150,12 +160,22 @@ class TransformerLayer(nn.Module):
             return _transformer.add_branch(x, branch, self.dropout_rate, key)
 
         x = _transformer.sequences("x", x)
-        modes: dict[str, Any] = {"deterministic": deterministic, "amax_axes": amax_axes}
+        both: dict[str, Any] = {"deterministic": deterministic, "amax_axes": amax_axes, "segment_ids": segment_ids}
         attend = MultiHeadAttention(self.attention, name="self_attention", **attending)
-        x = add(x, attend(x, padding_mask=padding_mask, mask=mask, bias=bias, positions=positions, **modes))
+        x = add(x, attend(x, padding_mask=padding_mask, mask=mask, bias=bias, positions=positions, **both))
         if is_decoder:
             attend = MultiHeadAttention(_transformer.for_memory(self.attention), name="cross_attention", **attending)
-            x = add(x, attend(x, memory, padding_mask=memory_padding_mask, mask=memory_mask, **modes))
+            x = add(
+                x,
+                attend(
+                    x,
+                    memory,
+                    padding_mask=memory_padding_mask,
+                    mask=memory_mask,
+                    memory_segment_ids=memory_segment_ids,
+                    **both,
+                ),
+            )
         inits = _transformer.kernel_inits(self.kernel_init, self.fsdp_axes, self.tensor_axes, nn.with_partitioning)
         mlp = LayerNormMLP(
             self.intermediate_dim,

@@ -118,6 +118,8 @@ class MultiHeadAttention(_WithDropout):
         mask: ArrayLike | None = None,
         bias: ArrayLike | None = None,
         positions: ArrayLike | None = None,
+        segment_ids: ArrayLike | None = None,
+        memory_segment_ids: ArrayLike | None = None,
         deterministic: bool | None = None,
         rngs: nnx.Rngs | None = None,
         amax_axes: AxesLike = None,
@@ -131,6 +133,8 @@ class MultiHeadAttention(_WithDropout):
           mask: `(batch, heads, queries, keys)`, where any may be 1: true where a query sees a key.
           bias: Shaped like `mask`, and added to the scaled scores. `-inf` hides a key.
           positions: For rotary embeddings, `(batch, queries)` or `(queries,)`. Default: 0, 1, 2, ...
+          segment_ids: For packed sequences, integers `(batch, queries)`. A query sees only keys with its own id.
+          memory_segment_ids: In cross-attention, the keys' ids, `(batch, keys)`. Give both kinds or neither.
           deterministic: Whether to turn dropout off. Default: as `train()` or `eval()` left it.
           rngs: A `dropout` stream to use instead of the layer's own.
           amax_axes: As in `pallas_te.dense`.
@@ -138,10 +142,11 @@ class MultiHeadAttention(_WithDropout):
         Returns:
           An array of x's shape and sharding.
         """
-        _transformer.check_memory(self.memory_features is not None, memory)
+        _transformer.check_memory(self.memory_features is not None, memory, memory_segment_ids=memory_segment_ids)
         x, memory = _transformer.sequences("x", x), None if memory is None else _transformer.sequences("memory", memory)
         sublayers = {name: getattr(self, name) for name in ("qkv", "query", "key_value", "out") if hasattr(self, name)}
-        extras, key = Extras(padding_mask, mask, bias, positions), self._dropout_key(deterministic, rngs)
+        extras = Extras(padding_mask, mask, bias, positions, segment_ids, memory_segment_ids)
+        key = self._dropout_key(deterministic, rngs)
         return _transformer.apply_attention(self.attention, sublayers, x, memory, extras, key, amax_axes)
 
 
@@ -153,7 +158,8 @@ class TransformerLayer(_WithDropout):
 
     Args:
       intermediate_dim: The MLP's width, which `tensor_axes` split.
-      memory_features: Makes it a decoder layer. Its cross-attention has the same heads, but is not causal or rotary.
+      memory_features: Makes it a decoder layer. Its cross-attention has the same heads, but no causal mask, window or
+        rotary embeddings.
       activation: The MLP's, as in `pallas_te.norm_mlp`.
       dropout_rate: The share of each sublayer's result to drop in training.
 
@@ -212,29 +218,48 @@ class TransformerLayer(_WithDropout):
         mask: ArrayLike | None = None,
         bias: ArrayLike | None = None,
         positions: ArrayLike | None = None,
+        segment_ids: ArrayLike | None = None,
         memory_padding_mask: ArrayLike | None = None,
         memory_mask: ArrayLike | None = None,
+        memory_segment_ids: ArrayLike | None = None,
         deterministic: bool | None = None,
         rngs: nnx.Rngs | None = None,
         amax_axes: AxesLike = None,
     ) -> jax.Array:
         """Returns an array of x's shape, dtype and sharding.
 
-        The arguments are those of `MultiHeadAttention`. The two `memory_` masks go to cross-attention, and the other
-        masks, `bias` and `positions` to self-attention.
+        The arguments are those of `MultiHeadAttention`. The `memory_` ones go to cross-attention, `segment_ids` to both
+        kinds, and the other masks, `bias` and `positions` to self-attention.
         """
         _transformer.check_memory(
-            self.cross_attention is not None, memory, memory_padding_mask=memory_padding_mask, memory_mask=memory_mask
+            self.cross_attention is not None,
+            memory,
+            memory_padding_mask=memory_padding_mask,
+            memory_mask=memory_mask,
+            memory_segment_ids=memory_segment_ids,
         )
 
         def add(x: jax.Array, branch: jax.Array) -> jax.Array:
             return _transformer.add_branch(x, branch, self.dropout_rate, self._dropout_key(deterministic, rngs))
 
         x = _transformer.sequences("x", x)
-        modes: dict[str, Any] = {"deterministic": deterministic, "rngs": rngs, "amax_axes": amax_axes}
-        x = add(
-            x, self.self_attention(x, padding_mask=padding_mask, mask=mask, bias=bias, positions=positions, **modes)
-        )
+        both: dict[str, Any] = {
+            "deterministic": deterministic,
+            "rngs": rngs,
+            "amax_axes": amax_axes,
+            "segment_ids": segment_ids,
+        }
+        x = add(x, self.self_attention(x, padding_mask=padding_mask, mask=mask, bias=bias, positions=positions, **both))
         if self.cross_attention is not None:
-            x = add(x, self.cross_attention(x, memory, padding_mask=memory_padding_mask, mask=memory_mask, **modes))
+            x = add(
+                x,
+                self.cross_attention(
+                    x,
+                    memory,
+                    padding_mask=memory_padding_mask,
+                    mask=memory_mask,
+                    memory_segment_ids=memory_segment_ids,
+                    **both,
+                ),
+            )
         return add(x, self.mlp(x, amax_axes=amax_axes))
