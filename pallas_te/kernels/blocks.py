@@ -26,7 +26,7 @@ from pallas_te.kernels.pieces import PIECE, PIECES, PieceReader, Step
 from pallas_te.kernels.reader import COLUMNS, LAYOUT, MAX_BLOCKS_PER_SM, ROWS, Reader
 from pallas_te.kernels.target import Target
 from pallas_te.numerics import scaling
-from pallas_te.numerics.formats import Format
+from pallas_te.numerics.formats import INT8, Format
 from pallas_te.numerics.rounding import Noise, Rounding, nudge
 from pallas_te.numerics.tensor import rotate
 from pallas_te.numerics.tiling import BLOCK, SQUARE, Granularity, Tiling
@@ -139,9 +139,9 @@ def cast(
     if target.backend == "xla" or 0 in value.shape:
         return cast_twin(value, casts, amaxes, column_sums, noise)
     value = with_whole_blocks(target, value, casts)
-    # Squares leave no registers for anything else. The presets use them only for weights, which need nothing else.
+    # Squares leave no registers for anything else. The presets use them only for FP8 weights, which fit.
     is_busy = value.array is None or column_sums or len({how.granularity for how in casts}) > 1
-    is_busy |= any(how.rounding == "stochastic" for how in casts)
+    is_busy |= any(how.rounding == "stochastic" or how.format.dtype == INT8 for how in casts)
     if is_busy and any(how.granularity == SQUARE and amax is None for how, amax in zip(casts, amaxes, strict=True)):
         found = measure(target, value, casts)
         amaxes = tuple(own if amax is None else amax for own, amax in zip(found, amaxes, strict=True))
@@ -181,7 +181,7 @@ def _halves(over_rows: bool) -> tuple[tuple[int, int], ...]:
 
 
 class _Piece(NamedTuple):
-    """A piece's float32 value, and the scales and any noise of each cast that is given its scales."""
+    """A piece's float32 value, and the scales of each cast that is given them, with its noise if loaded yet."""
 
     value: jax.Array
     scales: dict[int, jax.Array]
@@ -293,7 +293,8 @@ class BlockKernel(PieceReader):
                 half = piece % 2 if how.over_rows else piece // 2
                 vector = self._half(getattr(refs, f"scale{index}"), step, how.over_rows, half)
                 scales[index] = memory.load(vector, LAYOUT.reduce(0 if how.over_rows else 1))
-                noise[index] = self._noise(refs, step, index, piece)
+                if self.loads < 3:  # Three inputs leave no registers to hold the noise meanwhile.
+                    noise[index] = self._noise(refs, step, index, piece)
         value, *others = self.evaluate(refs, position, slot)
         for part, other in enumerate(others, 1):
             value = jnp.where(lax.broadcast(step.part, PIECE) == part, other, value)
@@ -334,7 +335,8 @@ class BlockKernel(PieceReader):
         for index, how in enumerate(self.casts):
             if self.given[index]:
                 scale = memory.spread(so_far[-1].scales[index], PIECE, int(how.over_rows))
-                self._encode(refs, index, newest, pieces[newest] * scale, so_far[-1].noise[index])
+                noise = so_far[-1].noise.get(index) or self._noise(refs, step, index, newest)
+                self._encode(refs, index, newest, pieces[newest] * scale, noise)
                 continue
             # A square's scale is the same everywhere, so it may as well be held as one a row.
             is_square = how.granularity == SQUARE
