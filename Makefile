@@ -1,5 +1,6 @@
-# Each target sets up the environment that it needs, in .venv.
+# Each target sets up the environment that it needs, in .venv. `make gpu` uses PYTHON itself if that has the packages.
 #
+#   make gpu          check, time and train on a GPU, into gpu-report.md; ARGS="--minutes 9" is the time limit
 #   make train        train a language model in FP8 and in bf16; ARGS="--help" lists the options
 #   make mnist        the same for a digit classifier
 #   make finetune     the same for a pretrained model from Hugging Face
@@ -35,7 +36,12 @@ TEST_EXTRAS := dev+examples+$(or $(CUDA),offline)
 comma := ,
 INSTALL = $(@D)/bin/python -m pip install --quiet --disable-pip-version-check --editable '.[$(subst +,$(comma),$*)]'
 
-.PHONY: test-environments train mnist finetune serve test test-all test-oldest lint
+.PHONY: test-environments gpu train mnist finetune serve test test-all test-oldest lint
+
+gpu:
+	@if $(or $(PYTHON),false) scripts/has_packages.py $(if $(CUDA),cuda); then python=$(PYTHON); else \
+		$(MAKE) $(VENV)/.has-examples+$(or $(CUDA),offline) || exit; python=$(VENV)/bin/python; fi; \
+	exec $$python -m scripts.first_gpu $(ARGS)
 
 train: $(VENV)/.has-$(TRAIN_EXTRAS)
 	$(VENV)/bin/python -m examples.train_lm $(ARGS)

@@ -15,6 +15,7 @@ from jax.sharding import AxisType, Mesh
 from rich import progress
 
 import pallas_te as te
+from pallas_te.kernels.target import Chip
 from pallas_te.ops import context
 from pallas_te.ops.devices import device as device_of
 
@@ -98,11 +99,12 @@ def is_gpu(mesh: Mesh) -> bool:
     return device_of(mesh.abstract_mesh).is_gpu
 
 
-def describe_backend(backend: context.BackendName, mesh: Mesh) -> str:
+def describe_backend(backend: context.BackendName, mesh: Mesh, chip: Chip | None = None) -> str:
     """What the choice of `backend` comes to on `mesh`."""
     with te.backend(backend):
         name = context.targets(mesh.abstract_mesh)[0].backend
-    return f"{name} ({_BACKEND_MEANINGS[name]}), on {mesh.size} x {mesh.devices.flat[0].device_kind}"
+    meaning = f"{chip.title()}'s kernels, interpreted on the CPU" if chip else _BACKEND_MEANINGS[name]
+    return f"{name} ({meaning}), on {mesh.size} x {mesh.devices.flat[0].device_kind}"
 
 
 def progress_bar() -> progress.Progress:

@@ -91,6 +91,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--size", choices=SIZES, help="default: large on a GPU, else small; tiny suits --backend interpret")
     add("--steps", type=common.integer_from(1), help="default: depends on --size")
     common.add_options(parser, plot="train_lm.png")
+    add("--chip", choices=("hopper", "blackwell"), help="whose kernels --backend interpret runs (default: hopper's)")
     add("--mesh", type=layout.parse, help="such as data=2,fsdp=2,tensor=2; --devices N is short for data=N")
     add("--checkpoint-dir", type=Path, metavar="FOLDER", help="save both runs here, and resume them if it has them")
     add("--save-every", type=common.integer_from(1), metavar="STEPS", help=f"default: {_SAVE_EVERY}")
@@ -135,6 +136,8 @@ def _run(options: argparse.Namespace) -> None:
         raise common.UsageError("give --mesh or --devices, not both: --devices N is short for --mesh data=N")
     if options.save_every and not options.checkpoint_dir:
         raise common.UsageError("--save-every needs --checkpoint-dir")
+    if options.chip and options.backend != "interpret":
+        raise common.UsageError("--chip needs --backend interpret: the other back ends go by the device")
     mesh = common.make_mesh(options.backend, options.mesh or options.devices)
     job, content = _choose_job(options, mesh), text.read(options.text)
     corpus = text.Corpus.split(content, job.batch_size, job.length)
@@ -143,10 +146,10 @@ def _run(options: argparse.Namespace) -> None:
     if options.checkpoint_dir:
         store = checkpoints.Store.open(options.checkpoint_dir, _settings(job, content, options.seed, options.recipe))
 
-    print(f"Back end: {common.describe_backend(options.backend, mesh)}")
+    print(f"Back end: {common.describe_backend(options.backend, mesh, options.chip)}")
     print(f"Runs: {common.describe_runs(options)}")
     print(_describe(job, corpus, mesh), flush=True)
-    with te.backend(options.backend):
+    with te.backend(options.backend, chip=options.chip):
         results = {
             name: train(name, make_trainer(job, recipe, mesh), job, corpus, options.seed, store, save_every)
             for name, recipe in common.runs(options).items()

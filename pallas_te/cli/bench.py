@@ -1,15 +1,14 @@
-"""Times each recipe's kernels and MLP block beside XLA and Flax. Without a GPU, counts their bytes instead."""
+"""Times a Llama layer, a training step and the kernels beside bf16 and Flax's FP8. Without a GPU, counts bytes."""
 
 import argparse
 import functools
-import json
-from pathlib import Path
+import warnings
 
 from rich.console import Console
 
-from pallas_te.cli import counted, machine, terminal, timed, timers, workloads
+from pallas_te.cli import counted, machine, results, terminal, timed, timers, workloads
 from pallas_te.cli.terminal import CommandError
-from pallas_te.offline import compiler
+from pallas_te.offline import compiler, stand_in
 
 SIZES = workloads.Sizes()
 
@@ -23,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--counts", action="store_true", help="count bytes even if there is a GPU to time")
     machine.add_chip_argument(parser, "time or count")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures, device and versions here")
+    results.add_argument(parser)
 
 
 def run(arguments: argparse.Namespace, console: Console) -> int:
@@ -35,9 +34,6 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
             "pallas_te's 'offline' extra (Linux only): pip install '.[offline]' in its checkout. "
             "On a machine with such a GPU, install 'cuda12' or 'cuda13' so that JAX finds it."
         )
-    path = arguments.json
-    if path is not None and (path.is_dir() or not path.parent.is_dir()):  # Better now than minutes later.
-        raise CommandError(f"--json must name a file in a folder that exists, got {path}.")
     target = gpu or machine.card(chip)
     if not (int8 := machine.multiplies_int8(target)):
         console.print(machine.WITHOUT_INT8)
@@ -46,27 +42,31 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
 
     if gpu:
         timer = timers.best_available()
-        label, method = f"timed on {machine.describe()['device']}", timer.method
-        rows = timed.measure(chosen, timer)
-        timed.show(rows, label, console)
+        label, method = f"timed on {machine.describe()['device']}", timed.method(timer)
+        rows, describe = timed.measure(chosen, timer), timed.describe
     else:
         label = "counted, not timed"
-        method = f"compiled for {machine.a_card(chip)} and read from the compiled program; nothing ran"
-        console.print(f"These are counts for {machine.a_card(chip)}, not timings. Timings need a {chip.title()} GPU.\n")
+        method = f"compiled for {machine.a_card(chip)} and read from the compiled program; nothing ran. {stand_in.NOTE}"
+        console.print(f"These are counts for {machine.a_card(chip)}, not timings. Timings need a {chip.title()} GPU.")
         rows = counted.measure(chosen, functools.partial(workloads.stack, target, SIZES), chip)
-        counted.show(rows, label, SIZES.depth, console)
-    console.print(f"Method: {method}.\n{machine.one_line()}", soft_wrap=True)
-    failures = [row for row in rows if "error" in row]
-    for row in failures:
-        console.print(
-            f"FAILED: {row['workload']}, {row['implementation']}: {row['error']}", style="red", soft_wrap=True
-        )
+        describe = counted.describe
+    found = results.Results(arguments.json, timed=bool(gpu), label=label, method=method, chip=chip)
+    console.print(f"Method: {method.removesuffix('.')}.\n{machine.one_line()}\n", soft_wrap=True)
+    with warnings.catch_warnings(action="ignore", category=stand_in.StandInWarning):  # The method has said it.
+        for row in rows:
+            found.add(row)
+            name = f"{row['workload']}, {row['implementation']}"
+            if "error" in row:
+                console.print(f"FAILED: {name}: {row['error']}", style="red", soft_wrap=True)
+            else:
+                console.print(f"{name}: {describe(row)}", soft_wrap=True)
+    found.finish()
 
-    if path is not None:
-        report = {"timed": bool(gpu), "label": label, "method": method, "chip": chip}
-        report |= {"machine": machine.describe(), "rows": rows}
-        try:
-            path.write_text(json.dumps(report, indent=2) + "\n")
-        except OSError as error:
-            raise CommandError(f"cannot write {path}: {error.strerror}.") from error
+    console.print()
+    if gpu:
+        timed.show(found.rows, label, console)
+    else:
+        counted.show(found.rows, label, SIZES.depth, console)
+    if failures := sum("error" in row for row in found.rows):
+        console.print(f"FAILED: {failures} of {len(found.rows)} rows, as named above.", style="bold red")
     return 1 if failures else 0

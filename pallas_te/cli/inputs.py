@@ -71,6 +71,13 @@ class MXScales(Random):
         return sum((lowest + ((bits >> 2 * byte) & 3)) << 8 * byte for byte in range(microscaling.PER_WORD))
 
 
+class Tokens(Random):
+    """Indices below `deviation`, spread about evenly."""
+
+    def _from_normal(self, normal: Any) -> Any:
+        return (abs(normal) * 8 * self.deviation).astype(self.dtype) % int(self.deviation)
+
+
 class History(Random):
     """Delayed scaling's state after one step. An empty one would take current scaling's amax passes."""
 

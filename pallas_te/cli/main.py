@@ -15,7 +15,7 @@ _PIPED_WIDTH = 120
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns the exit status: 0, 1 if a kernel failed, or 2 if the command could not run."""
+    """Returns the exit status: 0, 1 if a kernel failed, 2 if the command could not run, or 130 after Ctrl-C."""
     parser = argparse.ArgumentParser(prog="pallas-te", description="Checks, times and tunes pallas_te's kernels.")
     parser.add_argument("--version", action="version", version=f"pallas_te {pallas_te.__version__}")
     subparsers = parser.add_subparsers(dest="command", required=True)
@@ -30,3 +30,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except CommandError as error:
         print(f"pallas-te {arguments.command}: {error}", file=sys.stderr)
         return 2
+    except KeyboardInterrupt:
+        print(f"pallas-te {arguments.command}: interrupted.", file=sys.stderr)
+        return 130

@@ -7,10 +7,12 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jax import lax
+import numpy as np
+from jax.typing import DTypeLike
 
 from pallas_te.cli.inputs import History, Random
 from pallas_te.cli.recipes import RECIPES, lacks
+from pallas_te.kernels import cublaslt
 from pallas_te.kernels.target import Chip
 from pallas_te.layers import linen
 from pallas_te.numerics import history, scaling
@@ -19,19 +21,17 @@ from pallas_te.numerics.recipe import CurrentScaling
 
 OURS, BF16, XLA_FP8, FLAX_FP8 = "pallas_te", "XLA bf16", "XLA FP8", "Flax fp8_ops"
 RECAST = "pallas_te, recast"
-_OUR_RECIPES = {OURS: RECIPES["current"], RECAST: CurrentScaling(recast=True)} | {
+OUR_RECIPES = {OURS: RECIPES["current"], RECAST: CurrentScaling(recast=True)} | {
     f"{OURS}, {name}": recipe for name, recipe in RECIPES.items() if name != "current"
 }
-_TYPES: dict[str, Any] = {"dtype": jnp.bfloat16, "param_dtype": jnp.bfloat16}
 
 type Scaled = tuple[jax.Array, jax.Array]
 
 
-def cublaslt_dot(lhs: Scaled, rhs: Scaled, axes: tuple[int, int], precise: bool) -> jax.Array:
-    """Multiplies two `(codes, scale_inv)` in the form that XLA turns into one FP8 call with a bf16 result."""
-    a, b = (codes.astype(jnp.bfloat16) * scale_inv.astype(jnp.bfloat16) for codes, scale_inv in (lhs, rhs))
-    precision = lax.Precision.HIGHEST if precise else lax.Precision.DEFAULT
-    return lax.dot_general(a, b, ((axes[:1], axes[1:]), ((), ())), precision)
+def _cublaslt_dot(lhs: Scaled, rhs: Scaled, axes: tuple[int, int], precise: bool) -> jax.Array:
+    """Multiplies two `(codes, scale_inv)` over these axes, in one FP8 call with a bf16 result."""
+    a, b = (jnp.moveaxis(codes, axis, 1)[None] for (codes, _), axis in zip((lhs, rhs), axes, strict=True))
+    return cublaslt.matmul(a, b, lhs[1], rhs[1], None, np.dtype(jnp.bfloat16), "precise" if precise else "fast")[0]
 
 
 def _quantize(x: jax.Array, format: Format) -> Scaled:
@@ -41,12 +41,12 @@ def _quantize(x: jax.Array, format: Format) -> Scaled:
 
 def _xla_fp8_forward(x: jax.Array, kernel: jax.Array) -> tuple[jax.Array, tuple[Scaled, Scaled]]:
     operands = _quantize(x, E4M3), _quantize(kernel, E4M3)
-    return cublaslt_dot(*operands, (1, 0), precise=False), operands
+    return _cublaslt_dot(*operands, (1, 0), precise=False), operands
 
 
 def _xla_fp8_backward(operands: tuple[Scaled, Scaled], dy: jax.Array) -> tuple[jax.Array, jax.Array]:
     (x, kernel), gradient = operands, _quantize(dy, E5M2)
-    return cublaslt_dot(gradient, kernel, (1, 1), precise=True), cublaslt_dot(x, gradient, (0, 0), precise=True)
+    return _cublaslt_dot(gradient, kernel, (1, 1), precise=True), _cublaslt_dot(x, gradient, (0, 0), precise=True)
 
 
 @jax.custom_vjp
@@ -57,31 +57,33 @@ def _xla_fp8_matmul(x: jax.Array, kernel: jax.Array) -> jax.Array:
 
 _xla_fp8_matmul.defvjp(_xla_fp8_forward, _xla_fp8_backward)
 
-_PEER_OPTIONS: dict[str, dict[str, Any]] = {
+PEER_OPTIONS: dict[str, dict[str, Any]] = {
     BF16: {},
     XLA_FP8: {"dot_general": lambda x, kernel, *_, **__: _xla_fp8_matmul(x, kernel)},
     FLAX_FP8: {"dot_general_cls": nn.Fp8DirectDotGeneralOp},
 }
-IMPLEMENTATIONS = (*_OUR_RECIPES, *_PEER_OPTIONS)
+IMPLEMENTATIONS = (*OUR_RECIPES, *PEER_OPTIONS)
 
 
 def implementations(chip: Chip, int8: bool) -> list[str]:
     """Those that a GPU's tensor cores can run."""
-    return [name for name in IMPLEMENTATIONS if name in _PEER_OPTIONS or not lacks(_OUR_RECIPES[name], chip, int8)]
+    return [name for name in IMPLEMENTATIONS if name in PEER_OPTIONS or not lacks(OUR_RECIPES[name], chip, int8)]
 
 
 class Block(nn.Module):
-    """RMSNorm and a SwiGLU MLP with bf16 parameters, by one of `IMPLEMENTATIONS`."""
+    """RMSNorm and a SwiGLU MLP in bf16, by one of `IMPLEMENTATIONS`."""
 
     implementation: str
     intermediate: int
+    param_dtype: DTypeLike = jnp.bfloat16
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        if recipe := _OUR_RECIPES.get(self.implementation):
-            return linen.LayerNormMLP(self.intermediate, "swiglu", "rms", use_bias=False, recipe=recipe, **_TYPES)(x)
-        dense = functools.partial(nn.Dense, use_bias=False, **_TYPES, **_PEER_OPTIONS[self.implementation])
-        gate, up = jnp.split(dense(features=2 * self.intermediate)(nn.RMSNorm(**_TYPES)(x)), 2, axis=-1)
+        types: dict[str, Any] = {"dtype": jnp.bfloat16, "param_dtype": self.param_dtype}
+        if recipe := OUR_RECIPES.get(self.implementation):
+            return linen.LayerNormMLP(self.intermediate, "swiglu", "rms", use_bias=False, recipe=recipe, **types)(x)
+        dense = functools.partial(nn.Dense, use_bias=False, **types, **PEER_OPTIONS[self.implementation])
+        gate, up = jnp.split(dense(features=2 * self.intermediate)(nn.RMSNorm(**types)(x)), 2, axis=-1)
         return dense(features=x.shape[-1])(nn.silu(gate) * up)
 
 
@@ -113,17 +115,24 @@ def training_step(model: nn.Module, tied: bool) -> Callable[..., Any]:
     return step
 
 
-def step_inputs(model: nn.Module, tokens: int, hidden: int) -> tuple[Any, Random, Random]:
-    """The arguments of `training_step`, at sizes that keep every activation near 1."""
+def random_variables(model: nn.Module, x: Random) -> Any:
+    """A model's variables for the input x, at sizes that keep every activation near 1."""
 
     def like(path: Any, leaf: jax.ShapeDtypeStruct) -> Random:
         if path[-1].key.endswith(history.NAME):
             return History(leaf.shape, leaf.dtype, 8.0, 0.05)
+        if path[-1].key == "embedding":
+            return Random(leaf.shape, leaf.dtype)
         if leaf.ndim > 1:
             return Random(leaf.shape, leaf.dtype, deviation=leaf.shape[0] ** -0.5)
         # The rest are scales, and the amax histories from which Flax derives its own.
         return Random(leaf.shape, leaf.dtype, 8.0 if "amax" in path[-1].key else 1.0, 0.05)
 
-    x = Random((tokens, hidden), jnp.bfloat16)
     variables = jax.eval_shape(lambda: model.init(jax.random.key(0), jnp.zeros(x.shape, x.dtype)))
-    return jax.tree.map_with_path(like, variables), x, x
+    return jax.tree.map_with_path(like, variables)
+
+
+def step_inputs(model: nn.Module, *shape: int) -> tuple[Any, Random, Random]:
+    """The arguments of `training_step`, for an input of this shape."""
+    x = Random(shape, jnp.bfloat16)
+    return random_variables(model, x), x, x

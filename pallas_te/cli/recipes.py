@@ -1,5 +1,6 @@
 """The preset recipes by name, and the variants of the kernels that they run."""
 
+from collections.abc import Iterator
 from typing import NamedTuple, cast
 
 from pallas_te.kernels.blocks import Cast, Casts
@@ -14,6 +15,7 @@ from pallas_te.numerics.recipe import (
     CurrentScaling,
     DelayedScaling,
     Int8,
+    Matmul,
     Recipe,
     RowwiseScaling,
 )
@@ -89,6 +91,29 @@ def lacks(recipe: Recipe, chip: Chip, int8: bool) -> str | None:
     if not int8 and any(quantizer.format.dtype == INT8 for quantizer in recipe.quantizers):
         return "int8 products"
     return None
+
+
+def products(sizes: tuple[int, ...], dtype: str, bias: bool, recipe: Recipe, chip: Chip) -> Iterator[Case]:
+    """Those of a dense layer's three matmuls that one of `RECIPES` quantizes."""
+    tokens, inputs, outputs = sizes
+
+    def case(how: Matmul | None, mnk: tuple[int, ...], out: str, k_first: Flags, bias: bool = False) -> Case:
+        assert how is not None and how.lhs is not None and how.rhs is not None
+        # In the kernel's gradient x goes first, to give the kernel's layout.
+        lhs, rhs = (how.rhs, how.lhs) if k_first[0] else (how.lhs, how.rhs)
+        formats = lhs.format.dtype.name, rhs.format.dtype.name
+        (m, n, k), scaling = mnk, SCALING_OF[rhs.granularity]
+        # Only Blackwell reads codes as the tensors lie, and only with one scale. Other casts put K last.
+        stored = k_first if chip == "blackwell" and scaling == "tensor" else (False, False)
+        return Case(1, m, n, k, *formats, out, how.accumulation, bias, scaling, *stored)
+
+    yield case(recipe.forward, (tokens, outputs, inputs), dtype, (False, True), bias)
+    yield case(recipe.dlhs, (tokens, inputs, outputs), dtype, (False, False))
+    if recipe.drhs is None:
+        return
+    # Outside bf16, a kernel's gradient has the kernel's own dtype, which may be float32.
+    for out in dict.fromkeys([dtype] if dtype == "bfloat16" else [dtype, "float32"]):
+        yield case(recipe.drhs, (inputs, outputs, tokens), out, (True, True))
 
 
 def both_ways(

@@ -105,7 +105,7 @@ def inspect(subject: Subject) -> Row:
         planned.append(kernel)
         return call(kernel, *rest)
 
-    function, arguments = subject.program
+    function, arguments, _ = subject.program
     with mock.patch.object(launch, "_call", recording), _retrace(object()):
         (kernel,) = machine_code.compile_kernels(function, *inputs.abstract(arguments), chip=subject.chip)
     if not kernel.sass:

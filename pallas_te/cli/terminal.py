@@ -27,6 +27,13 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def count(text: str) -> int:
+    """The same, for what may be 0."""
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"must be 0 or a positive integer, got {text!r}")
+    return int(text)
+
+
 def select[T: Named](items: Sequence[T], patterns: Sequence[str] | None) -> list[T]:
     """The items whose name contains any of the shell-style patterns, or all if there are none."""
     chosen: set[str] = set()

@@ -32,13 +32,17 @@ _MOVED_CODES = 0.01
 # to float32's 24. Microsoft's MMA-Sim models both bit for bit.
 _ACCUMULATOR_ULP: dict[Chip, float] = {"hopper": 2.0**-13, "blackwell": 2.0**-23}
 _PRODUCTS_PER_ADDITION = 32
+# Flash attention rounds its weights, its saved result and the scores' gradient to bf16, each by up to 2^-9 of a
+# term. A gradient's terms cancel, so this too is measured against the largest value.
+ATTENTION_NOISE = 2.0**-7
 
 _EXPLANATION = """\
 Allowed: for a cast at a given or power-of-two scale, a transpose and a plain amax, no difference. For codes computed \
 from a formula, a neighbouring code in 1% of places; for an array at its own blocks' scales, in as many as can be ties \
 (1/16 from bf16 to E4M3). For other values, one unit in the last place, plus 2^-17 of the largest value for \
 float32 arithmetic. A matmul is compared with a float32 product of the same codes; on a GPU, {accumulator}. \
-An int8 sum is exact, and gets no such allowance. Stochastic rounding is compared on the same noise.{mx}"""
+An int8 sum is exact, and gets no such allowance. Stochastic rounding is compared on the same noise. On a GPU, \
+cuDNN's attention is compared with XLA's in float32, and gets 2^-7 of the largest value.{mx}"""
 _ACCUMULATORS: dict[Chip, str] = {
     "hopper": "whose FP8 accumulator keeps about 14 bits, it also gets (K/32 + 2 sqrt K) 2^-13 of the largest value, "
     "with K = 128 in precise mode",
@@ -49,7 +53,7 @@ _MX = " Behind a formula, 1% of MX scales may be a power of two off, so the code
 
 
 def explanation(chip: Chip) -> str:
-    """All the allowances, for the reader of `check`'s table."""
+    """All the allowances, for the reader of `check`'s results."""
     return _EXPLANATION.format(accumulator=_ACCUMULATORS[chip], mx=_MX * (chip == "blackwell"))
 
 

@@ -4,22 +4,19 @@ import argparse
 import functools
 import math
 import os
-from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from rich.console import Console
 
-from pallas_te.cli import cases, check, machine, terminal, timed, timers, workloads
-from pallas_te.cli.recipes import RECIPES, SCALING_OF, Mode, lacks
+from pallas_te.cli import cases, check, machine, results, terminal, timed, timers, workloads
+from pallas_te.cli.recipes import RECIPES, Mode, lacks, products
 from pallas_te.cli.terminal import CommandError
 from pallas_te.kernels import matmul_config, tuning
-from pallas_te.kernels.matmul_config import Flags
-from pallas_te.kernels.target import Chip, Target
+from pallas_te.kernels.target import Target
 from pallas_te.kernels.tuning import CUBLASLT, Case, Choice
 from pallas_te.numerics.formats import WIDE_DTYPES
-from pallas_te.numerics.recipe import Matmul, Recipe
 
 
 class Trial(NamedTuple):
@@ -60,29 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dtype", choices=dtypes, default="bfloat16", help="the layers' compute dtype")
     parser.add_argument("--bias", action="store_true", help="the layers have a bias")
     parser.add_argument("--file", type=Path, help=f"where the winners go (default: {tuning.default_path()})")
-
-
-def products(sizes: tuple[int, ...], dtype: str, bias: bool, recipe: Recipe, chip: Chip) -> Iterator[Case]:
-    """Those of a dense layer's three matmuls that one of `RECIPES` quantizes."""
-    tokens, inputs, outputs = sizes
-
-    def case(how: Matmul | None, mnk: tuple[int, ...], out: str, k_first: Flags, bias: bool = False) -> Case:
-        assert how is not None and how.lhs is not None and how.rhs is not None
-        # In the kernel's gradient x goes first, to give the kernel's layout.
-        lhs, rhs = (how.rhs, how.lhs) if k_first[0] else (how.lhs, how.rhs)
-        formats = lhs.format.dtype.name, rhs.format.dtype.name
-        (m, n, k), scaling = mnk, SCALING_OF[rhs.granularity]
-        # Only Blackwell reads codes as the tensors lie, and only with one scale. Other casts put K last.
-        stored = k_first if chip == "blackwell" and scaling == "tensor" else (False, False)
-        return Case(1, m, n, k, *formats, out, how.accumulation, bias, scaling, *stored)
-
-    yield case(recipe.forward, (tokens, outputs, inputs), dtype, (False, True), bias)
-    yield case(recipe.dlhs, (tokens, inputs, outputs), dtype, (False, False))
-    if recipe.drhs is None:
-        return
-    # Outside bf16, a kernel's gradient has the kernel's own dtype, which may be float32.
-    for out in dict.fromkeys([dtype] if dtype == "bfloat16" else [dtype, "float32"]):
-        yield case(recipe.drhs, (inputs, outputs, tokens), out, (True, True))
+    results.add_argument(parser)
 
 
 def _name(case: Case) -> str:
@@ -96,7 +71,7 @@ def try_choice(target: Target, timer: timers.Timer, case: Case, choice: Choice) 
         return Trial(choice, problem=problem)
     try:
         program = workloads.Program(functools.partial(checked.call, target), checked.inputs)
-        return Trial(choice, timed.time_program(program, timer, rng))
+        return Trial(choice, timed.time_program(program, timer, rng).seconds)
     except Exception as error:
         return Trial(choice, problem=terminal.summarize(error))
 
@@ -114,21 +89,28 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
     folder = next(parent for parent in path.absolute().parents if parent.exists())
     if path.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):  # Better now than minutes later.
         raise CommandError(f"cannot write {path}. Choose another place with --file.")
-    _, hidden, intermediate, qkv = workloads.LLAMA_8B
+    _, hidden, intermediate, qkv, *_ = workloads.LLAMA_8B
     default = [
         (8192, *sizes)
         for sizes in ((hidden, qkv), (hidden, hidden), (hidden, 2 * intermediate), (intermediate, hidden))
     ]
     options = arguments.dtype, arguments.bias, RECIPES[arguments.recipe], target.chip
     found = (case for layer in arguments.layers or default for case in products(layer, *options))
-    jobs = [_Job(_name(case), case) for case in dict.fromkeys(found)]
+    # The largest product first, since it has the most to gain if the run is cut short.
+    by_size = sorted(dict.fromkeys(found), key=lambda case: -math.prod(case.problem))
+    jobs = [_Job(_name(case), case) for case in by_size]
 
     timer, failures = timers.best_available(), []
+    log = results.Results(arguments.json, timed=True, label=f"timed on {device}", method=timer.method, chip=target.chip)
+    console.print(f"Method: {timer.method}.\n{machine.one_line()}\n", soft_wrap=True)
     table = terminal.table(f"Timed on {device}", ["M x N x K", "winner"], ["TFLOP/s", "over default", "over cuBLASLt"])
     for name, case in terminal.with_progress(jobs, console):
         configs = matmul_config.candidates(case.problem, target.sms, target.chip)
         choices: list[Choice] = [*configs, *[CUBLASLT] * case.suits_cublaslt]
-        trials = {choice: try_choice(target, timer, case, choice) for choice in choices}
+        trials = {}
+        for choice in choices:
+            trials[choice] = try_choice(target, timer, case, choice)
+            _tell(name, case, trials[choice], log, console)
         failures += [f"FAILED: {name}, {trial.choice}: {trial.problem}" for trial in trials.values() if trial.problem]
         best = min(trials.values(), key=lambda trial: trial.seconds)
         if best.problem:
@@ -136,16 +118,30 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
         _store(path, device, case, best.choice, console)  # Now, so that an interrupted run keeps what it has.
         others = matmul_config.pick(case.problem, target.sms, target.chip), CUBLASLT
         ratios = (_ratio(best, trials.get(other)) for other in others)
-        table.add_row(name, str(best.choice), f"{2 * math.prod(case.problem) / best.seconds / 1e12:,.0f}", *ratios)
+        table.add_row(name, str(best.choice), f"{_rate(case, best):,.0f}", *ratios)
 
+    log.finish()
     console.print(table)
-    console.print(f"Method: {timer.method}.\n{machine.one_line()}", soft_wrap=True)
     if table.row_count:
         use = "Later runs use it." if path == tuning.default_path() else "Pass it to pallas_te.backend as tuning_file."
         console.print(f"Stored {table.row_count} winners in {path}. {use}", soft_wrap=True)
     for failure in failures:
         console.print(failure, style="red", soft_wrap=True)
     return 1 if failures else 0
+
+
+def _rate(case: Case, trial: Trial) -> float:
+    return 2 * math.prod(case.problem) / trial.seconds / 1e12
+
+
+def _tell(name: str, case: Case, trial: Trial, log: results.Results, console: Console) -> None:
+    row: results.Row = {"workload": name, "implementation": str(trial.choice)}
+    if trial.problem:
+        row["error"] = trial.problem
+    else:
+        row |= {"seconds": trial.seconds, "rate": _rate(case, trial), "unit": "TFLOP/s"}
+    log.add(row)
+    console.print(f"{name}, {trial.choice}: {trial.problem or timed.describe(row)}", soft_wrap=True)
 
 
 def _ratio(best: Trial, other: Trial | None) -> str:

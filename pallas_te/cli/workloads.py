@@ -1,20 +1,21 @@
-"""What is timed and counted: each kernel and the MLP block, beside the other ways to do the same job."""
+"""What is timed and counted: a layer, a training step, an MLP block and each kernel, beside their peers."""
 
 import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_te.cli import models
+from pallas_te.cli import models, transformer
 from pallas_te.cli.inputs import Random, abstract, matmul_scales, noise_for
-from pallas_te.cli.models import BF16, OURS, XLA_FP8
+from pallas_te.cli.models import BF16, FLAX_FP8, OURS, XLA_FP8
 from pallas_te.cli.recipes import INT, MODES, Mode, both_ways
+from pallas_te.cli.transformer import Model
 from pallas_te.kernels import blocks, matmul, mx, stream, tiles
 from pallas_te.kernels.expression import Dims, Expression, Request
 from pallas_te.kernels.matmul_config import MatmulConfig, Problem
@@ -32,31 +33,41 @@ TWIN, COPY, XLA_INT8 = "XLA twin", "device copy", "XLA int8"
 _BF16, _F32 = np.dtype(jnp.bfloat16), np.dtype(jnp.float32)
 
 
-class Model(NamedTuple):
-    """The widths of a transformer layer."""
-
-    name: str
-    hidden: int
-    intermediate: int
-    qkv: int
-
-
+type Group = Literal["layer", "step", "block", "matmul", "memory"]
+# The groups whose implementations are whole models.
+MODEL_TITLES: dict[Group, str] = {
+    "layer": "Transformer layer, forward and backward",
+    "step": "Training step with AdamW",
+    "block": "MLP block, forward and backward",
+}
 LLAMA_8B, LLAMA_70B = Model("8B", 4096, 14336, 6144), Model("70B", 8192, 28672, 10240)
 
 
 class Sizes(NamedTuple):
-    """FP8 matmuls with tensor scales are taken from all `models`, and everything else from the first."""
+    """FP8 matmuls with tensor scales are taken from all `models`, and everything else from the first.
+
+    `depth` MLP blocks are stacked to count their memory. A training step has `layers`, which fit an H100.
+    """
 
     tokens: int = 8192
     models: tuple[Model, ...] = (LLAMA_8B, LLAMA_70B)
     depth: int = 8
+    layers: int = 4
 
 
 class Program(NamedTuple):
-    """A function to compile, and its arguments as pytrees of `Random`."""
+    """A function to compile, and its arguments as pytrees of `Random`.
+
+    One that `carries_state` consumes its first argument, and returns the next call's as its first result.
+    """
 
     function: Callable[..., Any]
     inputs: tuple[Any, ...]
+    carries_state: bool = False
+
+    @property
+    def donated(self) -> tuple[int, ...]:
+        return (0,) if self.carries_state else ()
 
     def operand_bytes(self) -> int:
         """Each argument and each result once: the least that it could move."""
@@ -69,25 +80,36 @@ class Program(NamedTuple):
 class Workload:
     """One job, by implementation with ours first.
 
-    `flops` is `None` where memory sets the pace. `report` takes an `extra` job only when asked to.
+    `flops` is `None` where memory sets the pace, and `tokens` but for a model.
+    `report` takes an `extra` job only when asked to.
     """
 
     name: str
-    group: Literal["matmul", "memory", "block"]
+    group: Group
     programs: dict[str, Program]
     flops: int | None = None
     extra: bool = False
+    tokens: int | None = None
 
 
 def all_workloads(target: Target, sizes: Sizes, int8: bool = True) -> list[Workload]:
-    """Every kernel of the target's chip, then the block. Products of int8 codes are among them if `int8`."""
-    return [*matmuls(target, sizes, int8), *memory_bound(target, sizes), block(target, sizes, int8)]
+    """All that the target's chip can run, the most important first. Products of int8 codes are among them if `int8`."""
+    headline = OURS, BF16, FLAX_FP8
+    recipes = [name for name in models.implementations(target.chip, int8) if name.startswith(f"{OURS}, ")]
+    return [
+        layer(target, sizes, "transformer layer", headline),
+        training_step(target, sizes, headline),
+        layer(target, sizes, "layer by recipe", recipes),
+        block(target, sizes, int8),
+        *matmuls(target, sizes, int8),
+        *memory_bound(target, sizes),
+    ]
 
 
 def matmul_problems(sizes: Sizes) -> dict[str, Problem]:
     """The forward products of each model's layer."""
     problems: dict[str, Problem] = {}
-    for name, hidden, intermediate, qkv in sizes.models:
+    for name, hidden, intermediate, qkv, *_ in sizes.models:
         shapes = {"qkv": (qkv, hidden), "up": (2 * intermediate, hidden), "down": (hidden, intermediate)}
         problems |= {f"{name} {role}": Problem(1, sizes.tokens, n, k) for role, (n, k) in shapes.items()}
     return problems
@@ -110,10 +132,7 @@ def matmul_programs(
     codes = [Random.codes(shape, INT if mode.int8 else E4M3) for shape in shapes]
     operands = tuple(zip(codes, matmul_scales(Problem(1, m, n, k), mode.scaling, (0.01, 0.01)), strict=True))
     programs = {OURS: Program(functools.partial(ours, config), operands)}
-    if mode.scaling == "tensor" and not mode.int8:
-        cublaslt = functools.partial(models.cublaslt_dot, axes=axes, precise=mode.accumulation == "precise")
-        programs[XLA_FP8] = Program(cublaslt, tuple((x, dataclasses.replace(s, dtype=_BF16)) for x, s in operands))
-    elif mode.scaling in ("tensor", "row"):
+    if mode.scaling in ("tensor", "row"):
         programs[XLA_INT8 if mode.int8 else XLA_FP8] = Program(functools.partial(ours, CUBLASLT), operands)
     return programs | {BF16: Program(functools.partial(_bf16_matmul, axes), tuple(Random(x, _BF16) for x in shapes))}
 
@@ -129,7 +148,7 @@ def matmuls(target: Target, sizes: Sizes, int8: bool = True) -> Iterator[Workloa
 
 def memory_bound(target: Target, sizes: Sizes) -> Iterator[Workload]:
     """The casts, norms and activations of a training step under each recipe."""
-    _, hidden, intermediate, _ = sizes.models[0]
+    _, hidden, intermediate, *_ = sizes.models[0]
     rows = 4 * sizes.tokens  # At the default size even the FP8 codes are then well beyond L2.
     x, vector, per_row = (
         Random((rows, hidden), _BF16),
@@ -238,22 +257,48 @@ def _value(formula: Any, matrices: Any, per_row: Any = (), per_column: Any = ())
     return Expression(matrices, dict(per_row), dict(per_column), formula, Dims(0, 1, 1))
 
 
-def _step(target: Target, model: Any, sizes: Sizes, tied: bool) -> Program:
-    def step(*arguments: Any) -> Any:
+def _on(target: Target, function: Callable[..., Any]) -> Callable[..., Any]:
+    def on_target(*arguments: Any) -> Any:
         with context.backend(target.backend):
-            return models.training_step(model, tied)(*arguments)
+            return function(*arguments)
 
+    return on_target
+
+
+def _step(target: Target, model: Any, sizes: Sizes, tied: bool, batch: tuple[int, ...] = ()) -> Program:
     with context.backend("xla"):  # Only the shapes are wanted.
-        return Program(step, models.step_inputs(model, sizes.tokens, sizes.models[0].hidden))
+        arguments = models.step_inputs(model, *batch, sizes.tokens, sizes.models[0].hidden)
+    return Program(_on(target, models.training_step(model, tied)), arguments)
+
+
+def layer(target: Target, sizes: Sizes, name: str, implementations: Sequence[str]) -> Workload:
+    """A transformer layer on one sequence, forward and backward."""
+    model = sizes.models[0]
+    programs = {each: _step(target, transformer.Layer(each, model), sizes, False, (1,)) for each in implementations}
+    flops = model.layer_flops(sizes.tokens)
+    return Workload(f"{name} {model.name} {sizes.tokens}", "layer", programs, flops, tokens=sizes.tokens)
+
+
+def training_step(target: Target, sizes: Sizes, implementations: Sequence[str]) -> Workload:
+    """Embedding, layers, head, loss and AdamW, on one sequence."""
+    model, programs = sizes.models[0], {}
+    for name in implementations:
+        network = transformer.LanguageModel(name, model, sizes.layers)
+        with context.backend("xla"):
+            arguments = transformer.step_inputs(network, sizes.tokens)
+        programs[name] = Program(_on(target, transformer.training_step(network)), arguments, carries_state=True)
+    flops = sizes.layers * model.layer_flops(sizes.tokens) + 3 * 2 * sizes.tokens * model.hidden * model.vocabulary
+    name = f"training step {model.name} {sizes.layers} layers {sizes.tokens}"
+    return Workload(name, "step", programs, flops, tokens=sizes.tokens)
 
 
 def block(target: Target, sizes: Sizes, int8: bool = True) -> Workload:
     """The MLP block under each recipe and by each peer, forward and backward: three products for each weight."""
-    _, hidden, intermediate, _ = sizes.models[0]
+    _, hidden, intermediate, *_ = sizes.models[0]
     names = models.implementations(target.chip, int8)
     programs = {name: _step(target, models.Block(name, intermediate), sizes, False) for name in names}
     flops = 3 * 2 * sizes.tokens * (3 * hidden * intermediate)
-    return Workload(f"mlp block {sizes.tokens}x{hidden}x{intermediate}", "block", programs, flops)
+    return Workload(f"mlp block {sizes.tokens}x{hidden}x{intermediate}", "block", programs, flops, tokens=sizes.tokens)
 
 
 def stack(target: Target, sizes: Sizes, implementation: str) -> Program:

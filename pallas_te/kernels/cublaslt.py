@@ -62,7 +62,7 @@ def matmul(
     on_gpu = functools.partial(in_two_passes, _ALGORITHMS[accumulation])
 
     @in_one_call.def_vmap
-    def _(size: int, in_batched: Any, *operands: Any) -> tuple[jax.Array, bool]:
+    def mapped(size: int, in_batched: Any, *operands: Any) -> tuple[jax.Array, bool]:
         # Each example has its own scales, and a call takes one pair.
         in_axes = jax.tree.map(lambda is_batched: 0 if is_batched else None, tuple(in_batched))
         return jax.vmap(on_gpu, in_axes)(*operands), True

@@ -104,3 +104,10 @@ def launches(compiled: Any) -> list[Instruction]:
 def mib_moved(compiled: Any) -> float:
     """The total over all launches."""
     return sum(launch.bytes for launch in launches(compiled)) / MIB
+
+
+def peak_mib(compiled: Any) -> float:
+    """The device memory that a call needs: its arguments, its temporaries, and the results that replace no argument."""
+    memory = compiled.memory_analysis()
+    results = memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return (memory.argument_size_in_bytes + memory.temp_size_in_bytes + results) / MIB

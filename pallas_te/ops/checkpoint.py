@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import jax
 from jax import checkpoint_policies, lax
+from jax.ad_checkpoint import Offloadable
 
 # The names that results carry.
 PRODUCT, BATCHED_PRODUCT, ATTENTION = "pallas_te_product", "pallas_te_batched_product", "pallas_te_attention"
@@ -20,7 +20,7 @@ def dots_saveable(primitive: Any, *operands: Any, **parameters: Any) -> bool:
     In attention that is not this library's, scores are known by their size: a `lax.dot_general` with batch
     dimensions is computed again if its result has more elements than its operands together.
     """
-    if primitive is lax.dot_general_p and _is_like_scores(*operands, parameters["dimension_numbers"]):
+    if primitive is lax.dot_general_p and _is_like_scores(*operands, **parameters):
         return False
     is_jaxs = checkpoint_policies.dots_saveable(primitive, *operands, **parameters)
     return is_jaxs or _is_ours(primitive, *operands, **parameters)
@@ -43,14 +43,14 @@ def offload_dot_with_no_batch_dims(offload_src: str, offload_dst: str) -> Callab
 
     def policy(primitive: Any, *operands: Any, **parameters: Any) -> Any:
         if _is_ours_unbatched(primitive, *operands, **parameters):
-            return jax.ad_checkpoint.Offloadable(src=offload_src, dst=offload_dst)
+            return Offloadable(src=offload_src, dst=offload_dst)
         return jaxs(primitive, *operands, **parameters)
 
     return policy
 
 
-def _is_like_scores(lhs: Any, rhs: Any, dimension_numbers: Any) -> bool:
-    (lhs_contracted, _), (lhs_batch, _) = dimension_numbers
+def _is_like_scores(lhs: Any, rhs: Any, *, dimension_numbers: Any, **_: Any) -> bool:
+    lhs_contracted, lhs_batch = (lhs_dims for lhs_dims, rhs_dims in dimension_numbers)
     if not (lhs_batch and lhs.size and rhs.size):
         return False
     batch, k = (math.prod(lhs.shape[dim] for dim in dims) for dims in (lhs_batch, lhs_contracted))

@@ -7,19 +7,20 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_te.cli import bench, inputs, machine, models, timed, timers, workloads
+from pallas_te.cli import bench, inputs, machine, models, timers, transformer, workloads
 from pallas_te.cli.main import main
 from pallas_te.cli.models import BF16, FLAX_FP8, OURS, XLA_FP8
 from pallas_te.cli.recipes import Mode
 from pallas_te.kernels.target import Target
 from pallas_te.numerics import history
 from pallas_te.offline import compiler, traffic
+from tests import oracle
 
-TINY = workloads.Sizes(16, (workloads.Model("tiny", 32, 64, 48),), depth=2)
+TINY = workloads.Sizes(16, (workloads.Model("tiny", 32, 64, 48, head_dim=8, vocabulary=50),), depth=2, layers=1)
 
 
 @pytest.fixture
-def run_bench(tmp_path, capsys, monkeypatch):
+def run_bench(tmp_path, capsys, monkeypatch, quick_compiles):
     def run(sizes, *options):
         monkeypatch.setattr(bench, "SIZES", sizes)
         status = main(["bench", "--json", str(tmp_path / "bench.json"), *options])
@@ -32,15 +33,14 @@ def run_bench(tmp_path, capsys, monkeypatch):
 
 def pretend_gpu(monkeypatch, seconds):
     monkeypatch.setattr(machine, "gpu", lambda: Target("xla"))
-    # Compiling is all that these tests spend time on.
-    monkeypatch.setattr(timed, "_COMPILER_OPTIONS", {"xla_backend_optimization_level": 0})
     monkeypatch.setattr(timers, "best_available", lambda: timers.Timer("a fake clock", seconds))
+    monkeypatch.setattr(timers, "BACK_TO_BACK", timers.Timer("a fake clock", seconds))
 
 
 def test_every_workload_traces_and_has_a_name_of_its_own():
     every = workloads.all_workloads(Target("xla"), TINY)
     assert len({workload.name for workload in every}) == len(every)
-    assert all(workload.programs[OURS].operand_bytes() > 0 for workload in every)
+    assert all(next(iter(workload.programs.values())).operand_bytes() > 0 for workload in every)
 
 
 def test_each_kind_of_workload_runs_and_its_rates_and_ratios_follow_the_timer(monkeypatch, run_bench):
@@ -80,6 +80,59 @@ def test_each_kind_of_workload_runs_and_its_rates_and_ratios_follow_the_timer(mo
         assert re.search(rf"{OURS}, {recipe} .* {bf16['seconds'] / block['seconds']:.2f}x *\n", out)
 
 
+def test_the_layer_and_the_step_come_first_in_tokens_a_second_and_the_step_trains(monkeypatch, run_bench):
+    losses = []
+
+    def seconds(function, arguments):
+        results = [function(*arguments) for _ in range(3)]
+        losses.append([float(loss) for loss in results if np.ndim(jax.tree.leaves(loss)[0]) == 0])
+        return 2e-3
+
+    pretend_gpu(monkeypatch, seconds)
+    status, out, report, rows = run_bench(TINY, "--only", "training step", "--only", "transformer layer")
+    assert status == 0, out
+    names = "transformer layer tiny 16", "training step tiny 1 layers 16"
+    assert list(rows) == [(name, each) for name in names for each in (OURS, BF16, FLAX_FP8)]
+    assert [job.name for job in workloads.all_workloads(Target("xla"), TINY)[:2]] == list(names)
+    assert all(row["tokens_per_second"] == 16 / 2e-3 and row["peak_mib"] > 0 for row in rows.values())
+    assert report["complete"] and "8,000 tokens/s" in out
+    assert all(len(set(run)) == 3 and abs(run[0] - np.log(50)) < 1 for run in losses[3:])  # Each call takes a step.
+
+
+def test_the_peers_layer_computes_what_ours_does():
+    (model,) = TINY.models
+    ours, peer = (transformer.Layer(name, model) for name in (OURS, BF16))
+    variables, x, _ = inputs.draw(models.step_inputs(ours, 1, 16, model.hidden), np.random.default_rng(0))
+    attention, mlp = (variables["params"]["TransformerLayer_0"][name] for name in ("self_attention", "mlp"))
+    parts = np.split(attention["qkv"]["kernel"], [-2, -1], axis=2)
+    params = {
+        "RMSNorm_0": {"scale": attention["qkv"]["scale"]},
+        "Dense_0": {"kernel": np.concatenate([part.reshape(model.hidden, -1) for part in parts], axis=1)},
+        "Dense_1": {"kernel": attention["out"]["kernel"].reshape(-1, model.hidden)},
+        "Block_0": {
+            "RMSNorm_0": {"scale": mlp["scale"]},
+            "Dense_0": {"kernel": mlp["wi_kernel"].reshape(model.hidden, -1)},
+            "Dense_1": {"kernel": mlp["wo_kernel"]},
+        },
+    }
+    # Four products in E4M3 are each about 4% off. Another mask, rotation or head order would be off by far more.
+    assert oracle.error(jax.jit(ours.apply)(variables, x), jax.jit(peer.apply)({"params": params}, x)) < 0.16
+
+
+def test_a_run_that_is_cut_short_has_printed_and_written_the_rows_before(monkeypatch, run_bench):
+    times = [1e-3]
+
+    def seconds(*_):
+        if not times:
+            raise KeyboardInterrupt
+        return times.pop()
+
+    pretend_gpu(monkeypatch, seconds)
+    status, out, report, rows = run_bench(TINY, "--only", "transpose 64")
+    assert (status, report["complete"], list(rows)) == (130, False, [("transpose 64x32", OURS)])
+    assert "transpose 64x32, pallas_te: 1.000 ms" in out
+
+
 def test_delayed_scaling_is_timed_with_a_history_that_spares_the_amax_passes():
     variables, _, _ = models.step_inputs(models.Block(f"{OURS}, delayed", 64), 16, 32)
     states = jax.tree.leaves(inputs.draw(variables["scaling"], np.random.default_rng(0)))
@@ -99,7 +152,7 @@ def test_the_matmuls_that_are_compared_compute_the_same():
     programs = workloads.matmul_programs(Target("xla"), 16, 24, 32, Mode("fast"))
     ours, theirs = (
         np.asarray(function(*inputs.draw(specs, np.random.default_rng(0))), np.float32)
-        for function, specs in (programs[OURS], programs[XLA_FP8])
+        for function, specs, _ in (programs[OURS], programs[XLA_FP8])
     )
     assert np.linalg.norm(ours - theirs) < 1e-2 * np.linalg.norm(ours)
 
@@ -134,7 +187,7 @@ def test_an_unwritable_report_is_refused_before_any_work(monkeypatch, capsys, tm
 @pytest.mark.offline
 def test_counts_are_labelled_as_counts(monkeypatch, run_bench):
     monkeypatch.setattr("pallas_te.cli.models.IMPLEMENTATIONS", (BF16,))  # The others only take longer.
-    sizes = workloads.Sizes(1024, (workloads.Model("small", 512, 1024, 512),), depth=2)
+    sizes = workloads.Sizes(1024, (workloads.Model("small", 512, 1024, 1024),), depth=2)
     status, out, report, rows = run_bench(sizes, "--counts", "--only", "transpose 4096", "--only", "mlp")
     assert status == 0, out
     assert not report["timed"] and "counted, not timed" in out and "/s" not in out
@@ -144,10 +197,10 @@ def test_counts_are_labelled_as_counts(monkeypatch, run_bench):
 
 
 @pytest.mark.offline
-@pytest.mark.parametrize(("accumulation", "precision"), [("fast", "DEFAULT"), ("precise", "HIGHEST")])
-def test_the_fp8_baseline_is_one_cublaslt_call(accumulation, precision):
-    function, specs = workloads.matmul_programs(Target("pallas"), 512, 1024, 2048, Mode(accumulation))[XLA_FP8]
+@pytest.mark.parametrize(("accumulation", "algorithm"), [("fast", "F32_FAST_ACCUM"), ("precise", "F32")])
+def test_the_fp8_baseline_is_one_cublaslt_call(accumulation, algorithm):
+    function, specs, _ = workloads.matmul_programs(Target("pallas"), 4096, 2048, 1024, Mode(accumulation))[XLA_FP8]
     launches = traffic.launches(compiler.compile_for_gpu(function, *inputs.abstract(specs)))
-    (call,) = [launch for launch in launches if launch.bytes > 64]  # The rest widen the two scales.
-    assert (call.kind, str(call.outputs[0])) == ("__cublas$lt$matmul$f8", "bf16[512,1024]")
-    assert f'"operand_precision":["{precision}","{precision}"]' in call.attributes
+    (call,) = [launch for launch in launches if launch.bytes > 64]  # The rest multiply the two scales.
+    assert (call.kind, str(call.outputs[0])) == ("__cublas$lt$matmul$f8", "bf16[4096,2048]")
+    assert f'"ALG_DOT_ANY_F8_ANY_F8_{algorithm}"' in call.attributes

@@ -13,13 +13,17 @@ import pytest
 from jax import lax
 
 import pallas_te
-from pallas_te.cli import cases, inputs, models, workloads
+from pallas_te.cli import cases, check, inputs, machine, models, transformer, workloads
 from pallas_te.cli.main import main
-from pallas_te.kernels import blocks, matmul, norm, tiles
+from pallas_te.kernels import blocks, matmul, mx, norm, tiles
 from pallas_te.kernels.matmul_config import Problem, candidates
 from pallas_te.kernels.rows import Rows
 from pallas_te.kernels.target import H100_SMS, Target
 from pallas_te.numerics.formulas import ACTIVATIONS, Activation, ActivationGradient, Norm
+from pallas_te.offline import stand_in
+from pallas_te.ops.attention import cudnn
+from tests.cli.gpus import pretend
+from tests.cudnn_model import pretend_cudnn
 
 GPU = Target("pallas")
 
@@ -48,7 +52,7 @@ def flip(codes, mask):
 def test_passes_in_the_interpreter_and_says_so(capsys):
     assert main(["check", "--only", "softmax", "--only", "amax"]) == 2
     assert "matches nothing" in capsys.readouterr().err
-    assert main(["check", "--only", "rms_norm forward bfloat16", "--only", "matmul square*split 2"]) == 0
+    assert main(["check", "--jobs=0", "--only", "rms_norm forward bfloat16", "--only", "matmul square*split 2"]) == 0
     out = capsys.readouterr().out
     assert "PASSED: 2 of 2 cases, in the interpreter, not on a GPU." in out
     assert f"jax {jax.__version__}" in out
@@ -74,7 +78,7 @@ def test_runs_as_a_module_with_no_platform_chosen():
 )
 def test_fails_on_a_wrong_result(monkeypatch, capsys, case, damage, message):
     sabotage(monkeypatch, damage)
-    assert main(["check", "--only", case]) == 1
+    assert main(["check", "--jobs=0", "--only", case]) == 1
     out = capsys.readouterr().out
     assert message in out
     assert "FAILED: 1 of 1" in out
@@ -86,7 +90,7 @@ def test_fails_on_an_error_that_moves_even_within_the_tolerance(monkeypatch, cap
     sabotage(
         monkeypatch, lambda codes: flip(codes, jax.pure_callback(lambda _: np.uint8(next(calls) % 2), parity, codes))
     )
-    assert main(["check", "--only", "rms_norm cast", "--repeats", "1"]) == 1
+    assert main(["check", "--jobs=0", "--only", "rms_norm cast", "--repeats", "1"]) == 1
     assert "a race" in capsys.readouterr().out
 
 
@@ -96,7 +100,7 @@ def test_an_exception_fails_one_row_and_the_rest_still_run(monkeypatch, capsys):
             raise RuntimeError("no [/layout] found")
 
     sabotage(monkeypatch, damage)
-    assert main(["check", "--only", "cast plain", "--only", "cast transposed"]) == 1
+    assert main(["check", "--jobs=0", "--only", "cast plain", "--only", "cast transposed"]) == 1
     out = capsys.readouterr().out
     assert "RuntimeError: no [/layout] found" in out
     assert "FAILED: 1 of 2" in out
@@ -117,7 +121,7 @@ def test_a_matmul_is_not_judged_by_its_twin(monkeypatch, capsys, mode, fault):
         return matmul.matmul_twin(*fault(*args[:4]), *args[4:7], *args[8:])
 
     monkeypatch.setattr(matmul, "matmul", faulty)
-    assert main(["check", "--only", f"matmul {mode}*split 2"]) == 1
+    assert main(["check", "--jobs=0", "--only", f"matmul {mode}*split 2"]) == 1
     assert "y differs from the reference" in capsys.readouterr().out
 
 
@@ -127,7 +131,7 @@ def test_the_block_kernel_fails_on_scales_that_are_slightly_off(monkeypatch, cap
         return results._replace(scales_inv=(results.scales_inv[0] * (1 if target.backend == "xla" else 1.0001),))
 
     monkeypatch.setattr(blocks, "cast", cast)
-    assert main(["check", "--only", "block cast one way"]) == 1
+    assert main(["check", "--jobs=0", "--only", "block cast one way"]) == 1
     assert "scale_inv 0 differs" in capsys.readouterr().out
 
 
@@ -162,7 +166,7 @@ def test_a_cast_fails_on_another_rounding_or_the_other_orientations_noise(monkey
 
     monkeypatch.setattr(tiles, "sweep", sweep)
     monkeypatch.setattr(blocks, "cast", cast)
-    assert main(["check", "--only", case]) == 1
+    assert main(["check", "--jobs=0", "--only", case]) == 1
     assert "differs from the reference" in capsys.readouterr().out
 
 
@@ -181,7 +185,8 @@ def test_the_gpu_cases_trace_and_reach_every_kind_of_kernel(monkeypatch):
 
     def kernels_of(programs):
         launched.clear()
-        with jax.make_user_context()(object()):  # No trace from before may be reused, nor these afterwards.
+        # No trace from before may be reused, nor these afterwards.
+        with jax.make_user_context()(object()), stand_in.for_cudnn():
             for function, specs in programs:
                 jax.eval_shape(function, *inputs.abstract(specs))
         return list(launched)
@@ -191,7 +196,9 @@ def test_the_gpu_cases_trace_and_reach_every_kind_of_kernel(monkeypatch):
         monkeypatch.setattr(module, "launch", launch)
     every, sizes = cases.all_cases(GPU), workloads.Sizes(256, (workloads.Model("tiny", 256, 256, 256),))
     kernels = kernels_of((functools.partial(case.call, GPU), case.inputs) for case in every)
-    training = kernels_of(step for name, step in workloads.block(GPU, sizes).programs.items() if models.OURS in name)
+    training = kernels_of(
+        step[:2] for name, step in workloads.block(GPU, sizes).programs.items() if models.OURS in name
+    )
 
     assert {"swiglu_block_cast", "row_amax", "rms_norm_statistics"} <= {kernel.name for kernel in training}
     assert {kernel.name for kernel in training} <= {kernel.name for kernel in kernels}
@@ -217,6 +224,67 @@ def test_the_gpu_cases_trace_and_reach_every_kind_of_kernel(monkeypatch):
     for kind in (norm.ForwardKernel, norm.BackwardKernel):
         layouts = {(kernel.norm.centred, kernel.rows.per_step) for kernel in long_runs if isinstance(kernel, kind)}
         assert layouts == set(itertools.product((False, True), {Rows(1, 2**n).per_step for n in range(14)}))
+
+
+@pytest.mark.parametrize(("gpu", "chip"), [("H100", "hopper"), ("B200", "blackwell")])
+@pytest.mark.exhaustive(unless="H100")
+def test_the_default_cases_reach_each_family_and_presets_matmuls_and_first_all_that_a_default_layer_runs(
+    monkeypatch, gpu, chip
+):
+    launched, target = [], machine.card(chip)
+
+    def launch(kernel, target, **operands):
+        launched.append(kernel)
+        return {name: lax.full(x.shape, 0, x.dtype) for name, x in kernel.outputs().items()}
+
+    def kinds_in(function, specs):
+        launched.clear()
+        with jax.make_user_context()(object()), stand_in.for_cudnn():
+            jax.eval_shape(function, *inputs.abstract(specs))
+        return {
+            (type(kernel), kernel.scaling, kernel.dtypes, getattr(kernel, "k_first", None) or kernel.accumulation)
+            if isinstance(kernel, matmul.MatmulKernel)
+            else (type(kernel), kernel.name.removesuffix("_column_sums"))
+            for kernel in launched
+        }
+
+    for module in (tiles, blocks, mx, norm, matmul):
+        monkeypatch.setattr(module, "launch", launch)
+    pretend(monkeypatch, gpu)
+    essential, every = cases.essential_cases(target), cases.all_cases(target)
+    assert 45 <= len(essential) <= 60
+    assert [case.name for case in every[: len(essential)]] == [case.name for case in essential]
+    by_case = [kinds_in(functools.partial(case.call, target), case.inputs) for case in essential]
+    checked = set().union(*by_case)
+    sizes = workloads.Sizes(256, (transformer.Model("tiny", 256, 256, 512),))
+    ours = [name for name in models.implementations(chip, True) if name.startswith(models.OURS)]
+    with stand_in.for_cudnn():
+        programs = workloads.layer(target, sizes, "", ours).programs
+    layers = {name: kinds_in(program.function, program.inputs) for name, program in programs.items()}
+    assert layers[models.OURS] <= set().union(*by_case[:18])
+    for kinds in layers.values():
+        assert {family for family, *_ in kinds} <= {family for family, *_ in checked}
+        assert {kind for kind in kinds if issubclass(kind[0], matmul.MatmulKernel)} <= checked
+
+
+@pytest.mark.parametrize("chip", ["hopper", "blackwell"])
+@pytest.mark.exhaustive
+def test_the_default_check_runs_to_its_end_in_the_interpreter(chip, capsys):
+    assert main(["check", "--chip", chip, "--jobs", "1"]) == 0, capsys.readouterr().out
+
+
+@pytest.mark.parametrize("fault", [None, "no window", "no padding"])
+def test_the_attention_cases_pass_on_a_model_of_cudnn_and_fail_if_it_ignores_a_mask(monkeypatch, fault):
+    attend = jax.nn.dot_product_attention
+    ignored = {"no window": "local_window_size", "no padding": "key_value_seq_lengths"}.get(fault)
+    monkeypatch.setattr(cudnn, "QUERIES_PER_BLOCK", 64)
+    monkeypatch.setattr(
+        jax.nn, "dot_product_attention", lambda *a, **k: attend(*a, **k | ({ignored: None} if fault else {}))
+    )
+    chosen = [case for case in cases.attention.cases() if not fault or "window" in case.name]
+    with pretend_cudnn(), jax.make_user_context()(object()):
+        problems = [check.run_case(case, GPU, np.random.default_rng(0), 1).problem for case in chosen]
+    assert [bool(problem) for problem in problems] == ([True] if fault else [False] * 5), problems
 
 
 @pytest.mark.gpu

@@ -9,18 +9,18 @@ import numpy as np
 import pytest
 from jax import lax
 
-from pallas_te.cli import bench, cases, check, counted, inputs, machine, models, timed, timers, workloads
+from pallas_te.cli import bench, cases, check, counted, inputs, machine, models, timed, timers, transformer, workloads
 from pallas_te.cli.main import main
 from pallas_te.cli.recipes import MODES
 from pallas_te.kernels import blocks, matmul, mx, norm, tiles
 from pallas_te.kernels.matmul_config import SCALINGS, Problem, candidates
 from pallas_te.kernels.target import Target
 from pallas_te.numerics import microscaling
-from pallas_te.offline import compiler
+from pallas_te.offline import compiler, stand_in
 from tests.cli.gpus import pretend
 
 B200 = machine.card("blackwell")
-SIZES = workloads.Sizes(256, (workloads.Model("tiny", 256, 256, 256),))
+SIZES = workloads.Sizes(256, (workloads.Model("tiny", 256, 256, 512),))
 
 
 @pytest.fixture(autouse=True)
@@ -46,7 +46,7 @@ def test_check_runs_on_a_gpu_only_what_it_can(monkeypatch, capsys, gpu, asked, b
     if gpu:
         pretend(monkeypatch, gpu)
     monkeypatch.setattr(check, "run_case", lambda case, target, *_: ran.append((case.name, target)) or check.Outcome(0))
-    assert main(["check", "--only", "matmul*split 2", *(["--chip", asked] if asked else [])]) == 0
+    assert main(["check", "--jobs=0", "--only", "matmul*split 2", *(["--chip", asked] if asked else [])]) == 0
     out = " ".join(capsys.readouterr().out.split())
     assert {(target.backend, target.chip) for _, target in ran} == {(backend, chip)}
     assert any(" mx " in name for name, _ in ran) == (chip == "blackwell")
@@ -76,6 +76,7 @@ def test_bench_times_only_what_the_gpu_can_run_and_counts_the_other_chip(monkeyp
     pretend(monkeypatch, gpu)
     monkeypatch.setattr(bench, "SIZES", SIZES)
     monkeypatch.setattr(workloads, "_step", lambda *_: None)
+    monkeypatch.setattr(transformer, "step_inputs", lambda *_: None)
     monkeypatch.setattr(compiler, "is_available", lambda: True)
     monkeypatch.setattr(timers, "best_available", lambda: timers.BACK_TO_BACK)
     monkeypatch.setattr(timed, "measure", functools.partial(measure, "timed"))
@@ -95,7 +96,7 @@ def test_the_matmuls_that_are_compared_read_their_operands_the_same_way_round(mo
     programs = workloads.matmul_programs(Target("xla"), 16, 24, 32, mode)
     ours, theirs, wide = (
         np.asarray(jax.jit(function)(*inputs.draw(specs, np.random.default_rng(0))), np.float32)
-        for function, specs in programs.values()
+        for function, specs, _ in programs.values()
     )
     assert ours.shape == wide.shape == (16, 24)
     assert np.linalg.norm(ours - theirs) < 1e-2 * np.linalg.norm(ours)
@@ -109,7 +110,7 @@ def test_the_mx_reference_does_not_follow_the_library_into_another_layout(monkey
     if fault == "bytes reversed":
         monkeypatch.setattr(microscaling, "unpack", lambda *args: unpack(*args)[..., ::-1])
     monkeypatch.setattr(matmul, "matmul", lambda _, *args: matmul.matmul_twin(*args[:7], *args[8:]))
-    assert main(["check", "--chip", "blackwell", "--only", "matmul mx*1x256x140x256"]) == (fault != "none")
+    assert main(["check", "--jobs=0", "--chip", "blackwell", "--only", "matmul mx*1x256x140x256"]) == (fault != "none")
     assert ("y differs from the reference" in capsys.readouterr().out) == (fault != "none")
 
 
@@ -134,7 +135,7 @@ def test_an_mx_cast_fails_on_wrong_scales(monkeypatch, capsys, case, fault):
         return results._replace(codes=(halved,), scales_inv=(words + 0x01010101,))
 
     monkeypatch.setattr(mx, "cast", cast)
-    assert main(["check", "--chip", "blackwell", "--only", case]) == 1
+    assert main(["check", "--jobs=0", "--chip", "blackwell", "--only", case]) == 1
     assert "differs from the reference" in capsys.readouterr().out
 
 
@@ -160,13 +161,14 @@ def test_the_cases_and_the_workloads_reach_what_training_runs_on_a_b200(monkeypa
 
         for module in (tiles, blocks, mx, norm, matmul):
             monkeypatch.setattr(module, "launch", launch)
-        with jax.make_user_context()(object()):
-            for function, specs in programs:
+        with jax.make_user_context()(object()), stand_in.for_cudnn():
+            for function, specs, *_ in programs:
                 jax.eval_shape(function, *inputs.abstract(specs))
         return launched
 
     pretend(monkeypatch, "B200")
-    every, (*jobs, block) = cases.all_cases(B200), workloads.all_workloads(B200, SIZES)
+    every, block = cases.all_cases(B200), workloads.block(B200, SIZES)
+    jobs = [*workloads.matmuls(B200, SIZES), *workloads.memory_bound(B200, SIZES)]
     assert len({case.name for case in every}) == len(every)
     assert len({job.name for job in jobs}) == len(jobs)
     checked = kernels_of((functools.partial(case.call, B200), case.inputs) for case in every)

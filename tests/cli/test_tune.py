@@ -32,7 +32,7 @@ def tuner(monkeypatch, tmp_path, capsys):
 
     def run(*times, options=()):
         clock = iter(times)
-        monkeypatch.setattr(timed, "time_program", lambda *_: next(clock))
+        monkeypatch.setattr(timed, "time_program", lambda *_: timed.Timing(next(clock), 0))
         status = main(["tune", "8,16,16", "--file", str(tmp_path / "tuning.json"), *options])
         (stored,) = tuning.read(tmp_path / "tuning.json")["cpu"].values()
         return status, stored, capsys.readouterr().out
@@ -47,6 +47,26 @@ def test_the_fastest_is_stored(tuner, times, winner, ratios):
     status, stored, output = tuner(*times)
     assert (status, stored) == (0, winner)
     assert ratios in " ".join(output.split())
+
+
+def test_each_trial_is_printed_and_written_before_the_next_starts_and_the_largest_product_is_first(
+    monkeypatch, tmp_path, capsys
+):
+    pretend(monkeypatch, "H100")
+    tried, path = [], tmp_path / "trials.json"
+
+    def try_choice(target, timer, case, choice):
+        if len(tried) == 2:
+            raise KeyboardInterrupt
+        tried.append(case.problem)
+        return tune.Trial(choice, 1e-3)
+
+    monkeypatch.setattr(tune, "try_choice", try_choice)
+    assert main(["tune", "256,256,256", "512,512,512", "--file", str(tmp_path / "f"), "--json", str(path)]) == 130
+    report = json.loads(path.read_text())
+    assert tried == [(1, 512, 512, 512)] * 2
+    assert ([row["seconds"] for row in report["rows"]], report["complete"]) == ([1e-3] * 2, False)
+    assert capsys.readouterr().out.count("1.000 ms") == 2
 
 
 def test_cublaslt_is_not_tried_on_block_scales(tuner):

@@ -20,7 +20,8 @@ from jax.sharding import AxisType
 
 import pallas_te as te
 from examples import checkpoints, common, text, train_lm
-from pallas_te.offline import compiler, traffic
+from pallas_te.offline import compiler, stand_in, traffic
+from tests.kernels.compiled import compile_soundly
 
 ROOT = Path(__file__).parents[2]
 TINY = dataclasses.replace(train_lm.SIZES["tiny"], steps=8)
@@ -144,8 +145,34 @@ def test_every_quantized_matmul_norm_and_cast_of_a_step_compiles_to_a_pallas_ker
     }
     xla = [line for line in lines if not line.kernel and line.opcode not in ("get-tuple-element", "tuple", "bitcast")]
     assert [line.name for line in xla if any(x.dtype.startswith("f8") for x in line.inputs + line.outputs)] == []
-    # That leaves XLA the two matmuls of attention and the head's, each with two gradients.
-    assert sum(line.kind.startswith("__cublas") or line.opcode == "dot" for line in xla) == 9
+    # That leaves cuDNN attention, forward and backward, and XLA the head's matmul with its two gradients.
+    assert sum(line.kind == stand_in.TARGET for line in xla) == 2
+    assert sum(line.kind.startswith("__cublas") or line.opcode == "dot" for line in xla) == 3
+
+
+@pytest.mark.offline
+@pytest.mark.parametrize("chip", ["hopper", "blackwell"])
+@pytest.mark.exhaustive
+def test_the_large_step_compiles_without_spills_and_fits_80_gb(chip):
+    job, mesh = train_lm.SIZES["large"], compiler.gpu_mesh(AxisType.Explicit, chip, data=1)
+    trainer = train_lm.make_trainer(job, te.CurrentScaling(), mesh)
+    step = trainer.step, trainer.abstract_state, corpus_for(job).training_batch(0, 0)
+    assert any("matmul" in kernel.name for kernel in compile_soundly(*step, chip=chip, mesh=mesh))
+    assert traffic.peak_mib(compiler.compile_for_gpu(*step, mesh=mesh)) * traffic.MIB < 80e9
+
+
+@pytest.mark.parametrize("chip", ["hopper", "blackwell"])
+@pytest.mark.exhaustive
+def test_on_its_real_text_the_script_lowers_its_loss_on_each_chips_kernels_as_on_xla(chip, tmp_path, capsys):
+    def losses(*options):
+        path = tmp_path / "curves.csv"
+        train_lm.main(["--size", "tiny", "--steps", "8", "--only", "FP8", "--plot", str(path), *options])
+        return [float(row["FP8"]) for row in csv.DictReader(path.read_text().splitlines())]
+
+    interpreted = losses("--backend", "interpret", "--chip", chip)
+    assert f"{chip.title()}'s kernels" in capsys.readouterr().out
+    assert interpreted[-1] < 0.8 * interpreted[0]
+    np.testing.assert_allclose(interpreted, losses("--backend", "xla"), rtol=BF16_STEP)
 
 
 def test_a_batch_depends_only_on_the_seed_and_the_step():
@@ -357,6 +384,7 @@ def test_without_matplotlib_the_curves_become_a_table(tmp_path, monkeypatch, cap
         ("--mesh fsdp=2 --devices 2", "--mesh or --devices, not both"),
         ("--save-every 2", "--save-every needs --checkpoint-dir"),
         ("--devices 16", "--devices is 16, but JAX finds only 8"),
+        ("--backend xla --chip blackwell", "--chip needs --backend interpret"),
         ("--recipe nvfp4", "--recipe: invalid choice"),
         ("--steps 0", "--steps: must be from 1"),
         ("--plot missing/curves.png", "--plot must name a file in a writable folder"),

@@ -1,4 +1,4 @@
-"""What a Llama-3-8B MLP block moves through memory, counted from its program for an H100."""
+"""What a Llama-3-8B layer and its MLP block move through memory, counted from its program for an H100."""
 
 import math
 
@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 
 import pallas_te as te
-from pallas_te.cli import inputs, models, workloads
+from pallas_te.cli import counted, inputs, models, workloads
 from pallas_te.kernels.target import Target
 from pallas_te.layers import linen
 from pallas_te.offline import compiler, traffic
@@ -28,6 +28,22 @@ def variables():
 @pytest.fixture(scope="module")
 def training(variables):
     return compiler.compile_for_gpu(with_gradients(BLOCK.apply), X, variables, X)
+
+
+@pytest.mark.parametrize("chip", ["hopper", "blackwell"])
+@pytest.mark.exhaustive(unless="hopper")
+def test_the_default_layer_moves_at_most_11200_mib_with_2500_of_temporaries(chip):
+    layer = workloads.layer(Target("auto"), workloads.Sizes(), "", [models.OURS])
+    counts = counted.count_program(layer.programs[models.OURS], chip)
+    assert 6219 < counts["mib_moved"] <= 11200  # The lower bound is its MLP's.
+    assert counts["temporary_mib"] <= 2500
+
+
+@pytest.mark.exhaustive
+def test_the_benchmarks_training_step_fits_the_memory_that_jax_takes_of_an_h100():
+    step = workloads.training_step(Target("pallas"), workloads.Sizes(), [models.OURS, models.BF16, models.FLAX_FP8])
+    for program in step.programs.values():
+        assert counted.count_program(program, "hopper")["peak_mib"] < 0.75 * 79 * 1024
 
 
 def test_forward_and_backward_move_at_most_6800_mib_in_30_launches(training):

@@ -38,6 +38,7 @@ class Case:
       call: Takes a target and the inputs, and returns arrays by name.
       tolerances: By output. The rest are `Close()`.
       reference: Takes the inputs. The default is `call` on the twins.
+      is_deterministic: Whether two runs on the same inputs must give the same bytes.
     """
 
     name: str
@@ -45,6 +46,12 @@ class Case:
     call: Callable[..., Outputs]
     tolerances: Mapping[str, Tolerance] = dataclasses.field(default_factory=dict)
     reference: Callable[..., Outputs] | None = None
+    is_deterministic: bool = True
+
+    @property
+    def kind(self) -> str:
+        """The name without its dtype and shape."""
+        return self.name.rsplit(" ", 2)[0]
 
 
 def case_name(kind: str, dtype: Any, shape: Shape) -> str:

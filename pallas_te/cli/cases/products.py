@@ -19,7 +19,7 @@ from pallas_te.cli.cases.common import (
     mx_scales,
 )
 from pallas_te.cli.inputs import Random, matmul_scales
-from pallas_te.cli.recipes import INT, MODES, Mode
+from pallas_te.cli.recipes import INT, MODES, Mode, products
 from pallas_te.cli.tolerances import (
     FLOAT32_NOISE,
     Close,
@@ -29,6 +29,7 @@ from pallas_te.kernels import matmul, tuning
 from pallas_te.kernels.matmul_config import TILE_K, Flags, MatmulConfig, Problem, candidates
 from pallas_te.kernels.target import Chip, Target
 from pallas_te.numerics.formats import E4M3, E5M2, FORMATS, WIDE_DTYPES
+from pallas_te.numerics.recipe import Recipe
 
 type _Run = tuple[Problem, tuning.Choice | None, Mode]
 
@@ -87,6 +88,18 @@ def matmul_case(case: tuning.Case, choice: tuning.Choice | None, on_gpu: bool, c
     noise = FLOAT32_NOISE + (accumulator_noise(k, summed, chip) if on_gpu and not mode.int8 else 0)
     reference = functools.partial(_matmul_reference, k_first)
     return Case(case_name(kind, dtype, case.problem), (*operands, scales, bias), call, {"y": Close(noise)}, reference)
+
+
+def of_recipe(recipe: Recipe, on_gpu: bool, chip: Chip) -> list[Case]:
+    """The three products of a bf16 dense layer, in the formats and the configurations that training would use."""
+    sizes = (8190, 2000, 4100) if on_gpu else (250, 200, 140)
+    return [matmul_case(case, None, on_gpu, chip) for case in products(sizes, "bfloat16", False, recipe, chip)]
+
+
+def on_cublaslt(chip: Chip) -> Case:
+    """What a tuning file may choose in place of the kernel."""
+    case = tuning.Case(1, 8190, 4100, 2000, E5M2.dtype.name, E4M3.dtype.name, "bfloat16", "precise", True)
+    return matmul_case(case, tuning.CUBLASLT, True, chip)
 
 
 def _runs(on_gpu: bool, chip: Chip, modes: tuple[Mode, ...]) -> Iterator[_Run]:

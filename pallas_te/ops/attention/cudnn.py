@@ -55,8 +55,8 @@ def obstacle(device: Device, pattern: Pattern, operands: Block) -> str | None:
     try:
         heads = jax.ShapeDtypeStruct((1, 2, 1, head_dim), q.dtype)
         jax.eval_shape(lambda x: jax.nn.dot_product_attention(x, x, x, implementation="cudnn"), heads)
-    except RuntimeError as error:
-        return f"JAX cannot use it ({error})"
+    except (RuntimeError, SystemError) as error:  # The second is what a missing libcudnn raises.
+        return f"JAX cannot load or use the library ({error})"
     return None
 
 

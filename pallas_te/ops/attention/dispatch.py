@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import warnings
+from collections.abc import Callable
 from typing import Any, Final, Literal
 
 import jax
@@ -10,12 +11,15 @@ from jax.ad_checkpoint import checkpoint_name
 
 from pallas_te.ops import checkpoint, devices
 from pallas_te.ops.attention import cudnn, partitioned, xla
-from pallas_te.ops.attention.masks import Block, Masks, Pattern
+from pallas_te.ops.attention.masks import Block, Gradients, Masks, Pattern
 from pallas_te.sharding import axes as mesh_axes
 
 type Implementation = Literal["auto", "cudnn", "blockwise", "xla"]
 IMPLEMENTATIONS: Final = ("auto", "cudnn", "blockwise", "xla")
-_PASSES = {"cudnn": (partitioned.forward, partitioned.backward), "blockwise": (xla.forward, xla.backward)}
+_PASSES: dict[str, tuple[Callable[..., Any], Callable[..., Gradients]]] = {
+    "cudnn": (partitioned.forward, partitioned.backward),
+    "blockwise": (xla.forward, xla.backward),
+}
 
 
 def attend(

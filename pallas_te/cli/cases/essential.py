@@ -1,0 +1,66 @@
+"""What `check` runs by default: each preset's own matmuls and casts, and every other family of kernel once."""
+
+from collections.abc import Sequence
+
+from pallas_te.cli.cases import products
+from pallas_te.cli.cases.common import Case
+from pallas_te.cli.recipes import RECIPES, lacks
+from pallas_te.kernels.target import Chip
+
+# The kinds of case that go with each preset, in the order in which they run. A `{way}` is Blackwell's one orientation.
+_KINDS = {
+    "current": (
+        "amax",
+        "rms_norm amax",
+        "rms_norm {way}cast",
+        "swiglu amax",
+        "swiglu {way}cast",
+        "swiglu backward amax",
+        "swiglu backward {way}cast, no sums",
+        "rms_norm backward",
+        "rms_norm forward",
+        "layer_norm amax",
+        "layer_norm {way}cast",
+        "layer_norm backward",
+        "gelu cast",
+        "gelu backward cast",
+    ),
+    "delayed": (
+        "delayed cast, column sums",
+        "rms_norm statistics",
+        "rms_norm {way}delayed cast",
+        "swiglu {way}delayed cast",
+        "swiglu backward {way}delayed cast, no sums",
+    ),
+    "mxfp8": ("mx cast", "rms_norm mx cast", "swiglu mx cast", "swiglu backward mx cast, no sums"),
+    "block": (
+        "block cast",
+        "square cast",
+        "rms_norm block cast",
+        "swiglu block cast",
+        "swiglu backward block cast, no sums",
+    ),
+    "rowwise": ("row amax", "row cast", "rms_norm row cast", "swiglu backward row amax", "swiglu backward row cast"),
+    "int8": ("swiglu int8 one-way row cast", "int8 stochastic row cast"),
+}
+_PLAIN_CAST: dict[Chip, str] = {"hopper": "cast both, column sums", "blackwell": "gradient one-way cast"}
+_OTHER_FAMILIES = "transpose", "layer_norm in passes backward"
+
+
+def cases(on_gpu: bool, chip: Chip, int8: bool, every: Sequence[Case]) -> list[Case]:
+    """Chooses from `every` case, and adds the presets' matmuls. The default recipe comes first."""
+    largest = {case.kind: case for case in every}  # Each kind's shapes are listed from small to large.
+    chosen = []
+    for name, kinds in _KINDS.items():
+        if lacks(RECIPES[name], chip, int8):
+            continue
+        chosen += products.of_recipe(RECIPES[name], on_gpu, chip)
+        if name == "current":
+            chosen.append(largest[_PLAIN_CAST[chip]])
+        chosen += (largest[kind.format(way="one-way " * (chip == "blackwell"))] for kind in kinds)
+        if name == "current":
+            chosen += (case for case in every if case.kind.startswith("attention"))
+    chosen += (largest[kind] for kind in _OTHER_FAMILIES)
+    chosen.append(next(case for case in every if " split 2 " in case.name))
+    chosen += (case for case in every if " cublaslt " in case.name)
+    return list({case.name: case for case in chosen}.values())
