@@ -15,7 +15,11 @@ def examples(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
+def case(page):
+    return pytest.param(page, id=page.name, marks=[pytest.mark.offline] * (page.name == "offline.md"))
+
+
+@pytest.mark.parametrize("page", [case(page) for page in PAGES if examples(page)])
 def test_a_pages_examples_run_in_order(page):
     namespace = {"__name__": "example"}
     for example in examples(page):

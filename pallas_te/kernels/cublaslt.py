@@ -6,8 +6,6 @@ algorithm, so a dot that names one goes to cuBLASLt, or fails to compile.
 """
 
 import functools
-import os
-import re
 from typing import Any
 
 import jax
@@ -16,6 +14,7 @@ import numpy as np
 from jax import lax
 from jax.custom_batching import custom_vmap
 
+from pallas_te.kernels import xla_flags
 from pallas_te.kernels.memory import resize, round_up
 from pallas_te.numerics.recipe import Accumulation
 from pallas_te.numerics.scaling import rescale
@@ -71,7 +70,7 @@ def matmul(
         dtype == jnp.bfloat16
         and lhs_scale_inv.ndim == rhs_scale_inv.ndim == 0
         and batch * m * n >= _FEWEST_ELEMENTS_FOR_ONE_CALL
-        and _xla_drops_conversions()
+        and xla_flags.given("xla_allow_excess_precision") is not False  # Or the scale would be rounded to bf16.
     )
     return lax.platform_dependent(
         lhs,
@@ -86,8 +85,3 @@ def matmul(
 def _aligned(codes: jax.Array) -> jax.Array:
     batch, rows, k = codes.shape
     return resize(codes, (batch, round_up(rows, _ALIGNMENT), round_up(k, _ALIGNMENT)))
-
-
-def _xla_drops_conversions() -> bool:
-    """It does unless told not to. A scale that was really rounded to bf16 would bias a layer by up to 0.4%."""
-    return not re.search(r"xla_allow_excess_precision=(false|0)", os.environ.get("XLA_FLAGS", ""), re.IGNORECASE)

@@ -57,6 +57,8 @@ class AttentionConfig:
             size = getattr(self, name)
             if (size is not None or name == "num_heads") and not (isinstance(size, int | np.integer) and size > 0):
                 raise ValueError(f"{name} must be a positive integer, got {size!r}.")
+            if size is not None:  # cuDNN's settings are written as JSON, which takes no NumPy integer.
+                object.__setattr__(self, name, int(size))
         if self.num_kv_heads and self.num_heads % self.num_kv_heads:
             raise ValueError(f"num_kv_heads must divide num_heads, {self.num_heads}, got {self.num_kv_heads}.")
         if (base := self.rotary_base) is not None and not (isinstance(base, Real) and 1 < base < math.inf):

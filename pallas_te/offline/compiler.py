@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import math
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -73,6 +74,14 @@ def _devices(chip: Chip, count: int) -> list[Any]:
 
 def gpu_mesh(axis_type: AxisType = AxisType.Auto, chip: Chip = "hopper", /, **sizes: int) -> Mesh:
     """A mesh of compile-only GPUs, such as `gpu_mesh(data=2, model=4)`. With no axes it has one."""
+    if chip not in _MODELS:
+        raise ValueError(f"chip must be 'hopper' or 'blackwell', got {chip!r}.")
+    for axis, size in sizes.items():
+        if not isinstance(size, int | np.integer) or size < 1:
+            raise ValueError(
+                f"Each keyword of gpu_mesh is an axis and its size, got {axis}={size!r}. The axis type and the chip "
+                "come first, without names: gpu_mesh(AxisType.Explicit, 'blackwell', data=8)."
+            )
     sizes = sizes or {"device": 1}
     devices = np.reshape(_devices(chip, math.prod(sizes.values())), tuple(sizes.values()))
     return Mesh(devices, tuple(sizes), axis_types=(axis_type,) * len(sizes))
@@ -115,9 +124,23 @@ def lower_for_gpu(
         return traced.lower(lowering_platforms=("cuda",))
 
 
-@isolation.one_chip_a_process
 def finish(lowered: Any) -> Any:
-    """The second half."""
-    # Every pass is the default one. Only the timing of XLA's own matmuls needs a GPU, so each keeps its first choice.
+    """The second half. Every pass is the default one."""
+    try:
+        return _compile(lowered, {})
+    except RuntimeError as error:
+        if "No supported config found" not in str(error):
+            raise
+    warnings.warn(
+        "XLA fused a matmul in a way that Triton cannot compile. On a GPU it would hand that one to cuBLAS, which it "
+        "cannot do without one, so this whole program is compiled with xla_gpu_enable_triton_gemm=false.",
+        stacklevel=3,
+    )
+    return _compile(lowered, {"xla_gpu_enable_triton_gemm": False})
+
+
+@isolation.one_chip_a_process
+def _compile(lowered: Any, options: dict[str, Any]) -> Any:
     with stand_in.for_cudnn():  # Over Auto mesh axes, the compiler has attention traced again for its shards.
-        return lowered.compile({"xla_gpu_autotune_level": 0})
+        # Timing XLA's own matmuls needs a GPU, so each keeps its first choice.
+        return lowered.compile({"xla_gpu_autotune_level": 0} | options)

@@ -43,11 +43,11 @@ class _Elsewhere(BaseException):
     """Leaves JAX's compilation with a request for a child. No handler of errors on the way may catch it."""
 
 
-def one_chip_a_process(finish: Callable[[Any], Any]) -> Callable[[Any], Any]:
+def one_chip_a_process(finish: Callable[..., Any]) -> Callable[..., Any]:
     """Makes a function that compiles a lowered program return a child's `Compiled` where it has to."""
 
     @functools.wraps(finish)
-    def routed(lowered: Any) -> Any:
+    def routed(*arguments: Any) -> Any:
         with _lock:
             here = xla_compiler.backend_compile_and_load
 
@@ -66,7 +66,7 @@ def one_chip_a_process(finish: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
             try:
                 with mock.patch.object(xla_compiler, "backend_compile_and_load", route):
-                    return finish(lowered)
+                    return finish(*arguments)
             except _Elsewhere as request:
                 return _ask(*request.args)
 

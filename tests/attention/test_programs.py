@@ -6,6 +6,7 @@ import re
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax import P
 from jax.sharding import AxisType
@@ -41,7 +42,7 @@ def cudnn_calls(instructions):
 
 
 @pytest.mark.offline
-@pytest.mark.parametrize("window", [None, 100])
+@pytest.mark.parametrize("window", [None, np.int64(100)])
 @pytest.mark.parametrize("length", [1024, 1023])
 def test_by_default_a_gpu_makes_one_cudnn_call_each_way_and_offline_compilation_says_what_stands_in(length, window):
     with pytest.warns(stand_in.StandInWarning, match="one launch with the same operands and results"):
@@ -120,6 +121,39 @@ def test_on_a_gpu_the_fallback_warns_once_with_its_reason_unless_it_was_chosen(r
     (warning,) = recwarn.list
     assert reason in str(warning.message)
     assert not any("dot_product_attention" in str(jaxpr) for jaxpr in jaxprs)
+
+
+@pytest.mark.parametrize(
+    ("flags", "falls_back"),
+    [
+        ("--xla_gpu_deterministic_ops=true", True),
+        ("--a=1 --xla_gpu_exclude_nondeterministic_ops", True),
+        ("--xla_gpu_deterministic_ops=True --xla_gpu_deterministic_ops=false", False),
+    ],
+)
+def test_deterministic_ops_take_the_blocks_whose_memory_stays_linear(flags, falls_back, monkeypatch, recwarn):
+    monkeypatch.setenv("XLA_FLAGS", flags)
+    dispatch._warn_of_blocks.cache_clear()
+    with pretend_cudnn():
+        jax.eval_shape(*program(LLAMA, 16))
+    assert ["determinism" in str(warning.message) for warning in recwarn] == [True] * falls_back
+
+
+@pytest.mark.offline
+def test_a_bias_for_every_sequence_and_head_takes_smaller_blocks():
+    step, *heads, masks = program(LLAMA, 4096, batch=16, padding_mask=bool)
+    compiled = compile_for_gpu(step, *heads, masks | {"bias": shaped(1, 8, 1, 4096)})
+    calls = cudnn_calls(line for lines in traffic.computations(compiled).values() for line in lines)
+    assert max(x.bytes for call in calls for x in call.inputs + call.outputs) == 128 * traffic.MIB
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [(lambda: compile_for_gpu(abs, 1.0, chip="h100"), "chip must be"), (lambda: gpu_mesh(chip="b"), "come first")],
+)
+def test_a_gpu_that_cannot_be_compiled_for_is_refused_by_name(make, message):
+    with pytest.raises(ValueError, match=message):
+        make()
 
 
 def test_a_gpu_without_cudnn_falls_back_and_says_so(monkeypatch):

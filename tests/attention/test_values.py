@@ -68,6 +68,14 @@ def test_on_cudnn_a_huge_negative_bias_shows_no_later_token():
     np.testing.assert_array_equal(y[:, 0], np.repeat(v[:, 0], 2, axis=1))
 
 
+def test_on_cudnn_a_huge_bias_on_every_key_of_a_query_changes_no_gradient():
+    masks, (*heads, _) = cases.operands("plain", jnp.bfloat16)
+    bias = np.where(cases.PLACES[:, None] > 10, -1e9, 0).astype(jnp.bfloat16)[None, None]
+    with pretend_cudnn():
+        actual = jax.jit(cases.step(cases.function("plain", "auto")))(masks, *heads, bias)
+    cases.assert_close(actual, cases.expected("plain", masks, *heads, None), jnp.bfloat16)
+
+
 @pytest.mark.parametrize("way", ["blockwise", "cudnn"])
 @pytest.mark.parametrize("case", ["causal right padding", "mask and bias", "bias by key"])
 @pytest.mark.exhaustive(unless="cudnn")

@@ -252,7 +252,7 @@ def test_the_default_cases_reach_each_family_and_presets_matmuls_and_first_all_t
         monkeypatch.setattr(module, "launch", launch)
     pretend(monkeypatch, gpu)
     essential, every = cases.essential_cases(target), cases.all_cases(target)
-    assert 45 <= len(essential) <= 60
+    assert 45 <= len(essential) <= 65
     assert [case.name for case in every[: len(essential)]] == [case.name for case in essential]
     by_case = [kinds_in(functools.partial(case.call, target), case.inputs) for case in essential]
     checked = set().union(*by_case)
@@ -261,7 +261,7 @@ def test_the_default_cases_reach_each_family_and_presets_matmuls_and_first_all_t
     with stand_in.for_cudnn():
         programs = workloads.layer(target, sizes, "", ours).programs
     layers = {name: kinds_in(program.function, program.inputs) for name, program in programs.items()}
-    assert layers[models.OURS] <= set().union(*by_case[:18])
+    assert layers[models.OURS] <= set().union(*by_case[:15])
     for kinds in layers.values():
         assert {family for family, *_ in kinds} <= {family for family, *_ in checked}
         assert {kind for kind in kinds if issubclass(kind[0], matmul.MatmulKernel)} <= checked

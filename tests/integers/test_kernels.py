@@ -89,7 +89,7 @@ def test_every_finite_bf16_value_casts_to_its_nearest_int8(backend):
 
 @pytest.mark.offline
 @pytest.mark.parametrize("case", CASTS)
-@pytest.mark.exhaustive(unless="^(tensor, stochastic|row, stochastic)$")
+@pytest.mark.exhaustive(unless="^(tensor, stochastic|row, stochastic|square)$")
 def test_a_cast_compiles_without_spills(case):
     make, *how = CASTS[case]
     compile_soundly(functools.partial(cast_both_ways, H100, *how), grown(make((70, 256))[0]))

@@ -100,6 +100,19 @@ def test_all_three_products_reach_cublaslt_in_fp8_with_their_accumulation(mapped
     assert not rounds_a_scale(compiled)
 
 
+@pytest.mark.offline
+def test_a_fusion_that_triton_cannot_compile_offline_goes_to_cublas_with_a_warning(recwarn):
+    def wgrad(x, first, second, rest):
+        heads = jnp.concatenate([first, second], 3).reshape(1, 512, 4096)
+        return jnp.einsum("btk,btn->kn", x, jnp.concatenate([heads, rest, -rest], 2))
+
+    half = shaped(1, 512, 32, 64)
+    compiled = compile_for_gpu(wgrad, shaped(1, 512, 1024), half, half, shaped(1, 512, 1024))
+    took_cublas = any(line.kind.startswith("__cublas") for line in instructions(compiled))
+    assert took_cublas == any("Triton cannot compile" in str(warning.message) for warning in recwarn)
+    assert took_cublas or not jax.__version__.startswith("0.11.")
+
+
 def test_cublaslt_refuses_what_it_would_quietly_widen():
     x, recipe = shaped(16, 16), te.CurrentScaling(forward_format=te.E5M2)
     with te.backend("pallas", matmul="cublaslt"), pytest.raises(ValueError, match="E5M2 by E5M2"):

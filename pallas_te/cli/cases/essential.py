@@ -18,6 +18,9 @@ _KINDS = {
         "swiglu backward amax",
         "swiglu backward {way}cast, no sums",
         "rms_norm backward",
+        "cast plain",  # Inference writes one orientation on either chip.
+        "rms_norm one-way cast",
+        "swiglu one-way cast",
         "rms_norm forward",
         "layer_norm amax",
         "layer_norm {way}cast",

@@ -6,12 +6,13 @@ entry for each query and key, which is made for one block of queries at a time.
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_te.kernels import xla_flags
 from pallas_te.kernels.memory import resize, round_up
 from pallas_te.ops.attention import blocks
 from pallas_te.ops.attention.masks import Block, Gradients, Pattern, finite_bias, sees_a_key, visible
@@ -19,6 +20,8 @@ from pallas_te.ops.devices import Device
 
 # Enough to fill the GPU. A block's bf16 bias over 8,192 keys takes 32 MiB.
 QUERIES_PER_BLOCK = 2048
+# A bias that differs between sequences or heads takes smaller blocks, which those fill instead.
+_BIAS_ROWS, _FEWEST_QUERIES = 8 * QUERIES_PER_BLOCK, 128
 
 type Saved = tuple[jax.Array, jax.Array]  # The result, and each softmax's logsumexp as (batch, queries, heads).
 
@@ -52,6 +55,8 @@ def obstacle(device: Device, pattern: Pattern, operands: Block) -> str | None:
         return "through JAX its dropout takes no key, so every step would drop the same weights"
     if bias is not None and bias.dtype != q.dtype:
         return f"it would round the {bias.dtype} bias to {q.dtype}. Cast the bias if that is precise enough"
+    if xla_flags.given("xla_gpu_deterministic_ops") or xla_flags.given("xla_gpu_exclude_nondeterministic_ops"):
+        return "XLA_FLAGS asks for determinism, for which its backward pass would store a value for every score"
     try:
         heads = jax.ShapeDtypeStruct((1, 2, 1, head_dim), q.dtype)
         jax.eval_shape(lambda x: jax.nn.dot_product_attention(x, x, x, implementation="cudnn"), heads)
@@ -71,7 +76,7 @@ def forward(pattern: Pattern, operands: Block) -> Saved:
             return _run(_call_with_bias(pattern, block), block)
 
         empty = jnp.zeros_like(operands.q), jnp.zeros_like(operands.q[..., 0], jnp.float32)
-        return blocks.forward(attend, pattern, QUERIES_PER_BLOCK, operands, empty)
+        return blocks.forward(attend, pattern, _block_size(operands), operands, empty)
 
     return _choose(pattern, operands, with_lengths, with_bias)
 
@@ -86,9 +91,14 @@ def backward(pattern: Pattern, operands: Block, saved: Saved, dy: jax.Array) -> 
         def pull_back(block: Block, *per_query: jax.Array) -> Gradients:
             return _pull_back(_call_with_bias(pattern, block), block, *per_query)
 
-        return blocks.backward(pull_back, pattern, QUERIES_PER_BLOCK, operands, *saved, dy)
+        return blocks.backward(pull_back, pattern, _block_size(operands), operands, *saved, dy)
 
     return _choose(pattern, operands, with_lengths, with_bias)
+
+
+def _block_size(operands: Block) -> int:
+    batch, heads = jnp.broadcast_shapes((1, 1), *(mask.shape[:2] for mask in jax.tree.leaves(operands.masks)))
+    return min(QUERIES_PER_BLOCK, round_up(max(_BIAS_ROWS // (batch * heads), 1), _FEWEST_QUERIES))
 
 
 def _choose[T](pattern: Pattern, operands: Block, with_lengths: Callable[[], T], with_bias: Callable[[], T]) -> T:
@@ -144,12 +154,22 @@ def _call_with_bias(pattern: Pattern, block: Block) -> _Call:
 
     def attend(q: jax.Array, k: jax.Array, v: jax.Array, bias: jax.Array | None) -> jax.Array:
         if (bias := finite_bias(bias)) is not None:
-            # JAX masks by adding -2**41, or -2**15 in float16, and no bias may sink a visible key below that.
-            lowest = -(2.0**14) if q.dtype == jnp.float16 else -(2.0**40)
-            bias = jnp.where(mask, whole(jnp.maximum(bias, lowest).astype(q.dtype)), 0)
+            bias = _safe_bias(whole(bias), mask, q.dtype)
         return jax.nn.dot_product_attention(q, k, v, bias, mask, is_causal=is_causal, implementation="cudnn")
 
     return _Call(attend, sees_a_key(seen))
+
+
+def _safe_bias(bias: jax.Array, mask: jax.Array, dtype: Any) -> jax.Array:
+    """A bias with the same softmax, whose largest visible entry in each row is small.
+
+    With one like -1e9 on every key, a float32 logsumexp loses the scores, and the gradients come out many times too
+    large. And JAX masks by adding -2**41, or -2**15 in float16, so no visible key may sink below that.
+    """
+    bias = bias.astype(jnp.float32)
+    largest = lax.stop_gradient(jnp.where(mask, bias, jnp.finfo(jnp.float32).min).max(-1, keepdims=True))
+    shift = jnp.where(jnp.abs(largest) > 256, largest, 0)  # Shifting a small bias would only round it again.
+    return jnp.where(mask, jnp.maximum(bias - shift, -(2.0**14)), 0).astype(dtype)
 
 
 def _run(call: _Call, block: Block) -> Saved:
