@@ -1,6 +1,7 @@
 """Trains a byte-level Llama twice from the same seed and batches, in FP8 and in bf16, and compares the two."""
 
 import argparse
+import contextlib
 import dataclasses
 import functools
 import hashlib
@@ -60,6 +61,7 @@ def train(
     seed: int,
     store: checkpoints.Store | None,
     save_every: int,
+    scores_on_xla: bool = False,
 ) -> Result:
     """One run, on the back end of the enclosing `te.backend`.
 
@@ -77,7 +79,8 @@ def train(
             if store and (len(losses) % save_every == 0 or len(losses) == job.steps):
                 store.save(name, state, losses)
             bar.update(task, advance=1, status=f"loss {losses[-1]:.3f}")
-        held_out = trainer.evaluate(state.params, corpus.held_out_batches()).loss
+        with te.backend("xla") if scores_on_xla else contextlib.nullcontext():
+            held_out = trainer.evaluate(state.params, corpus.held_out_batches()).loss
         bar.update(task, status=f"loss {losses[-1]:.3f}")
     if skipped := state.skipped_steps():
         print(f"{name}: {skipped} of {job.steps} steps had gradients that were not finite")
@@ -149,9 +152,15 @@ def _run(options: argparse.Namespace) -> None:
     print(f"Back end: {common.describe_backend(options.backend, mesh, options.chip)}")
     print(f"Runs: {common.describe_runs(options)}")
     print(_describe(job, corpus, mesh), flush=True)
+    if is_interpreted := options.backend == "interpret":
+        print(
+            "The held-out text is scored on the xla back end: its hundreds of batches would take the interpreter long."
+        )
     with te.backend(options.backend, chip=options.chip):
         results = {
-            name: train(name, make_trainer(job, recipe, mesh), job, corpus, options.seed, store, save_every)
+            name: train(
+                name, make_trainer(job, recipe, mesh), job, corpus, options.seed, store, save_every, is_interpreted
+            )
             for name, recipe in common.runs(options).items()
         }
 

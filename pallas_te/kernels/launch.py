@@ -83,9 +83,8 @@ def launch(kernel: Kernel, target: Target, **operands: jax.Array) -> dict[str, j
     """Runs `kernel` on `operands` and returns its outputs by name."""
     if target.backend == "interpret":
         return interpreter.call(kernel.name, _interpreted(kernel), dict(kernel.outputs()), operands)
-    first = next(iter(operands))
     compiled = _within_grid_limit(functools.partial(_call, kernel, None))
-    return compiled(operands | {first: _needs_cuda_p.bind(operands[first])})
+    return compiled({name: _needs_cuda_p.bind(x) for name, x in operands.items()})
 
 
 def _within_grid_limit(function: Callable[..., Any], examples: int = 1) -> Callable[..., Any]:
@@ -147,9 +146,10 @@ def _refuse(*_: Any) -> Any:
 
 # An identity that lowers only for CUDA. Tracing for a GPU on a machine without one is fine
 # (`eval_shape`, ahead-of-time compilation), so the refusal has to wait until lowering.
+# It also drops the `shard_map` axes from an operand's type, as jax 0.12 does by itself: 0.11 refuses them in a warp.
 _needs_cuda_p = Primitive("te_needs_cuda")
 _needs_cuda_p.def_impl(lambda x: jax.jit(_needs_cuda_p.bind)(x))
-_needs_cuda_p.def_abstract_eval(lambda x: x)
+_needs_cuda_p.def_abstract_eval(lambda x: x.update(manual_axis_type=jax.sharding.ManualAxisType()))
 batching.defvectorized(_needs_cuda_p)
 mlir.register_lowering(_needs_cuda_p, _refuse)
 mlir.register_lowering(_needs_cuda_p, lambda _, x: [x], platform="cuda")

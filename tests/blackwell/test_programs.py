@@ -48,7 +48,7 @@ def test_with_mxfp8_no_scale_passes_through_xla_and_the_mlp_moves_at_most_5400_m
 
 @pytest.mark.parametrize("recipe", [*common.RECIPES, "int8"])
 @pytest.mark.parametrize("sizes", [{"data": 1}, EVERY_AXIS], ids=["1", "8"])
-@pytest.mark.exhaustive
+@pytest.mark.exhaustive(unless="^1-current$")
 def test_the_language_models_step_compiles_to_blackwells_kernels(sizes, recipe, quick_compiles):
     model = dataclasses.replace(TINY.model, width=256, mlp_width=256)
     job, mesh = (
