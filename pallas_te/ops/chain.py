@@ -14,7 +14,7 @@ from pallas_te.kernels.matmul import add_bias
 from pallas_te.kernels.target import Target
 from pallas_te.numerics.tensor import QuantizedTensor, straight_through
 from pallas_te.numerics.tiling import is_aligned
-from pallas_te.ops import precast
+from pallas_te.ops import delayed, first_order, precast
 from pallas_te.ops.product import DenseStage
 from pallas_te.ops.sources import Pass, Source
 from pallas_te.ops.stages import CastStage, Parameters, Stage
@@ -62,6 +62,8 @@ def run_on_shards(chain: Chain, x: Tensor, parameters: tuple[Parameters, ...]) -
     # sums the gradients of replicated operands.
     varying = tuple(mesh_axes.varying((values[0], values[1][: index + 1])) for index in range(len(chain.stages)))
     carriers = _typed(_carriers(chain, x, parameters), varying)
+    if any("inbox" in named for named in parameters):
+        carriers = delayed.watched(carriers)
     amax_axes = tuple(axis for axis in mesh_axes.may_differ(values) if axis not in chain.local_axes)
     types = tuple(jax.ShapeDtypeStruct((), leaf.dtype) for leaf in jax.tree.leaves(carriers))
     y = _differentiable(_Call(chain, amax_axes, varying, jax.tree.structure(carriers), types), values, carriers)
@@ -170,8 +172,7 @@ class _Call:
     carrier_types: tuple[jax.ShapeDtypeStruct, ...]
 
 
-def _forward(call: _Call, values: Any, carriers: Any, *, saves: bool = True) -> tuple[Tensor, list[Any]]:
-    del carriers
+def _forward(call: _Call, values: Any, *, saves: bool) -> tuple[Tensor, list[Any]]:
     stages, (x, parameters) = call.chain.stages, values
     run = Pass(call.chain.targets[0], call.amax_axes, saves=saves)
     started = [stage.start(run, named) for stage, named in zip(stages, parameters, strict=True)]
@@ -186,9 +187,9 @@ def _forward(call: _Call, values: Any, carriers: Any, *, saves: bool = True) -> 
     return mesh_axes.vary(run.wide(source, stages[-1].dtype), call.varying[-1]), saved
 
 
-def _backward(call: _Call, saved: list[Any], dy: Any) -> tuple[None, Any]:
+def _backward(call: _Call, saved: list[Any], dy: jax.Array) -> Any:
     stages, run = call.chain.stages, Pass(call.chain.targets[1], call.amax_axes)
-    source, gradients = Source.of(getattr(dy, "carrier", dy)), []
+    source, gradients = Source.of(dy), []
     for index, stage in reversed(list(enumerate(stages))):
         source, named = stage.backward(run, saved[index], source)
         gradients.append(named)
@@ -201,12 +202,24 @@ def _backward(call: _Call, saved: list[Any], dy: Any) -> tuple[None, Any]:
         (run.wide(source, stages[0].dtype), tuple(gradients[::-1])),
         is_leaf=lambda like: like is None,
     )
-    return None, _typed(cotangents, call.varying)
+    return _typed(cotangents, call.varying)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _differentiable(call: _Call, values: Any, carriers: Any) -> Tensor:
-    return _forward(call, values, carriers, saves=False)[0]
+    return _forward(call, values, saves=False)[0]
 
 
-_differentiable.defvjp(_forward, _backward)
+def _forward_rule(call: _Call, values: Any, carriers: Any) -> tuple[Tensor, Any]:
+    (y, saved), witness = _forward(call, values, saves=True), first_order.witness(carriers)
+    if isinstance(y, QuantizedTensor):
+        return dataclasses.replace(y, carrier=first_order.guarded(y.carrier, witness)), (saved, witness)
+    return first_order.guarded(y, witness), (saved, witness)
+
+
+def _backward_rule(call: _Call, residuals: Any, cotangent: Any) -> tuple[None, Any]:
+    (saved, witness), dy = residuals, getattr(cotangent, "carrier", cotangent)
+    return None, first_order.guarded(_backward(call, saved, lax.stop_gradient(dy)), (witness, dy))
+
+
+_differentiable.defvjp(_forward_rule, _backward_rule)

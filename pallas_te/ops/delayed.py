@@ -63,6 +63,8 @@ def unpack(name: str, kernel: Any, recipe: Recipe) -> tuple[Any, dict[str, jax.A
         weight = dataclasses.replace(weight, master=check(weight.master, state))
     elif not isinstance(weight, QuantizedTensor):
         weight = check(weight, state)
+    elif weight.carrier is not None:
+        weight = dataclasses.replace(weight, carrier=check(weight.carrier, state))
     return weight, {"history": history.read(jax.lax.stop_gradient(state)), "inbox": history.inbox(state)}
 
 
@@ -85,6 +87,30 @@ def _trained_with_jvp(is_stored: bool, primals: Any, tangents: Any) -> tuple[jax
         warnings.warn(
             "A layer under delayed scaling has no 'scaling' collection, so every step takes the amax passes of "
             "current scaling. Create it with apply(..., mutable='scaling'), and differentiate it with the rest.",
+            stacklevel=2,
+        )
+    return primals[0], tangents[0]
+
+
+@jax.custom_jvp
+def watched[T](carriers: T) -> T:
+    """A chain's carriers themselves. A gradient that only passes through a layer leaves its history standing too."""
+    return carriers
+
+
+@functools.partial(watched.defjvp, symbolic_zeros=True)
+def _watched_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
+    ((_, stages),) = tangents
+
+    def is_still(tangent: Any) -> bool:
+        return tangent is None or isinstance(tangent, SymbolicZero)
+
+    if any("inbox" in named and is_still(named["inbox"]) and is_still(named["kernel"]) for named in stages):
+        warnings.warn(
+            "A gradient passes through a layer under delayed scaling whose scaling state is not differentiated. Its "
+            "history will not move, so values that outgrow it saturate. To train around a fixed layer, as with an "
+            "adapter, differentiate the state too (the 'scaling' collection, or pallas_te.layers.nnx.ScalingState) and "
+            "wrap the optimizer in pallas_te.with_scaling_state. Or give the layer a recipe with no state.",
             stacklevel=2,
         )
     return primals[0], tangents[0]

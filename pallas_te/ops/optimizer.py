@@ -1,12 +1,13 @@
 """The Optax wrapper that moves delayed scaling's histories."""
 
+import re
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from pallas_te.numerics import history
+from pallas_te.numerics import history, reports
 from pallas_te.ops.weights import Path, names_of
 
 
@@ -33,6 +34,37 @@ def _states(tree: Any) -> dict[Path, jax.Array]:
     return states
 
 
+def _reported(gradients: Any) -> dict[str, jax.Array]:
+    """The amaxes in each state's gradient, by its path."""
+    found = {}
+    for path, gradient in jax.tree.leaves_with_path(gradients):
+        if _is_state(path):
+            name = "/".join(names_of(path))
+            if gradient.dtype == jnp.float16:
+                raise TypeError(
+                    f"The gradient of {name} is float16, which flushes its report of the amaxes to zero. Leave it out "
+                    "when you convert the gradients, or use bfloat16."
+                )
+            found[name] = reports.decode(history.inbox(gradient))
+    return found
+
+
+def _lost(gradients: Any, reported: dict[str, jax.Array]) -> dict[str, jax.Array]:
+    """Whether each layer ran and yet reported nothing, as when its gradients have passed through float16."""
+    leaves = {"/".join(names_of(path)): leaf for path, leaf in jax.tree.leaves_with_path(gradients)}
+    lost = {}
+    for name, amaxes in reported.items():
+        kernel = name.removesuffix(history.NAME) + "kernel"
+        # Linen keeps the state in a collection of its own.
+        gradient = leaves.get(kernel, leaves.get(re.sub(r"(^|/)scaling/", r"\1params/", kernel, count=1)))
+        stack = amaxes.shape[:-1]
+        if gradient is None or gradient.shape[: len(stack)] != stack:
+            lost[name] = jnp.zeros(stack, bool)
+        else:
+            lost[name] = (gradient != 0).any(range(len(stack), gradient.ndim)) & (amaxes == 0).all(-1)
+    return lost
+
+
 def amax_histories(variables: Any) -> dict[Path, jax.Array]:
     """What the layers under delayed scaling have recorded.
 
@@ -53,7 +85,8 @@ def with_scaling_state(
 
     The state is not clipped, decayed or counted in a norm, and gets no moments. A step records the
     largest amax of all its microbatches, whether their gradients are summed, averaged or go through
-    `optax.MultiSteps`. A step with a non-finite amax, or that `optax.apply_if_finite` skips, records nothing.
+    `optax.MultiSteps`. A step with a non-finite amax, or that `optax.apply_if_finite` skips, records nothing,
+    and nor does a layer that did not run.
 
     Args:
       optimizer: The whole optimizer. A transformation chained after the wrapper would alter the state,
@@ -72,23 +105,26 @@ def with_scaling_state(
         return WithScalingState(inner.init(params).inner_state, pending)
 
     def update(updates: Any, state: WithScalingState, params: Any = None, **extra: Any) -> tuple[Any, WithScalingState]:
-        reports = {"/".join(path): gradient for path, gradient in _states(updates).items()}
+        reported = _reported(updates)
         stored = {"/".join(path): leaf for path, leaf in _states(params).items()}
-        if not reports.keys() == stored.keys() == state.pending.keys():
+        if not reported.keys() == stored.keys() == state.pending.keys():
             raise ValueError(
                 f"with_scaling_state needs the same scaling state in init ({len(state.pending)} arrays), in the "
-                f"gradients ({len(reports)}) and in update's params ({len(stored)}). Give all three the whole tree."
+                f"gradients ({len(reported)}) and in update's params ({len(stored)}). Give all three the whole tree."
             )
+        lost = _lost(updates, reported)
         updates, masked = inner.update(updates, optax.MaskedState(state.inner_state), params, **extra)
         counts, steps, is_skipped = _progress(state.inner_state, masked.inner_state)
-        seen = {name: jnp.maximum(state.pending[name], history.decode(report)) for name, report in reports.items()}
+        seen = {name: jnp.maximum(state.pending[name], amaxes) for name, amaxes in reported.items()}
         moves = steps & ~is_skipped & jnp.all(jnp.array([jnp.isfinite(amaxes).all() for amaxes in seen.values()]))
 
         def move(path: jax.tree_util.KeyPath, update: Any) -> Any:
             if not _is_state(path):
                 return update
             name = "/".join(names_of(path))
-            return jnp.where(moves, history.pushed(stored[name], seen[name]) - stored[name], 0.0)
+            # An empty history means current scaling, which is right. One that stood still would not be.
+            moved = jnp.where(lost[name][..., None, None], 0.0, history.pushed(stored[name], seen[name]))
+            return jnp.where(moves, moved - stored[name], 0.0)
 
         pending = {name: jnp.where(steps, 0.0, jnp.where(counts, seen[name], state.pending[name])) for name in seen}
         return jax.tree.map_with_path(move, updates), WithScalingState(masked.inner_state, pending)

@@ -12,7 +12,7 @@ from jax.ad_checkpoint import checkpoint_name
 from pallas_te.kernels.expression import Dims, Expression
 from pallas_te.kernels.matmul import add_bias
 from pallas_te.kernels.target import Target
-from pallas_te.numerics import fake, history, scaling
+from pallas_te.numerics import fake, reports, scaling
 from pallas_te.numerics.fake import Rounded
 from pallas_te.numerics.formats import INT8
 from pallas_te.numerics.recipe import Matmul, Quantizer, Recipe
@@ -237,7 +237,7 @@ class DenseStage(Stage):
         if "history" in saved.state:
             first = *saved.amaxes, pairs[1][1].copy.amax
             second = pairs[0][0].copy.amax, pairs[1][0].copy.amax, pairs[0][1].copy.amax
-            gradients["inbox"] = history.encode(jnp.stack(list(map(_largest, first, second))))
+            gradients["inbox"] = reports.encode(jnp.stack(list(map(_largest, first, second))))
         return Source.of(dx), gradients
 
     def _with_codes(self, run: Pass, saved: _Saved, index: int, dy: Source) -> tuple[Side, Side]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -11,12 +12,14 @@ import orbax.checkpoint as ocp
 import pytest
 from flax import linen as nn
 from flax import nnx
+from hypothesis import given
+from hypothesis import strategies as st
 from jax import P
 
 import pallas_te as te
 from pallas_te.layers import linen
 from pallas_te.layers import nnx as layers
-from pallas_te.numerics import history
+from pallas_te.numerics import history, reports
 from tests import oracle
 from tests.helpers import each_backend, with_gradients
 from tests.sharding.layouts import MLP, WAYS, called, cpu_mesh
@@ -114,12 +117,102 @@ def test_a_layer_used_twice_records_the_larger_amax():
     assert recorded(applied(SGD, VARIABLES, SGD.init(VARIABLES), gradients)[0]) == [5, 0, 0, 0]
 
 
-def test_close_amaxes_in_one_step_are_recorded_within_a_percent_of_the_largest():
+def test_close_amaxes_in_one_step_are_recorded_within_a_percent_above_the_largest_and_never_below():
     amaxes = np.random.default_rng(0).uniform(1, np.geomspace(1.001, 3, 50), (32, 3, 50)).astype(np.float32).T
-    reports = jax.vmap(jax.vmap(history.encode, 1))(amaxes)
-    ratio = history.decode(reports.mean(1)) / amaxes.max(-1)
-    assert ratio.min() > 0.99
-    assert ratio.max() < 1.001
+    ratio = reports.decode(reports.encode(amaxes).mean(-2)) / amaxes.max(-1)
+    assert ratio.min() >= 1
+    assert ratio.max() <= 1 + 2**-7
+    in_bf16 = amaxes.astype(jnp.bfloat16).astype(np.float32)
+    np.testing.assert_array_equal(reports.decode(reports.encode(in_bf16).mean(-2)), in_bf16.max(-1))
+
+
+def through_bf16(tree):
+    return jax.tree.map(lambda g: g.astype(jnp.bfloat16).astype(jnp.float32), tree)
+
+
+def scaled(factor):
+    return lambda tree: jax.tree.map(lambda g: g * np.float32(factor), tree)
+
+
+def transformed(transformation):
+    return lambda tree: transformation.update(tree, transformation.init(tree))[0]
+
+
+# What is done to one microbatch's gradients, or to their sum.
+TREATMENTS = st.lists(
+    st.one_of(
+        st.sampled_from([2.0**-24, 2.0**-16, 1 / 3, 1 / 8192 / 4096, 2.0**15, 1e4]).map(scaled),
+        st.just(through_bf16),
+        st.sampled_from([optax.clip_by_global_norm(1e-2), optax.clip(1e-3), optax.zero_nans()]).map(transformed),
+    ),
+    max_size=1,
+)
+
+
+def treated(tree, treatments):
+    return functools.reduce(lambda tree, treat: treat(tree), treatments, tree)
+
+
+@given(
+    st.lists(st.tuples(st.floats(2**-7, 2**7, width=32), TREATMENTS), min_size=1, max_size=6),
+    st.lists(TREATMENTS, max_size=2),
+    st.sampled_from([jnp.float32, jnp.bfloat16]),
+)
+def test_the_recorded_amax_does_not_depend_on_what_happens_to_the_gradients(microbatches, afterwards, accumulator):
+    def recorded_from(gradients):
+        return np.float32(recorded(applied(SGD, VARIABLES, SGD.init(VARIABLES), gradients)[0])[0])
+
+    each = [gradient(VARIABLES, np.float32(amax) * UNIT, DENSE) for amax, _ in microbatches]
+    plain = recorded_from(jax.tree.map(lambda *g: sum(g), *each))
+    each = [treated(g, treatments) for g, (_, treatments) in zip(each, microbatches, strict=True)]
+    total = jax.tree.map(lambda *g: sum(term.astype(accumulator) for term in g), *each)
+    assert recorded_from(functools.reduce(treated, afterwards, total)) == plain
+    largest = max(amax for amax, _ in microbatches)
+    assert largest <= plain <= largest * (1 + 2**-7 * (len(microbatches) > 1))
+
+
+def test_gradients_in_float16_are_refused_and_after_passing_through_it_leave_no_stale_history():
+    variables, state = train([2, 3])
+    halves = jax.tree.map(lambda g: g.astype(jnp.float16), gradient(variables, 100 * UNIT, DENSE))
+    with pytest.raises(TypeError, match="is float16, which flushes"):
+        SGD.update(halves, state, variables)
+    variables, _ = applied(SGD, variables, state, jax.tree.map(jnp.float32, halves))
+    assert recorded(variables) == [0] * 4  # So the layer takes each tensor's own amax.
+
+
+def test_a_layer_that_did_not_run_keeps_its_history():
+    @jax.jit
+    def maybe(variables, x, runs):
+        return jax.grad(lambda v: jax.lax.cond(runs, lambda: loss(v, x), lambda: 0.0))(variables)
+
+    variables, state = VARIABLES, SGD.init(VARIABLES)
+    for amax, runs in [(100, True), *[(1, False)] * 3, (1, True)]:
+        variables, state = applied(SGD, variables, state, maybe(variables, amax * UNIT, runs))
+    assert recorded(variables) == [1, 100, 0, 0]
+    assert oracle.error(DENSE.apply(variables, 100 * UNIT), nn.Dense(8).apply(variables, 100 * UNIT)) < 0.06
+
+
+def test_a_layer_whose_result_is_masked_out_keeps_the_history_of_its_gradient():
+    variables, state = train([2])
+    masked = jax.grad(lambda v: 0 * loss(v, 3 * UNIT))(variables)
+    variables, _ = applied(SGD, variables, state, masked)
+    assert (recorded(variables), recorded(variables, 2)) == ([3, 2, 0, 0], [1, 0, 0, 0])
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit, jax.checkpoint], ids=["eager", "jit", "checkpoint"])
+def test_training_only_an_adapter_in_front_warns_and_the_cure_moves_the_history(transform, recwarn):
+    layer = DENSE.clone(features=5 + len(transform.__name__))  # JAX keeps derivatives, and so warns once for each.
+    variables = layer.init(jax.random.key(0), UNIT)
+
+    @transform
+    def adapted(trained):
+        return layer.apply(variables | trained, UNIT * trained["adapter"]["gain"]).sum()
+
+    trained = {"adapter": {"gain": jnp.float32(4)}, "scaling": variables["scaling"]}
+    trained, _ = applied(SGD, trained, SGD.init(trained), jax.grad(adapted)(trained))
+    assert (recorded(trained), recwarn.list) == ([4, 0, 0, 0], [])
+    with pytest.warns(UserWarning, match="history will not move.*with_scaling_state"):
+        jax.grad(adapted)({"adapter": trained["adapter"]})
 
 
 def test_the_optimizer_never_sees_the_state():
@@ -219,7 +312,8 @@ def test_differentiating_the_kernel_without_its_state_is_an_error():
         )
     with pytest.raises(ValueError, match="TRAINED"):
         nnx.grad(lambda model: model(UNIT).sum())(Stack(nnx.Rngs(0)))
-    assert jax.grad(loss, argnums=1)(VARIABLES, UNIT).any()
+    with warnings.catch_warnings(action="ignore"):  # The input's gradient alone is only warned of.
+        assert jax.grad(loss, argnums=1)(VARIABLES, UNIT).any()
 
 
 def test_state_that_cannot_be_kept_or_read_is_an_error():

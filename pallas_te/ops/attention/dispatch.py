@@ -7,9 +7,10 @@ from collections.abc import Callable
 from typing import Any, Final, Literal
 
 import jax
+from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
-from pallas_te.ops import checkpoint, devices
+from pallas_te.ops import checkpoint, devices, first_order
 from pallas_te.ops.attention import cudnn, partitioned, xla
 from pallas_te.ops.attention.masks import Block, Gradients, Masks, Pattern
 from pallas_te.sharding import axes as mesh_axes
@@ -65,15 +66,17 @@ def _attend(implementation: Implementation, pattern: Pattern, *operands: Any) ->
 
 def _forward(implementation: Implementation, pattern: Pattern, *operands: Any) -> tuple[jax.Array, Any]:
     forward, _ = _PASSES[implementation]
+    witness, operands = first_order.witness(operands), lax.stop_gradient(operands)
     y, statistics = forward(pattern, Block(*operands))
     y, statistics = jax.tree.map(lambda x: checkpoint_name(x, checkpoint.ATTENTION), (y, statistics))
-    # Only cuDNN's backward pass reads the result.
-    return y, (operands, None if statistics is None else (y, statistics))
+    saved = None if statistics is None else (y, statistics)  # Only cuDNN's backward pass reads the result.
+    return first_order.guarded(y, witness), (operands, saved, witness)
 
 
 def _backward(implementation: Implementation, pattern: Pattern, residuals: Any, dy: jax.Array) -> tuple[Any, ...]:
-    (_, backward), (operands, saved) = _PASSES[implementation], residuals
-    dq, dk, dv, dbias = backward(pattern, Block(*operands), saved, dy)
+    (_, backward), (operands, saved, witness) = _PASSES[implementation], residuals
+    gradients = backward(pattern, Block(*operands), saved, lax.stop_gradient(dy))
+    dq, dk, dv, dbias = first_order.guarded(gradients, (witness, dy))
     return dq, dk, dv, Masks(bias=dbias)
 
 
