@@ -8,12 +8,13 @@ Format 1 differs only in how a block's attention is stored. Its steps are conver
 rewritten, so a folder that was started in format 1 can hold steps of both kinds.
 """
 
+import contextlib
 import dataclasses
 import importlib
 import json
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,11 +23,13 @@ import numpy as np
 
 from examples.common import UsageError
 from examples.training import TrainState
+from pallas_te.serving import paths
 
 MANIFEST = "pallas_te_job.json"
 FORMAT = 2
 _READABLE = (1, FORMAT)
 _STEPS_KEPT = 2  # If the last one is damaged, there is another to go back to.
+_STEP_FILES = "default/_METADATA", "default/manifest.ocdbt"  # Without these, Orbax fails obscurely.
 _DEFAULTS = {"recipe": "current"}  # The settings that a manifest may leave out.
 
 type Settings = Mapping[str, int | float | str]
@@ -72,19 +75,26 @@ class Store:
         with self._manager(run) as manager:
             if (step := manager.latest_step()) is None:
                 return None
+            path = self.folder / run / str(step)
             try:
+                if missing := [name for name in _STEP_FILES if not (path / name).exists()]:
+                    raise FileNotFoundError(f"{missing[0]} is missing")
                 is_old = _has_format_1(manager.item_metadata(step))
                 wanted = {"state": _as_format_1(like) if is_old else like, "losses": np.zeros(step)}
                 tree = manager.restore(step, args=_orbax().args.StandardRestore(wanted))
             except Exception as error:  # Orbax reports some failed reads as a bare `Exception`.
-                path = self.folder / run / str(step)
                 raise UsageError(f"cannot restore {path}; remove it to go back to an earlier step: {error}") from error
         return _from_format_1(tree["state"], like) if is_old else tree["state"], tree["losses"].tolist()
 
-    def _manager(self, run: str) -> Any:
+    @contextlib.contextmanager
+    def _manager(self, run: str) -> Iterator[Any]:
         options = _orbax().CheckpointManagerOptions(max_to_keep=_STEPS_KEPT, enable_async_checkpointing=False)
         handler = _orbax().StandardCheckpointHandler()  # Without one, it cannot describe a step before reading it.
-        return _orbax().CheckpointManager(self.folder / run, options=options, item_handlers=handler)
+        with (
+            paths.plain(self.folder) as folder,
+            _orbax().CheckpointManager(folder / run, options=options, item_handlers=handler) as manager,
+        ):
+            yield manager
 
 
 def _orbax() -> Any:

@@ -50,6 +50,11 @@ def integer_from(least: int) -> Callable[[str], int]:
     return integer
 
 
+def user_path(text: str) -> Path:
+    """An `argparse` type. A shell leaves the `~` in `--option=~/file` and in quotes as it is."""
+    return Path(text).expanduser()
+
+
 def add_options(parser: argparse.ArgumentParser, plot: str) -> None:
     """Adds `--recipe`, `--only`, `--backend`, `--devices`, `--seed` and `--plot`, whose default is `plot`."""
     add = parser.add_argument
@@ -58,7 +63,7 @@ def add_options(parser: argparse.ArgumentParser, plot: str) -> None:
     add("--backend", choices=context.BACKENDS, default="auto", help="default: pallas on Hopper or Blackwell, else xla")
     add("--devices", type=integer_from(1), default=1, help="for data parallelism; virtual on a CPU (default: 1)")
     add("--seed", type=integer_from(0), default=0, help="for the parameters and the batches (default: 0)")
-    add("--plot", type=Path, default=Path(plot), help="where to save the loss curves (default: %(default)s)")
+    add("--plot", type=user_path, default=Path(plot), help="where to save the loss curves (default: %(default)s)")
 
 
 def runs(options: argparse.Namespace) -> dict[str, te.Recipe | None]:

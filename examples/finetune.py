@@ -19,6 +19,7 @@ from jax.sharding import Mesh
 
 import pallas_te as te
 from examples import common, layout, pretrained, pretrained_files, text, training
+from examples.common import user_path
 from examples.pretrained_config import Config
 from examples.pretrained_files import Checkpoint
 
@@ -102,13 +103,22 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__)
     add, count = parser.add_argument, common.integer_from(1)
     add("--model", default=MODEL, help="a folder, or a name on the Hugging Face hub (default: %(default)s)")
-    add("--text", type=Path, help="the file to learn (default: the language reference that ships with Python)")
+    add(
+        "--text",
+        type=user_path,
+        help="the file to learn (default: the language reference that ships with Python)",
+    )
     add("--steps", type=common.integer_from(0), default=20, help="0 only prints the losses (default: %(default)s)")
     add("--learning-rate", type=_rate, default=1e-4, help="at its peak (default: %(default)s)")
     add("--batch-size", type=count, default=2, help="sequences on all devices together (default: %(default)s)")
     add("--length", type=count, default=256, help="tokens in a sequence (default: %(default)s)")
     add("--held-out", type=count, default=2048, metavar="TOKENS", help="scored at the text's end (default: 2048)")
-    add("--save", type=Path, metavar="FOLDER", help="write the FP8 run's model, or that of --only, for --model")
+    add(
+        "--save",
+        type=user_path,
+        metavar="FOLDER",
+        help="write the FP8 run's model, or that of --only, for --model",
+    )
     common.add_options(parser, plot="finetune.png")
     return parser
 

@@ -1,8 +1,13 @@
-"""The `config.json` of a Llama-family checkpoint. A setting that the model would not follow is refused."""
+"""The `config.json` of a Llama-family checkpoint.
+
+A setting that is known to change the model, and that this one would not follow, is refused. An unknown one gets a
+warning.
+"""
 
 import dataclasses
 import json
 import math
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -23,12 +28,52 @@ _FIXED = {
     "mlp_bias": False,
     "partial_rotary_factor": 1,
     "rope_interleaved": False,
+    "rope_traditional": False,
+    "attention_qkv_bias": False,
+    "qkv_bias": False,
+    "bias": False,
+    "qk_norm": False,
+    "use_qk_norm": False,
+    "use_sliding_window": False,
+    "add_cross_attention": False,
+    "is_encoder_decoder": False,
+    "is_causal": True,
+    "pruned_heads": {},
+    "attention_multiplier": None,
+    "embedding_multiplier": 1,
+    "residual_multiplier": 1,
+    "logits_scaling": 1,
+    "logit_scale": 1,
+    "attn_logit_softcapping": None,
+    "final_logit_softcapping": None,
+    "clip_qkv": None,
+    "no_rope_layers": None,
+    "num_local_experts": None,
+    "num_experts": None,
+    "quantization": None,
+    "quantization_config": None,
+    "compression_config": None,
 }
 # Settings that have no bearing on the logits.
 _INERT = frozenset(
-    {"_name_or_path", "is_llama_config", "transformers_version", "transformers.js_config", "use_cache"}
-    | {"bos_token_id", "eos_token_id", "pad_token_id", "dtype", "torch_dtype", "initializer_range", "pretraining_tp"}
+    # Where the file came from, and how its weights were made and stored.
+    {"name_or_path", "is_llama_config", "transformers_version", "transformers.js_config", "unsloth_version"}
+    | {"unsloth_fixed", "finetuning_task", "tokenizer_class", "task_specific_params", "gradient_checkpointing"}
+    | {"dtype", "torch_dtype", "use_bfloat16", "initializer_range", "pretraining_tp", "attn_implementation"}
+    # What a call returns, and other heads.
+    | {"use_cache", "return_dict", "output_attentions", "output_hidden_states", "torchscript", "tf_legacy_loss"}
+    | {"id2label", "label2id", "num_labels", "problem_type", "chunk_size_feed_forward", "is_decoder"}
+    | {"tie_encoder_decoder", "max_sequence_length"}
+    # Generation.
+    | {"max_length", "min_length", "do_sample", "early_stopping", "num_beams", "num_beam_groups", "prefix"}
+    | {"temperature", "top_k", "top_p", "typical_p", "diversity_penalty", "repetition_penalty", "length_penalty"}
+    | {"no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "num_return_sequences", "bad_words_ids"}
+    | {"output_scores", "return_dict_in_generate", "remove_invalid_values", "suppress_tokens", "begin_suppress_tokens"}
 )
+
+
+def _is_inert(name: str) -> bool:
+    return name in _INERT or name.startswith("_") or name.endswith("_token_id")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,11 +99,16 @@ def parse(settings: Mapping[str, Any]) -> Config:
     kind = settings.get("model_type")
     if not isinstance(kind, str) or kind not in _DEFAULTS:
         raise _unsupported("model_type", kind, " or ".join(map(json.dumps, _DEFAULTS)))
-    rest = _DEFAULTS[kind] | {name: value for name, value in settings.items() if name not in _INERT}
+    rest = _DEFAULTS[kind] | {name: value for name, value in settings.items() if not _is_inert(name)}
     del rest["model_type"]
-    for name, only in (_FIXED | {"architectures": [f"{kind.title()}ForCausalLM"]}).items():
+    architectures, expected = rest.pop("architectures", None), [f"{kind.title()}ForCausalLM"]
+    if architectures is not None and json.dumps(architectures).lower() != json.dumps(expected).lower():
+        raise _unsupported("architectures", architectures, json.dumps(expected))
+    for name, only in _FIXED.items():
         if (value := rest.pop(name, None)) not in (None, only):
             raise _unsupported(name, value, json.dumps(only))
+    if set(layer_types := rest.pop("layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+        raise _unsupported("layer_types", layer_types, "full or sliding attention")
 
     width, heads = _count(rest, "hidden_size"), _count(rest, "num_attention_heads")
     kv_heads, head_dim = _count(rest, "num_key_value_heads", heads), _count(rest, "head_dim", width // heads)
@@ -69,8 +119,7 @@ def parse(settings: Mapping[str, Any]) -> Config:
     if not isinstance(tied := rest.pop("tie_word_embeddings", False), bool):
         raise _unsupported("tie_word_embeddings", tied, "true or false")
     longest = _count(rest, "max_position_embeddings")
-    if kind == "mistral":  # Its sliding window hides nothing in a sequence that fits inside it.
-        longest = min(longest, _count(rest, "sliding_window", longest))
+    longest = min(longest, _count(rest, "sliding_window", longest))  # It hides nothing in a sequence that fits inside.
     config = Config(
         vocabulary=_count(rest, "vocab_size"),
         layers=_count(rest, "num_hidden_layers"),
@@ -84,7 +133,12 @@ def parse(settings: Mapping[str, Any]) -> Config:
         longest=longest,
         frequencies=_frequencies(rest, head_dim),
     )
-    _refuse_leftovers(rest)
+    if unknown := [name for name, value in rest.items() if value is not None]:
+        warnings.warn(
+            f"config.json sets {', '.join(unknown)}, which this example does not know and ignores. If that changes "
+            "the model, its logits here are wrong.",
+            stacklevel=2,
+        )
     return config
 
 
@@ -108,7 +162,8 @@ def _frequencies(rest: dict[str, Any], head_dim: int) -> tuple[float, ...]:
         frequencies *= np.interp(turns, (low, high), (1 / _number(rope, "factor"), 1))
     elif kind != "default":
         raise _unsupported("rope_type", kind, '"default", "linear" or "llama3"')
-    _refuse_leftovers(rope)
+    if names := [name for name, value in rope.items() if value is not None]:  # All of these change the rotation.
+        raise UsageError(f"config.json sets {', '.join(names)} for its rotary embedding, which this example lacks")
     return tuple(frequencies.tolist())
 
 
@@ -128,11 +183,3 @@ def _count(rest: dict[str, Any], name: str, default: int | None = None) -> int:
 def _unsupported(name: str, value: Any, wanted: str) -> UsageError:
     found = "missing" if value is None else json.dumps(value)
     return UsageError(f"config.json: {name} is {found}, and for this example it must be {wanted}")
-
-
-def _refuse_leftovers(rest: Mapping[str, Any]) -> None:
-    if names := [name for name, value in rest.items() if value is not None]:
-        raise UsageError(
-            f"config.json sets {', '.join(names)}, which this example does not implement. "
-            "If that has no effect on the model, remove it in a copy of the folder"
-        )

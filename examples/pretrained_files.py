@@ -37,7 +37,7 @@ class Checkpoint:
     @classmethod
     def open(cls, model: str) -> "Checkpoint":
         """A folder, or else a name on the Hugging Face hub, whose files go to the hub client's cache."""
-        if (folder := Path(model)).is_dir():
+        if (folder := Path(model).expanduser()).is_dir():
             return cls(folder, pretrained_config.parse(_read_json(folder / _CONFIG)))
         # The configuration comes first, so that a model is refused before its weights are downloaded.
         config = pretrained_config.parse(_read_json(_download(model, _CONFIG) / _CONFIG))

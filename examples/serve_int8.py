@@ -18,6 +18,7 @@ from jax.sharding import Mesh
 
 import pallas_te as te
 from examples import common, layout, llama, text, train_lm
+from examples.common import user_path
 from pallas_te.ops import context
 
 RECIPE = te.Int8()
@@ -81,8 +82,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
     add = parser.add_argument
     add("--size", choices=train_lm.SIZES, default="small", help="of the model (default: %(default)s)")
     add("--steps", type=common.integer_from(1), default=100, help="default: %(default)s")
-    add("--text", type=Path, metavar="FILE", help="default: Python's language reference")
-    add("--save", type=Path, metavar="FOLDER", help="a new folder for the frozen model (default: a temporary one)")
+    add("--text", type=user_path, metavar="FILE", help="default: Python's language reference")
+    add(
+        "--save",
+        type=user_path,
+        metavar="FOLDER",
+        help="a new folder for the frozen model (default: a temporary one)",
+    )
     add("--backend", choices=context.BACKENDS, default="auto", help="default: pallas on Hopper or Blackwell, else xla")
     add("--devices", type=common.integer_from(1), default=1, help="for data parallelism (default: 1)")
     add("--seed", type=common.integer_from(0), default=0, help="for the parameters and the batches (default: 0)")

@@ -26,6 +26,7 @@ from jax.sharding import AxisType, Mesh
 
 import pallas_te as te
 from examples import common, encoder, labelled, launch, sentences, text, training
+from examples.common import user_path
 from examples.layout import TENSOR_AXIS
 from pallas_te.ops.context import BackendName
 
@@ -94,8 +95,12 @@ def _parser() -> argparse.ArgumentParser:
     add("--model-parallel", type=positive, default=1, help="how many devices share a copy of the model (default: 1)")
     launch.add_options(parser)
     add = parser.add_argument_group("your own sentences").add_argument
-    add("--data", type=Path, help="a TSV or CSV: GLUE's CoLA layout, or text and label columns under a header")
-    add("--held-out", type=Path, help="a second such file to score (default: a fifth of --data)")
+    add(
+        "--data",
+        type=user_path,
+        help="a TSV or CSV: GLUE's CoLA layout, or text and label columns under a header",
+    )
+    add("--held-out", type=user_path, help="a second such file to score (default: a fifth of --data)")
     add("--text-column", help="its name in the header or, in a file without one, its number from 1")
     add("--label-column", help="likewise")
     add("--labels", nargs="+", default=(), help="the valid labels (default: any that --data has more than once)")

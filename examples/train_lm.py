@@ -18,6 +18,7 @@ from jax.sharding import Mesh
 
 import pallas_te as te
 from examples import checkpoints, common, layout, llama, text, training
+from examples.common import user_path
 
 _SAVE_EVERY = 100
 
@@ -90,13 +91,22 @@ def train(
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--text", type=Path, help="the file to learn (default: the language reference that ships with Python)")
+    add(
+        "--text",
+        type=user_path,
+        help="the file to learn (default: the language reference that ships with Python)",
+    )
     add("--size", choices=SIZES, help="default: large on a GPU, else small; tiny suits --backend interpret")
     add("--steps", type=common.integer_from(1), help="default: depends on --size")
     common.add_options(parser, plot="train_lm.png")
     add("--chip", choices=("hopper", "blackwell"), help="whose kernels --backend interpret runs (default: hopper's)")
     add("--mesh", type=layout.parse, help="such as data=2,fsdp=2,tensor=2; --devices N is short for data=N")
-    add("--checkpoint-dir", type=Path, metavar="FOLDER", help="save both runs here, and resume them if it has them")
+    add(
+        "--checkpoint-dir",
+        type=user_path,
+        metavar="FOLDER",
+        help="save both runs here, and resume them from here",
+    )
     add("--save-every", type=common.integer_from(1), metavar="STEPS", help=f"default: {_SAVE_EVERY}")
     return parser
 

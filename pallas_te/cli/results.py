@@ -21,6 +21,7 @@ class Results:
     """The rows so far, and their file if there is one. `complete` in it says whether the run reached its end."""
 
     def __init__(self, path: Path | None, **header: Any) -> None:
+        path = path and path.expanduser()
         if path is not None and (path.is_dir() or not path.parent.is_dir()):
             raise CommandError(f"--json must name a file in a folder that exists, got {path}.")
         self.rows: list[Row] = []

@@ -91,7 +91,7 @@ class NumericsReport:
         panels["amax"].set_ylim(len(places) - 0.5, -0.5)
         figure.legend(*panels["amax"].get_legend_handles_labels(), loc="outside upper right", ncols=3)
         if path is not None:
-            figure.savefig(path)
+            figure.savefig(os.path.expanduser(path))
         return figure
 
 

@@ -1,23 +1,28 @@
 """Saving and loading frozen parameters: their arrays with Orbax, and beside them the record of what they are."""
 
+import contextlib
 import dataclasses
 import json
 import os
 import pathlib
+import shutil
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import AbstractMesh, NamedSharding
 
 from pallas_te.numerics import frozen
 from pallas_te.ops.precast import partition
-from pallas_te.serving import placement, record
+from pallas_te.serving import paths, placement, record
 from pallas_te.serving.placement import is_box, is_frozen
 from pallas_te.sharding.axes import as_spec, flatten
 
 _ARRAYS = "arrays"
+_DRAFT = f"{record.FILE}.partial"  # The record, until the arrays are whole. It marks what is there as this function's.
+_ORBAX_FILES = "_METADATA", "manifest.ocdbt"
 
 type Folder = str | os.PathLike[str]
 type Path = tuple[str | int, ...]
@@ -25,6 +30,9 @@ type Path = tuple[str | int, ...]
 
 def save_frozen(folder: Folder, parameters: Any) -> None:
     """Writes the result of `freeze` to a new or empty folder. In a job of several processes, all must call it.
+
+    If it returns, the folder can be loaded. If it raises, the folder is as it was. What a killed save has left is
+    never loaded, and the next save replaces it.
 
     Args:
       folder: One that holds anything is refused, so a model that is being served is never touched.
@@ -34,23 +42,65 @@ def save_frozen(folder: Folder, parameters: Any) -> None:
     leaves = _by_path("parameters", parameters)
     if not any(map(is_frozen, leaves.values())):
         raise ValueError("parameters has no frozen weight. Pass the result of pallas_te.freeze.")
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    if folder.exists() and (not folder.is_dir() or set(folder.iterdir()) - set(_unfinished(folder))):
         raise FileExistsError(f"{folder} exists and is not an empty folder. Save to a new one.")
-    entries, arrays = [], dict[str, jax.Array]()
+    entries, arrays = [], dict[str, Any]()
     for index, (path, leaf) in enumerate(leaves.items()):
         entry, held = record.describe(leaf)
         sums = dict(zip(held, record.checksums(list(held.values())), strict=True))
         entries.append({"path": path} | entry | {"checksums": sums})
         arrays |= {f"{index}_{role}": array for role, array in held.items() if array.size}
     text = json.dumps({"version": record.VERSION, "leaves": entries}, indent=1)
+    created = [path for path in (folder, *folder.parents) if not path.exists()]
+    is_writer = jax.process_index() == 0
     _wait_for_all()
-    with orbax.StandardCheckpointer() as checkpointer:
-        checkpointer.save(folder / _ARRAYS, arrays)
-    if jax.process_index() == 0:  # The record comes last and at once, so a folder that has one is whole.
-        partial = folder / f"{record.FILE}.partial"
-        partial.write_text(text)
-        partial.rename(folder / record.FILE)
+    try:
+        if is_writer:
+            _remove(_unfinished(folder))
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / _DRAFT).write_text(text)
+        _wait_for_all()
+        with paths.plain(folder) as plain, orbax.StandardCheckpointer() as checkpointer:
+            checkpointer.save(plain / _ARRAYS, arrays)
+            checkpointer.wait_until_finished()
+            _check_arrays(checkpointer, plain / _ARRAYS, arrays)
+        if is_writer:  # The record comes last and at once, so a folder that has one is whole.
+            (folder / _DRAFT).rename(folder / record.FILE)
+    except BaseException:
+        if is_writer:
+            with contextlib.suppress(OSError):
+                _remove(_unfinished(folder))
+                for path in created:
+                    path.rmdir()
+        raise
     _wait_for_all()
+
+
+def _unfinished(folder: pathlib.Path) -> list[pathlib.Path]:
+    """What a save that did not end has left, the mark last."""
+    if not (folder / _DRAFT).exists():
+        return []
+    return [*folder.glob(_ARRAYS), *folder.glob(f"{_ARRAYS}.orbax-checkpoint-tmp*"), folder / _DRAFT]
+
+
+def _remove(entries: list[pathlib.Path]) -> None:
+    for entry in entries:
+        if entry.is_dir():
+            shutil.rmtree(entry)
+        else:
+            entry.unlink()
+
+
+def _check_arrays(checkpointer: Any, path: pathlib.Path, expected: dict[str, Any]) -> None:
+    """Raises `ValueError` unless Orbax finds arrays of these shapes and dtypes."""
+    missing = [name for name in _ORBAX_FILES if not (path / name).is_file()]
+    if missing:
+        raise ValueError(f"{_ARRAYS}/{missing[0] if path.is_dir() else ''} is missing.")
+    if (found := checkpointer.metadata(path).item_metadata) is None:
+        raise ValueError(f"in {_ARRAYS}, _METADATA, manifest.ocdbt or a file in d is missing or damaged.")
+    for name, x in expected.items():
+        if (found[name].shape, found[name].dtype) != (x.shape, x.dtype):
+            raise ValueError(f"{name} is not {x.dtype} of shape {x.shape}, as the record says.")
 
 
 def load_frozen(folder: Folder, like: Any = None) -> Any:
@@ -62,7 +112,7 @@ def load_frozen(folder: Folder, like: Any = None) -> Any:
         will do. A leaf with no sharding goes to every device of the mesh in force, or else to the default device.
 
     Returns:
-      A tree like `like` or, without one, nested dictionaries.
+      A tree like `like` or, without one, nested dictionaries. Outside JAX's 64-bit mode, 64-bit leaves are NumPy's.
     """
     orbax, folder = _orbax(), _checked(folder)
     entries, templates = _record(folder)
@@ -79,21 +129,15 @@ def load_frozen(folder: Folder, like: Any = None) -> Any:
     names = {(path, role): f"{index}_{role}" for index, path in enumerate(entries) for role in wanted[path]}
     stored = {name: wanted[path][role] for (path, role), name in names.items() if wanted[path][role].size}
     try:
-        with orbax.StandardCheckpointer() as checkpointer:
-            found = checkpointer.metadata(folder / _ARRAYS).item_metadata
-            for name, x in stored.items():
-                if (found[name].shape, found[name].dtype) != (x.shape, x.dtype):
-                    raise ValueError(f"{name} is not {x.dtype} of shape {x.shape}, as the record says.")
-            arrays = checkpointer.restore(folder / _ARRAYS, stored)
+        with paths.plain(folder) as plain, orbax.StandardCheckpointer() as checkpointer:
+            _check_arrays(checkpointer, plain / _ARRAYS, stored)
+            arrays = checkpointer.restore(plain / _ARRAYS, stored)
     except Exception as error:  # Orbax and TensorStore raise many types, down to `Exception` itself.
         raise ValueError(f"The arrays in {folder} are damaged or cannot be read: {error}") from error
 
     leaves: dict[Path, Any] = {}
     for path, entry in entries.items():
-        held = {
-            role: arrays[names[path, role]] if x.size else jnp.zeros(x.shape, x.dtype, device=x.sharding)
-            for role, x in wanted[path].items()
-        }
+        held = {role: arrays[names[path, role]] if x.size else _empty(x) for role, x in wanted[path].items()}
         if dict(zip(held, record.checksums(list(held.values())), strict=True)) != entry["checksums"]:
             raise ValueError(f"{folder} is damaged: {_name(path)} does not match its checksum.")
         if is_frozen(weight := templates[path]):
@@ -107,6 +151,10 @@ def load_frozen(folder: Folder, like: Any = None) -> Any:
     return placement.unboxed(jax.tree.unflatten(jax.tree.structure(like, is_frozen), [leaves[path] for path in given]))
 
 
+def _empty(target: Any) -> Any:
+    return target if isinstance(target, np.ndarray) else jnp.zeros(target.shape, target.dtype, device=target.sharding)
+
+
 def _orbax() -> Any:
     try:
         import orbax.checkpoint  # Optional, and slow to import.
@@ -118,7 +166,7 @@ def _orbax() -> Any:
 def _checked(folder: Folder) -> pathlib.Path:
     if not isinstance(folder, str | os.PathLike) or "://" in str(folder):
         raise ValueError(f"folder must be a path on a local or mounted file system, got {folder!r:.80}.")
-    return pathlib.Path(folder).resolve()
+    return pathlib.Path(folder).expanduser().resolve()
 
 
 def _wait_for_all() -> None:
@@ -201,6 +249,8 @@ def _sharding(leaf: Any, annotation: jax.P | None) -> jax.sharding.Sharding:
 def _targets(template: Any, sharding: jax.sharding.Sharding) -> dict[str, Any]:
     """What Orbax is to restore for one leaf, by role."""
     if not is_frozen(template):
+        if record.is_too_wide(template.dtype):
+            return {"value": np.zeros(template.shape, template.dtype)}
         return {"value": template.update(sharding=sharding)}
     places = placement.placed(template, sharding)
     scales = places.scale_inv

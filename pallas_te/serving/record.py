@@ -45,14 +45,28 @@ def _read(format: Entry) -> Format:
     return cls(**{field: format[field] for field in fields})
 
 
-def describe(leaf: Any) -> tuple[Entry, dict[str, jax.Array]]:
+def is_too_wide(dtype: np.dtype) -> bool:
+    """Whether JAX, in its present mode, would narrow an array of this dtype."""
+    return jax.dtypes.canonicalize_dtype(dtype) != dtype
+
+
+def _without_loss(leaf: Any) -> Any:
+    """A JAX array or, if that would change a value, a NumPy one."""
+    if isinstance(leaf, jax.Array) or not is_too_wide((host := np.asarray(leaf)).dtype):
+        return jnp.asarray(leaf)
+    with np.errstate(over="ignore"):
+        narrow = host.astype(jax.dtypes.canonicalize_dtype(host.dtype))
+    return jnp.asarray(narrow) if np.array_equal(narrow, host, equal_nan=True) else host
+
+
+def describe(leaf: Any) -> tuple[Entry, dict[str, Any]]:
     """A leaf's entry, but for its path and checksums, and its arrays by role."""
     if isinstance(leaf, FrozenWeight):
         how: Entry = {"format": _written(leaf.format), "granularity": leaf.granularity, "order": leaf.layout.order}
         how |= {"batch": leaf.layout.batch, "contracted": leaf.layout.contracted}
         arrays = {"codes": leaf.codes, "scale_inv": frozen.as_tensor(leaf).scale_inv}
         return {"shape": leaf.shape, "dtype": leaf.dtype.name, "frozen": how}, arrays
-    leaf, entry = jnp.asarray(leaf), {}
+    leaf, entry = _without_loss(leaf), {}
     if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
         leaf, entry = jax.random.key_data(leaf), {"prng": str(jax.random.key_impl(leaf))}
     return {"shape": leaf.shape, "dtype": leaf.dtype.name} | entry, {"value": leaf}
@@ -78,9 +92,13 @@ def template(entry: Entry) -> Any:
     return dataclasses.replace(weight, scale_inv=scales)
 
 
-def checksums(arrays: Sequence[jax.Array]) -> list[int]:
+def checksums(arrays: Sequence[Any]) -> list[int]:
     """Orbax does not check the bytes that it reads. These are found where the arrays are, however they are split."""
-    return [int(total) for total in jax.device_get(list(map(_checksum, arrays)))]
+    return [int(total) for total in jax.device_get([_checksum(_in_words(x)) for x in arrays])]
+
+
+def _in_words(x: Any) -> Any:
+    return np.ravel(x).view(np.uint32) if isinstance(x, np.ndarray) and is_too_wide(x.dtype) else x
 
 
 @jax.jit

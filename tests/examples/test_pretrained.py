@@ -11,7 +11,7 @@ import pytest
 from flax import nnx
 from safetensors.numpy import load_file, save_file
 
-from examples import common, finetune, pretrained, pretrained_files, text
+from examples import common, finetune, pretrained, pretrained_config, pretrained_files, text
 from examples.pretrained_files import EMBEDDING, HEAD, Checkpoint
 
 WORDS = ["<s>", "all", "work", "and", "no", "play", "makes", "jack", "a", "dull", "boy"]
@@ -213,7 +213,8 @@ def test_the_command_scores_recipes_fine_tunes_and_saves(folder, tmp_path, capsy
         ({"architectures": ["LlamaForSequenceClassification"]}, "architectures is .*LlamaForCausalLM"),
         ({"attention_bias": True}, "attention_bias is true.* must be false"),
         ({"hidden_act": "gelu"}, 'hidden_act is "gelu".* "silu"'),
-        ({"quantization_config": {"bits": 4}}, "sets quantization_config, which this example does not implement"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config is .* must be null"),
+        ({"final_logit_softcapping": 30.0}, "final_logit_softcapping is 30.0"),
         ({"rope_scaling": {"type": "yarn", "factor": 2.0}}, 'rope_type is "yarn"'),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 2.0}}, "low_freq_factor is missing"),
         ({"rope_scaling": {"rope_type": "llama3", **LLAMA3, "high_freq_factor": 1.0}}, "above low_freq_factor"),
@@ -224,7 +225,7 @@ def test_the_command_scores_recipes_fine_tunes_and_saves(folder, tmp_path, capsy
         ({"head_dim": 7}, "head_dim is 7.* even"),
         ({"vocab_size": 8}, "gives token 10, but vocab_size is 8"),
         ({"model_type": "mistral", "num_key_value_heads": 4, "sliding_window": 4}, "--length must be from 2 to 4"),
-        ({"sliding_window": 4}, "sets sliding_window"),
+        ({"sliding_window": 4}, "--length must be from 2 to 4"),
         ({"num_hidden_layers": 3}, r"lacks the tensor model.layers.2.input_layernorm.weight and 8 more"),
         ({"num_hidden_layers": 1}, r"has no use for the tensor model.layers.1.input_layernorm"),
         ({"intermediate_size": 40}, r"gate_proj.weight has shape \(48, 32\), but config.json implies \(40, 32\)"),
@@ -235,6 +236,15 @@ def test_a_configuration_that_cannot_be_followed_is_refused(folder, capsys, sett
     write(folder)
     (folder / "config.json").write_text(json.dumps(TINY | settings))
     assert re.search(message, refusal(capsys, folder))
+
+
+@pytest.mark.filterwarnings("error")
+def test_settings_that_leave_the_logits_alone_are_taken_and_unknown_ones_warn():
+    inert = {"return_dict": True, "max_length": 20, "unsloth_version": "2024.9", "architectures": ["LLaMAForCausalLM"]}
+    expected = pretrained_config.parse(TINY)
+    assert pretrained_config.parse(TINY | inert) == expected
+    with pytest.warns(UserWarning, match="sets tuned_with, which this example does not know"):
+        assert pretrained_config.parse(TINY | {"tuned_with": "a tool"}) == expected
 
 
 @pytest.mark.parametrize(

@@ -264,6 +264,17 @@ def test_a_job_resumed_in_a_new_process_ends_exactly_as_the_straight_one(script_
         assert [float(row[run]) for row in rows] == losses
 
 
+def test_a_checkpoint_folder_may_have_any_name(script_run, tmp_path):
+    state, losses = restore(script_run[0], "FP8", data=1)
+    store = checkpoints.Store.open(tmp_path / "ck[1]", {"seed": 0})
+    store.save("FP8", state, losses)
+    restored, restored_losses = store.restore("FP8", state)
+    jax.tree.map(np.testing.assert_array_equal, (restored, restored_losses), (state, losses))
+    (tmp_path / "ck[1]" / "FP8" / str(len(losses)) / "default" / "manifest.ocdbt").unlink()
+    with pytest.raises(common.UsageError, match=r"default/manifest\.ocdbt is missing"):
+        store.restore("FP8", state)
+
+
 def test_a_run_resumes_on_another_mesh_with_its_weights_and_optimizer_split(script_run, interrupted, quick_compiles):
     state, losses = restore(Path.cwd(), "FP8", **EVERY_AXIS)
     for tree in (state.params, optax.tree.get(state.optimizer, "nu")):

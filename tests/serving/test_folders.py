@@ -2,7 +2,10 @@
 
 import functools
 import json
+import pathlib
 import shutil
+import signal
+import subprocess
 import sys
 
 import jax
@@ -176,6 +179,65 @@ def test_saving_never_touches_what_is_there(folder):
     with pytest.raises(ValueError, match="folder must be a path"):
         save(None)
     assert contents() == before
+
+
+@pytest.mark.parametrize("name", ["run[lr=1e-4]/model", "what?*", "back\\slash", "naïve {a,b} #1 100%", "~/model"])
+def test_a_path_means_what_was_typed(name, version_1, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    te.save_frozen(name, served := te.load_frozen(version_1))
+    assert (tmp_path / name.replace("~", "home") / RECORD).is_file()
+    assert_same_bytes(te.load_frozen(name), served)
+
+
+def test_64_bit_leaves_come_back_whole(version_1, tmp_path):
+    wide = {"tokens": np.int64(5_000_000_000), "count": 2**40, "rates": np.array([0.1, 1e300])}
+    te.save_frozen(tmp_path / "model", served := te.load_frozen(version_1) | wide)
+    for loaded in (te.load_frozen(tmp_path / "model"), te.load_frozen(tmp_path / "model", served)):
+        assert_same_bytes({name: loaded[name] for name in wide}, jax.tree.map(np.asarray, wide))
+
+
+@pytest.mark.parametrize("name", ["arrays/_METADATA", "arrays/manifest.ocdbt", "arrays/"])
+def test_a_missing_file_is_named(name, folder):
+    (shutil.rmtree if name.endswith("/") else pathlib.Path.unlink)(folder / name)
+    with pytest.raises(ValueError, match=f"{name} is missing"):
+        te.load_frozen(folder)
+
+
+def test_a_save_that_fails_leaves_nothing(version_1, tmp_path, monkeypatch):
+    def fill_the_disk(self, path, arrays):
+        (path / "d").mkdir(parents=True)
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(ocp.StandardCheckpointer, "save", fill_the_disk)
+    with pytest.raises(OSError, match="No space"):
+        te.save_frozen(tmp_path / "new" / "model", te.load_frozen(version_1))
+    assert not list(tmp_path.iterdir())
+
+
+KILLED = """
+import os, signal, sys
+import pallas_te as te
+
+def die_before_the_arrays_are_in_place(event, arguments):
+    if event == "os.rename" and "orbax-checkpoint-tmp" in str(arguments[0]):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+served = te.load_frozen(sys.argv[1])
+sys.addaudithook(die_before_the_arrays_are_in_place)
+te.save_frozen(sys.argv[2], served)
+"""
+
+
+def test_a_killed_save_is_never_loaded_and_can_be_repeated(version_1, tmp_path):
+    folder = tmp_path / "model"
+    assert subprocess.run([sys.executable, "-c", KILLED, version_1, folder]).returncode == -signal.SIGKILL
+    assert list(folder.glob("arrays*/*"))
+    with pytest.raises(FileNotFoundError, match=RECORD):
+        te.load_frozen(folder)
+    te.save_frozen(folder, served := te.load_frozen(version_1))
+    assert_same_bytes(te.load_frozen(folder), served)
+    assert {path.name for path in folder.iterdir()} == {"arrays", RECORD}
 
 
 def test_a_missing_orbax_is_named(version_1, monkeypatch):
