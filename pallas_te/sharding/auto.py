@@ -9,6 +9,7 @@ import copy
 import dataclasses
 import functools
 import itertools
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from types import MappingProxyType
 from typing import Any
@@ -142,6 +143,10 @@ class _Step:
         return step(*arrays), [True] * len(self.results)
 
     def _partition(self, mesh: Any, operands: Any, results: Any) -> Any:
+        config = jax.config
+        is_cached = config.jax_enable_compilation_cache and config.jax_compilation_cache_dir
+        if is_cached and not config.jax_remove_custom_partitioning_ptr_from_cache_key:
+            _warn_of_cache_misses()
         auto_mesh = mesh
         if self.mesh.manual_axes:
             mesh = AbstractMesh(self.mesh.axis_sizes, self.mesh.axis_names)
@@ -198,6 +203,17 @@ class _Step:
             if (extra := mesh_axes.beyond(axes, split.axes([name]), split.axes(self.contracted)))
         }
         return split
+
+
+@functools.cache
+def _warn_of_cache_misses() -> None:
+    warnings.warn(
+        "Over Auto mesh axes pallas_te uses custom_partitioning, which puts a pointer in the key of JAX's persistent "
+        "compilation cache, so every new process compiles again. To make the cache hit, call "
+        "jax.config.update('jax_remove_custom_partitioning_ptr_from_cache_key', True), and clear the cache when you "
+        "upgrade pallas_te. Explicit axes need neither.",
+        stacklevel=2,
+    )
 
 
 def _without(split: Split, name: str) -> Split:
