@@ -2,15 +2,17 @@
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from pallas_te.numerics.formats import check_wide
+from pallas_te.numerics.formats import WIDE_DTYPES, check_wide
 from pallas_te.numerics.frozen import FrozenWeight, Layout, refuse, transposed
 from pallas_te.numerics.recipe import Recipe
 from pallas_te.numerics.tensor import CastWeight, QuantizedTensor
@@ -34,6 +36,7 @@ def dot_general(
     preferred_element_type: DTypeLike | None = None,
     *,
     out_sharding: OutSharding = None,
+    reduction_order: Any = None,
     recipe: RecipeLike = INHERIT,
     key: jax.Array | None = None,
     lhs_bound: ArrayLike | None = None,
@@ -45,12 +48,14 @@ def dot_general(
     """`jax.lax.dot_general`, with the product and its two gradients quantized as `recipe` says.
 
     Args:
-      lhs: A bfloat16, float16 or float32 array, or a `QuantizedTensor` whose dimensions need no reordering.
-      rhs: The same, with the same dtype.
+      lhs: An array, or a `QuantizedTensor` whose dimensions need no reordering.
+      rhs: The same. The two are promoted as in `jnp`, and quantized if that gives bfloat16, float16 or float32.
+        A product of integers stays exact. One in float64 or a complex dtype is not quantized, and warns.
       dimension_numbers: `((lhs_contracting, rhs_contracting), (lhs_batch, rhs_batch))`.
-      precision: Must be the default, unless `recipe` is `None`.
+      precision: Must be the default, by any of its names, unless `recipe` is `None`.
       preferred_element_type: The result's dtype. The default is the operands'.
       out_sharding: Over Explicit mesh axes, the result's sharding.
+      reduction_order: Only with `recipe=None`, and a JAX that has it.
       recipe: A `Recipe`, `None` for `jax.lax.dot_general` itself, or `INHERIT` for `autocast`'s.
       key: For recipes that round stochastically. Rounding to nearest ignores it.
       lhs_bound: For the forward product, in place of lhs's amax: a scalar, or an array that broadcasts
@@ -68,12 +73,13 @@ def dot_general(
     >>> dot_general(jnp.ones((2, 4)), jnp.ones((4, 3)), (((1,), (0,)), ((), ()))).shape
     (2, 3)
     """
-    if (recipe := resolve_recipe(recipe)) is None:
-        y = lax.dot_general(
-            wide(lhs), wide(rhs), dimension_numbers, precision, preferred_element_type, out_sharding=out_sharding
-        )
+    order = {} if reduction_order is None else {"reduction_order": reduction_order}
+    if (recipe := resolve_recipe(recipe)) is None or (dtype := quantizable_dtype(lhs, rhs)) is None:
+        options = dimension_numbers, precision, preferred_element_type
+        y = lax.dot_general(wide(lhs), wide(rhs), *options, out_sharding=out_sharding, **order)
         return collectives.total(y, manual_axes("contracting_axes", contracting_axes))
-    lhs, rhs = checked_operands(lhs, rhs, precision)
+    check_quantizable(precision, reduction_order)
+    lhs, rhs = operand("lhs", lhs, dtype), operand("rhs", rhs, dtype)
     return quantized_dot(
         lhs,
         rhs,
@@ -81,8 +87,8 @@ def dot_general(
         recipe=recipe,
         key=key,
         bounds=Bounds.of(lhs, rhs, lhs_bound, rhs_bound),
-        dtype=lhs.dtype,
-        out_dtype=result_dtype(preferred_element_type, lhs.dtype),
+        dtype=dtype,
+        out_dtype=result_dtype(preferred_element_type, dtype),
         out_sharding=out_sharding,
         contracting_axes=contracting_axes,
         output_axes=output_axes,
@@ -156,23 +162,51 @@ def _bound(recipe: RecipeLike) -> Callable[..., jax.Array]:
     return functools.partial(dot_general, recipe=recipe)
 
 
-def checked_operands(lhs: Any, rhs: Any, precision: lax.PrecisionLike) -> tuple[Any, Any]:
-    """The operands of a quantized product, which must agree in dtype and ask for no more precision."""
-    lhs = arguments.tensor("lhs", lhs)
-    rhs = frozen.checked("rhs", rhs) if isinstance(rhs, FrozenWeight) else arguments.tensor("rhs", rhs)
-    if lhs.dtype != rhs.dtype:
-        raise TypeError(
-            f"lhs and rhs must have the same dtype, got {lhs.dtype} and {rhs.dtype}. Convert one with astype."
+def quantizable_dtype(*operands: Any) -> np.dtype | None:
+    """The dtype that a product's operands are promoted to, or `None` if there is no quantizing that."""
+    has_codes = QuantizedTensor | FrozenWeight
+    for x in operands:
+        if x is None or isinstance(x, CastWeight):
+            arguments.array("An operand", x)
+    given = [x.dtype if isinstance(x, has_codes) else jnp.asarray(x) for x in operands]
+    # jnp refuses to promote FP8 and int4, but lax multiplies them with anything.
+    promotable = [x for x in given if jax.dtypes.itemsize_bits(jnp.result_type(x)) > 8]
+    with jax.numpy_dtype_promotion("standard"):
+        dtype = jnp.result_type(*promotable) if promotable else None
+    if dtype in WIDE_DTYPES:
+        return dtype
+    if dtype is not None and jnp.issubdtype(dtype, jnp.inexact):
+        warnings.warn(
+            f"A product in {dtype} is not quantized. Convert to float32, or pass recipe=None.",
+            stacklevel=3,
         )
+    return None
+
+
+def operand(name: str, x: Any, dtype: np.dtype) -> Any:
+    """An operand of a quantized product, in the dtype of that."""
+    if not isinstance(x, QuantizedTensor | FrozenWeight):
+        return jnp.asarray(x).astype(dtype)
+    if x.dtype != dtype:
+        raise TypeError(
+            f"{name} was quantized from {x.dtype}, so the other operand must have the same dtype, got {dtype}. "
+            "Convert that with astype."
+        )
+    return frozen.checked(name, x) if isinstance(x, FrozenWeight) and name == "rhs" else arguments.tensor(name, x)
+
+
+def check_quantizable(precision: lax.PrecisionLike, reduction_order: Any) -> None:
+    """Raises if these arguments ask for what a quantized product cannot give."""
     if not is_default_precision(precision):
         raise ValueError(f"precision={precision!r} contradicts quantization. Leave it out, or pass recipe=None.")
-    return lhs, rhs
+    if reduction_order is not None:
+        raise ValueError("A quantized product has its own reduction_order. Leave it out, or pass recipe=None.")
 
 
 def is_default_precision(precision: lax.PrecisionLike) -> bool:
     """Whether `precision` asks for nothing that quantization would take away."""
-    entries = precision if isinstance(precision, tuple | list) else (precision,)
-    return all(entry in (None, lax.Precision.DEFAULT, "default", lax.DotAlgorithmPreset.DEFAULT) for entry in entries)
+    names = None, "default", "fastest", "bfloat16", lax.Precision.DEFAULT, lax.DotAlgorithmPreset.DEFAULT
+    return all(entry in names for entry in (precision if isinstance(precision, tuple | list) else (precision,)))
 
 
 def result_dtype(preferred_element_type: DTypeLike | None, dtype: np.dtype) -> np.dtype:

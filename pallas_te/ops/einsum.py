@@ -1,17 +1,19 @@
-"""`einsum` of two operands, as a `dot_general`."""
+"""`einsum`, as a `dot_general` for each pair of operands."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import opt_einsum
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 from opt_einsum import parser
 
 from pallas_te.numerics.frozen import FrozenWeight
 from pallas_te.numerics.tensor import QuantizedTensor
-from pallas_te.ops import arguments, dispatch, dot
+from pallas_te.ops import arguments, dispatch, dot, noise
 from pallas_te.ops.context import INHERIT, RecipeLike, resolve_recipe
 from pallas_te.ops.dispatch import OutSharding
 from pallas_te.sharding import collectives
@@ -19,48 +21,84 @@ from pallas_te.sharding.axes import AxesLike, manual_axes
 
 
 def einsum(
-    subscripts: str,
-    lhs: ArrayLike | QuantizedTensor,
-    rhs: ArrayLike | QuantizedTensor | FrozenWeight,
-    *,
+    subscripts: str | ArrayLike,
+    lhs: ArrayLike | QuantizedTensor | Sequence[Any] | None = None,
+    rhs: ArrayLike | QuantizedTensor | FrozenWeight | Sequence[Any] | None = None,
+    *more: Any,
+    out: None = None,
+    optimize: str | bool | list[tuple[int, ...]] = "auto",
     precision: lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
     out_sharding: OutSharding = None,
+    reduction_order: Any = None,
     recipe: RecipeLike = INHERIT,
     key: jax.Array | None = None,
     contracting_axes: AxesLike = None,
     output_axes: AxesLike = None,
     amax_axes: AxesLike = None,
 ) -> jax.Array:
-    """`jnp.einsum` of two operands, through `dot_general`, whose other arguments it takes but for the bounds.
+    """`jnp.einsum` through `dot_general`, whose other arguments it takes but for the bounds.
+
+    More than two operands are taken in pairs, in the order that `optimize` gives, and each pair with a dimension to
+    contract is quantized. A single operand has no product, and is not.
 
     >>> einsum("btd,dhk->bthk", jnp.ones((2, 5, 8)), jnp.ones((8, 3, 4))).shape
     (2, 5, 3, 4)
     """
-    if (recipe := resolve_recipe(recipe)) is None:
-        y = jnp.einsum(
-            subscripts,
-            dot.wide(lhs),
-            dot.wide(rhs),
-            precision=precision,
-            preferred_element_type=preferred_element_type,
-            out_sharding=out_sharding,
-        )
+    given = [subscripts, lhs, *([] if rhs is None and not more else [rhs]), *more]
+    text, operands = (subscripts, given[1:]) if isinstance(subscripts, str) else parser.convert_interleaved_input(given)
+    if out is not None:
+        raise NotImplementedError("out must be None, as in jnp.einsum: JAX's arrays cannot be written to.")
+    recipe = resolve_recipe(recipe)
+    if recipe is None or len(operands) == 1 or (dtype := dot.quantizable_dtype(*operands)) is None:
+        options: dict[str, Any] = {"precision": precision, "preferred_element_type": preferred_element_type}
+        options |= {} if reduction_order is None else {"reduction_order": reduction_order}
+        y = jnp.einsum(text, *map(dot.wide, operands), optimize=optimize, out_sharding=out_sharding, **options)
         return collectives.total(y, manual_axes("contracting_axes", contracting_axes))
-    lhs, rhs = dot.checked_operands(lhs, rhs, precision)
-    return _einsum(
-        subscripts,
-        lhs,
-        rhs,
-        recipe=recipe,
-        key=key,
-        dtype=lhs.dtype,
-        out_dtype=dot.result_dtype(preferred_element_type, lhs.dtype),
-        out_sharding=out_sharding,
-        contracting_axes=contracting_axes,
-        output_axes=output_axes,
-        amax_axes=amax_axes,
-    )
+    dot.check_quantizable(precision, reduction_order)
+    out_dtype = dot.result_dtype(preferred_element_type, dtype)
+    options = {"recipe": recipe, "key": key, "dtype": dtype, "out_dtype": out_dtype, "amax_axes": amax_axes}
+    if len(operands) == 2:
+        left, right = (dot.operand(name, x, dtype) for name, x in zip(("lhs", "rhs"), operands, strict=True))
+        axes = {"contracting_axes": contracting_axes, "output_axes": output_axes}
+        return _einsum(text, left, right, out_sharding=out_sharding, **axes, **options)
+    if contracting_axes or output_axes:
+        raise ValueError("contracting_axes and output_axes describe one product. Give einsum two operands.")
+
+    def in_pairs(*arrays: jax.Array) -> jax.Array:
+        return _in_pairs(text, arrays, optimize, **options)
+
+    arrays = [dot.operand("An operand", dot.wide(x), dtype) for x in operands]
+    if out_sharding is not None:  # It says nothing of the products on the way, so as in jnp those are left to XLA.
+        return jax.sharding.auto_axes(in_pairs, out_sharding=out_sharding)(*arrays)
+    return in_pairs(*arrays)
+
+
+def _in_pairs(
+    subscripts: str, arrays: Sequence[jax.Array], optimize: Any, key: Any, out_dtype: Any, **options: Any
+) -> jax.Array:
+    shapes = [x.shape for x in arrays]
+    *inputs, output = parse_subscripts(subscripts, *shapes)
+    path, _ = opt_einsum.contract_path(f"{','.join(inputs)}->{output}", *shapes, shapes=True, optimize=optimize)
+    keys = itertools.repeat(None) if key is None else iter(noise.split(key, len(arrays) - 1))
+    pending = list(zip(inputs, arrays, strict=True))
+    for step in path:
+        (left, y), *others = [pending[index] for index in step]
+        pending = [operand for index, operand in enumerate(pending) if index not in step]
+        while others:
+            right, x = others.pop(0)
+            later = "".join(letters for letters, _ in pending + others)
+            is_last = not pending and not others
+            kept = output if is_last else "".join(c for c in dict.fromkeys(left + right) if c in later + output)
+            pair, result = f"{left},{right}->{kept}", out_dtype if is_last else options["dtype"]
+            if set(left) & set(right) <= set(kept):
+                y = jnp.einsum(pair, y, x, precision="highest", preferred_element_type=result)
+            else:
+                y = _einsum(pair, y, x, key=next(keys), out_dtype=result, out_sharding=None, **options)
+            left = kept
+        pending.append((left, y))
+    [(_, y)] = pending
+    return y
 
 
 def weighted_einsum(subscripts: str, x: jax.Array, kernel: Any, **options: Any) -> jax.Array:
@@ -86,18 +124,17 @@ def _einsum(subscripts: str, lhs: jax.Array, rhs: jax.Array, *, out_sharding: Ou
     return y.transpose([product.index(letter) for letter in output])
 
 
-def parse_subscripts(subscripts: str, *shapes: Sequence[int]) -> tuple[str, str, str]:
-    """The letters of lhs, rhs and the result, with any ellipsis spelled out."""
+def parse_subscripts(subscripts: str, *shapes: Sequence[int]) -> tuple[str, ...]:
+    """The letters of each operand and of the result, with any ellipsis spelled out."""
+    complaint = f"subscripts {subscripts!r} do not describe {len(shapes)} operands of shapes {shapes}"
     try:
         inputs, output, _ = parser.parse_einsum_input((subscripts, *shapes), shapes=True)
-        left, right = inputs.split(",")
     except (ValueError, IndexError, TypeError) as error:
-        raise ValueError(
-            f"subscripts {subscripts!r} do not describe two operands of shapes {shapes}: {error}"
-        ) from None
-    if (len(left), len(right)) != tuple(map(len, shapes)) or len(set(output)) != len(output):
-        raise ValueError(f"subscripts {subscripts!r} do not describe two operands of shapes {shapes}.")
-    return left, right, output
+        raise ValueError(f"{complaint}: {error}") from None
+    operands = inputs.split(",")
+    if list(map(len, operands)) != list(map(len, shapes)) or len(set(output)) != len(output):
+        raise ValueError(f"{complaint}.")
+    return *operands, output
 
 
 def _simplified(x: jax.Array, letters: str, other: dict[str, int], output: str) -> tuple[jax.Array, str]:

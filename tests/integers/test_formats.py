@@ -152,7 +152,6 @@ def on(backend, call):
         (lambda: dense(te.BlockScaling().forward, lhs_bound=1), ValueError, "amax of a tensor or a row"),
         (lambda: te.dense(te.quantize(X, ROW), X.T, recipe=te.Int8(), lhs_bound=1), ValueError, "quantized already"),
         (lambda: te.dense(te.quantize(X, Quantizer(Int(4), "row")), X.T, recipe=te.Int8()), ValueError, r"to Int\(4\)"),
-        (lambda: te.einsum("ik,jk->ij", X, X.astype(jnp.bfloat16), recipe=te.Int8()), TypeError, "the same dtype"),
         (lambda: te.dense(X.astype(jnp.int8), X.T, recipe=te.Int8()), TypeError, "x must be bfloat16"),
         (lambda: on("interpret", lambda: te.quantize(X, Int(12))), ValueError, r"no kernel for a cast to Int\(12\)"),
         (lambda: on("pallas", lambda: dense(Matmul(ROW, Quantizer(te.E4M3)))), ValueError, "no kernel for a product"),
