@@ -96,12 +96,15 @@ def rows_of(path: Path, layer: Any, parameters: Mapping[str, Any], verdict: Choi
     elif isinstance(verdict, Choice):
         recipe = resolve_recipe(verdict.recipe)
         reason = verdict.source or ("" if recipe else "the recipe is None")
-    elif verdict is not None:
-        reason = verdict
-    elif isinstance(layer, _CONVOLUTIONS):
-        reason = "a convolution"
-    elif isinstance(layer, nn.Embed | nnx.Embed):
-        reason = "an embedding: neither the lookup nor attend is quantized"
     else:
-        reason = "raw weights in a custom module"
+        reason = verdict or why_not_dense(layer)
     return [Row("/".join(path), type(layer).__name__, sum(map(math.prod, shapes)), recipe, reason)]
+
+
+def why_not_dense(layer: Any) -> str:
+    """What a module with parameters is, if it is no dense layer."""
+    if isinstance(layer, _CONVOLUTIONS):
+        return "a convolution"
+    if isinstance(layer, nn.Embed | nnx.Embed):
+        return "an embedding: neither the lookup nor attend is quantized"
+    return "a norm" if type(layer).__name__.endswith("Norm") else "raw weights in a custom module"

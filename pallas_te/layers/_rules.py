@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import fnmatch
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, Self
 
@@ -64,6 +65,35 @@ class Plan:
                     f"The rule {pattern!r} has no effect: earlier rules take all that it matches. Put it before them."
                 )
             unclaimed -= matched
+
+    def check_effect(self, verdicts: Mapping[Path, Choice | str]) -> None:
+        """Raises if a rule's recipe reaches no layer that can take it, and warns if no recipe reaches any.
+
+        `verdicts` has, for each module with parameters, its recipe or why it can have none.
+        """
+        obstacles = {path: verdict for path, verdict in verdicts.items() if isinstance(verdict, str)}
+        unclaimed = set(verdicts)
+        for pattern, recipe in self.rules:
+            matched = {path for path in unclaimed if _matches(pattern, path)}
+            if recipe is not None and matched and matched <= obstacles.keys():
+                raise ValueError(
+                    f"The rule {pattern!r} gives a recipe to nothing that can be quantized: "
+                    f"{_listed({path: obstacles[path] for path in sorted(matched)})}. Remove the rule."
+                )
+            unclaimed -= matched
+        is_wanted = any(recipe is not None for recipe in (self.recipe, *dict(self.rules).values()))
+        if is_wanted and all(isinstance(verdict, str) or verdict.recipe is None for verdict in verdicts.values()):
+            reasons = {path: v if isinstance(v, str) else v.source or "no recipe" for path, v in verdicts.items()}
+            warnings.warn(
+                f"This conversion quantizes no product: {_listed(reasons) or 'the model has no parameters'}. "
+                "For products in your own code, call pallas_te.einsum or pallas_te.dot_general.",
+                stacklevel=4,
+            )
+
+
+def _listed(reasons: Mapping[Path, str], most: int = 4) -> str:
+    named = [f"{'/'.join(path) or 'the model'} ({reason})" for path, reason in reasons.items()]
+    return ", ".join(named[:most]) + (f" and {len(named) - most} more" if len(named) > most else "")
 
 
 def unconverted(own: RecipeLike) -> Choice:

@@ -23,11 +23,12 @@ def convert[Model](
       recipe: A `Recipe`, `None` for no quantization, or `INHERIT` for `autocast`'s at each call.
       rules: Other recipes for parts of the model, by a shell-style pattern of the path: `"head"`,
         `"blocks/0"`, `"*/attention/out"`. A pattern covers everything below what it matches, and
-        the first match decides. A rule that decides nothing is an error: at once in NNX, and in
-        Linen from `init` or `apply`.
+        the first match decides. A rule that decides nothing, or whose recipe no layer can take, is
+        an error: at once in NNX, and in Linen from `init` or `apply`.
 
     Returns:
-      An instance of the model's class. `conversion_table` shows what was converted.
+      An instance of the model's class. `conversion_table` shows what was converted. If a recipe was
+      given and no product is quantized, there is a warning.
 
     >>> model = nnx.Sequential(nnx.Linear(4, 8, rngs=nnx.Rngs(0)), nnx.Linear(8, 2, rngs=nnx.Rngs(1)))
     >>> rows = conversion_table(convert(model, rules={"layers/1": None})).rows

@@ -71,9 +71,27 @@ class QuantizedTensor:
         """What shares a scale, as in `Quantizer`."""
         return "tensor" if self.tiling is None else self.tiling.granularity
 
+    @property
+    def is_stack(self) -> bool:
+        """Whether it holds several tensors with scales of their own, as a result of `vmap` does."""
+        return bool(self.scale_inv.shape) if self.tiling is None else self.ndim > self.tiling.rows + self.tiling.columns
+
+    def retiled(self) -> "QuantizedTensor":
+        """Brings `tiling` up to date after `vmap` or `scan` has taken leading dimensions from the arrays."""
+        tiling = self.tiling
+        if tiling is None or self.ndim >= tiling.rows + tiling.columns:
+            return self
+        tiling = tiling._replace(rows=self.ndim - tiling.columns)
+        if tiling.over_rows or tiling.rows < 0 or self.scale_inv.shape != tiling.natural_shape(self.shape):
+            raise ValueError(
+                f"This QuantizedTensor, now of shape {self.shape}, was mapped over a dimension that its scales "
+                f"({self.granularity}) run across. Quantize inside the function that is mapped."
+            )
+        return dataclasses.replace(self, tiling=tiling)
+
     def dequantize(self, dtype: DTypeLike | None = None) -> jax.Array:
         """Returns the codes times their inverse scales in `dtype` (default: x's), with a straight-through gradient."""
-        multiply = functools.partial(_multiply, self.tiling)
+        multiply = functools.partial(_multiply, self.retiled().tiling)
         if self.tiling is not None and (sharding := jax.typeof(self.data).sharding).mesh.explicit_axes:
             # Explicit axes refuse the reshapes from blocks to elements.
             multiply = jax.sharding.auto_axes(multiply, axes=sharding.mesh.explicit_axes, out_sharding=sharding)

@@ -16,7 +16,7 @@ from pallas_te.numerics.frozen import FrozenWeight, refuse
 from pallas_te.numerics.recipe import Quantizer, Recipe
 from pallas_te.numerics.tensor import CastWeight, QuantizedTensor, rotate
 from pallas_te.numerics.tiling import SQUARE, Tiling, scale_dtype
-from pallas_te.ops import delayed, frozen, noise
+from pallas_te.ops import delayed, frozen, noise, precast
 from pallas_te.ops.chain import Tensor
 from pallas_te.ops.delayed import Tracked
 from pallas_te.ops.product import UNQUANTIZED, DenseStage
@@ -49,13 +49,14 @@ def tensor(name: str, x: Any) -> Tensor:
     """Like `array`, but lets a `QuantizedTensor` through."""
     if not isinstance(x, QuantizedTensor):
         return array(name, x)
+    x = x.retiled()
     format = x.code_format or FORMATS.get(x.data.dtype)
     if format is None or x.data.dtype != format.dtype or x.scale_inv.dtype != scale_dtype(x.granularity):
         raise TypeError(
             f"{name} must have {format or 'FP8'} codes and a {scale_dtype(x.granularity)} scale, "
             f"got {x.data.dtype} and {x.scale_inv.dtype}. Convert dtypes before quantizing, not after."
         )
-    if x.scale_inv.shape if x.tiling is None else x.ndim > x.tiling.rows + x.tiling.columns:
+    if x.is_stack:
         raise ValueError(
             f"{name} is a stack of QuantizedTensors with scales of shape {x.scale_inv.shape}. Map over it."
         )
@@ -74,6 +75,9 @@ def weight(name: str, x: Any) -> Tensor | CastWeight | FrozenWeight | Tracked:
     if isinstance(x, Tracked):
         return dataclasses.replace(x, weight=weight(name, x.weight))
     if isinstance(x, CastWeight):
+        if x.codes.is_stack:
+            precast.warn_cast_again(x.shape, "it was taken for a stack of layers. Tell cast_weights with stacked=")
+            return array(name, x.master)
         tensor(name, x.codes)
         return x
     return tensor(name, x)

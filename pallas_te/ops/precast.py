@@ -65,7 +65,7 @@ def splittable(x: Any, spec: Spec, mesh: Any) -> Any:
         return x
     if along_blocks(x.shape, spec, tilings(codes.tiling, codes.transposed is not None), mesh) == spec:
         return x
-    _warn_cast_again(x.shape, f"shards split over {spec} cut through its blocks")
+    warn_cast_again(x.shape, f"shards split over {spec} cut through its blocks")
     return x.master if isinstance(x, CastWeight) else x.dequantize()
 
 
@@ -80,10 +80,11 @@ def with_kernel_chosen(stage: Stage, parameters: Parameters) -> Parameters:
         is_alike = (use.quantizer.format, use.quantizer.power_of_two) == (codes.format, codes.power_of_two)
         is_plain = not use.quantizer.is_stochastic and not use.quantizer.clip_gradient
         if not is_alike or not is_plain or stage.operands[1].reused(codes, use) is None:
-            _warn_cast_again(codes.shape, f"its codes do not suit {use.quantizer} in this product and layout")
+            warn_cast_again(codes.shape, f"its codes do not suit {use.quantizer} in this product and layout")
             return parameters | {"kernel": weight.master}
     return parameters | {"kernel": dataclasses.replace(codes, carrier=weight.master)}
 
 
-def _warn_cast_again(shape: tuple[int, ...], reason: str) -> None:
+def warn_cast_again(shape: tuple[int, ...], reason: str) -> None:
+    """Says that codes which were made ahead cannot be used."""
     warnings.warn(f"An operand of shape {shape} that was cast ahead is being cast again: {reason}.", stacklevel=2)

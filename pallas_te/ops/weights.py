@@ -1,17 +1,22 @@
 """Casting weights once an optimizer step, for all its microbatches."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
+from pallas_te.numerics.formats import check_count
 from pallas_te.numerics.tensor import CastWeight, QuantizedTensor
 from pallas_te.ops import arguments, dispatch
 from pallas_te.ops.context import INHERIT, RecipeLike, resolve_recipe
 from pallas_te.sharding.axes import AxesLike
 
 type Path = tuple[str, ...]
+
+_LEAST_RANKS = {"kernel": 2, "wi_kernel": 3, "wo_kernel": 2}  # Those of a single layer's kernels.
 
 
 def names_of(path: jax.tree_util.KeyPath) -> Path:
@@ -22,7 +27,7 @@ def names_of(path: jax.tree_util.KeyPath) -> Path:
 
 
 def _is_kernel(path: Path) -> bool:
-    return bool(path) and path[-1] in ("kernel", "wi_kernel", "wo_kernel")
+    return bool(path) and path[-1] in _LEAST_RANKS
 
 
 def cast_weights(
@@ -30,22 +35,26 @@ def cast_weights(
     *,
     recipe: RecipeLike = INHERIT,
     where: Callable[[Path], bool] = _is_kernel,
+    stacked: int | Callable[[Path], int] | None = None,
     amax_axes: AxesLike = None,
 ) -> dict[Path, QuantizedTensor]:
     """Casts a model's kernels to FP8, in the orientations of both passes, for `with_cast_weights`.
 
     Args:
       parameters: Any pytree of parameters: Linen variables, an NNX state or module, or plain
-        arrays. For layers stacked along a first axis, `jax.vmap` this function over them.
+        arrays.
       recipe: The recipe that the layers use. With `None`, nothing is cast.
       where: Says from a leaf's path, a tuple of names, whether to cast it. The default takes
         those named `kernel`, `wi_kernel` and `wo_kernel`. Leave out any that Flax's own layers use.
+      stacked: How many leading dimensions of a kernel count layers, as under `scan`, or a function of its path
+        that says so. By default those are the ones that it shares with all the arrays beside it.
       amax_axes: Inside `shard_map`, the axes that the kernels are split over. The default is all.
 
     Returns:
       A pytree that has no gradient. Cast again whenever the parameters change.
     """
-    chosen = {names_of(path): leaf for path, leaf in jax.tree.leaves_with_path(parameters) if where(names_of(path))}
+    leaves = {names_of(path): leaf for path, leaf in jax.tree.leaves_with_path(parameters)}
+    chosen = {path: leaf for path, leaf in leaves.items() if where(path)}
     if not chosen:
         raise ValueError("parameters has no leaf to cast. Name the kernels 'kernel', or choose them with where=.")
     recipe = resolve_recipe(recipe)
@@ -57,11 +66,35 @@ def cast_weights(
         raise ValueError(
             "This recipe rounds the weights stochastically, anew for each use, so they cannot be cast ahead."
         )
+
+    def cast_one(weight: jax.Array) -> QuantizedTensor:
+        stage = arguments.cast_stage(quantizer, weight, weight.dtype, -1, (), transposed=weight.ndim > 1)
+        return dataclasses.replace(dispatch.run([(stage, {})], weight, amax_axes=amax_axes), carrier=None)
+
     for path, leaf in chosen.items():
         weight = arguments.array("/".join(path), leaf)
-        stage = arguments.cast_stage(quantizer, weight, weight.dtype, -1, (), transposed=weight.ndim > 1)
-        cast[path] = dataclasses.replace(dispatch.run([(stage, {})], weight, amax_axes=amax_axes), carrier=None)
+        depth = _stack_depth(path, leaves) if stacked is None else stacked(path) if callable(stacked) else stacked
+        check_count(f"stacked, for {'/'.join(path)} of shape {weight.shape},", depth, 0, max(weight.ndim - 1, 0))
+        cast_stack: Callable[[jax.Array], QuantizedTensor] = cast_one
+        for _ in range(depth):
+            cast_stack = jax.vmap(cast_stack)
+        cast[path] = cast_stack(weight)
     return cast
+
+
+def _stack_depth(path: Path, leaves: dict[Path, Any]) -> int:
+    """The leading dimensions that a kernel shares with every float array of the nearest module that has another."""
+    floats = {name: x for name, x in leaves.items() if jnp.issubdtype(getattr(x, "dtype", int), jnp.floating)}
+    ancestors = (path[:end] for end in reversed(range(len(path))))
+    modules = ({name: x for name, x in floats.items() if name[: len(above)] == above} for above in ancestors)
+    beside = next((module for module in modules if len(module) > 1), {path: leaves[path]})
+
+    def is_shared(dim: int) -> bool:
+        ranks = (_LEAST_RANKS.get(name[-1] if name else "kernel", 1) for name in beside)
+        has_room = all(x.ndim - dim > rank for x, rank in zip(beside.values(), ranks, strict=True))
+        return has_room and leaves[path].ndim - dim > 2 and len({x.shape[dim] for x in beside.values()}) == 1
+
+    return next(dim for dim in itertools.count() if not is_shared(dim))
 
 
 def with_cast_weights(parameters: Any, cast: dict[Path, QuantizedTensor]) -> Any:

@@ -161,3 +161,16 @@ def test_flax_layers_take_our_products():
 def test_bad_options_name_their_cause(message, build):
     with pytest.raises(ValueError, match=message):
         build()
+
+
+@pytest.mark.parametrize("is_logical", [False, True])
+def test_an_annotated_linen_layer_is_initialized_split_over_explicit_axes(is_logical):
+    annotate, name = (nn.with_logical_partitioning, "mlp") if is_logical else (nn.with_partitioning, "tensor")
+    layer = layers.linen.Dense(8, kernel_init=annotate(nn.initializers.normal(), (None, name)))
+    x = np.ones((2, 4), np.float32)
+    expected = nn.unbox(layer.init(jax.random.key(0), x))["params"]["kernel"]
+    mesh = jax.make_mesh((2,), ("tensor",), axis_types=(jax.sharding.AxisType.Explicit,))
+    with jax.set_mesh(mesh), nn.logical_axis_rules([("mlp", "tensor")]):
+        kernel = jax.jit(layer.init)(jax.random.key(0), x)["params"]["kernel"].value
+    assert kernel.sharding.spec == jax.P(None, "tensor")
+    np.testing.assert_allclose(kernel, expected, rtol=1e-6)

@@ -153,3 +153,21 @@ def test_a_long_vmap_is_launched_in_pieces_that_a_grid_can_hold(examples):
     sizes = [math.prod(kernel.inputs[0].shape) // 2048 for kernel in kernels]
     assert max(sizes) <= 65535
     assert sum(sizes) == math.prod(examples)
+
+
+@pytest.mark.parametrize("granularity", ["row", (1, 128), (1, 32)])
+def test_a_quantized_tensor_maps_over_its_rows(granularity):
+    x, w = (jnp.asarray(oracle.normal(0, *shape, dtype=np.float32)) for shape in [(3, 4, 128), (128, 8)])
+    quantizer = te.Quantizer(te.E4M3, granularity)
+    codes, recipe = te.quantize(x, quantizer), te.Recipe(te.Matmul(quantizer, None), None, None)
+    np.testing.assert_array_equal(jax.vmap(te.QuantizedTensor.dequantize)(codes), codes.dequantize())
+    mapped = jax.vmap(lambda rows: te.dense(rows, w, recipe=recipe))(codes)
+    assert oracle.error(mapped, codes.dequantize() @ w) < 1e-6
+
+
+def test_a_quantized_tensor_maps_over_whole_square_blocks_and_not_through_them():
+    x, squares = oracle.normal(0, 2, 128, 128, dtype=np.float32), te.Quantizer(te.E4M3, (128, 128))
+    dequantize_each, codes = jax.vmap(te.QuantizedTensor.dequantize), te.quantize(x, squares)
+    np.testing.assert_array_equal(dequantize_each(codes), codes.dequantize())
+    with pytest.raises(ValueError, match=r"scales .* run across\. Quantize inside"):
+        dequantize_each(te.quantize(x[0, :1], squares))

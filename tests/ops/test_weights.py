@@ -15,6 +15,7 @@ import pallas_te as te
 from pallas_te import layers
 from tests import oracle
 from tests.helpers import RECIPES, with_gradients
+from tests.layers.converting import filled
 from tests.sharding.layouts import cpu_mesh
 
 X, DY = oracle.normal(0, 8, 4, 16, dtype=np.float32), oracle.normal(1, 8, 4, 16, dtype=np.float32)
@@ -158,3 +159,36 @@ def test_under_scan_recast_saves_the_activations_input_once(variables):
 def test_mismatched_parameters_are_named(message, call):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+class Block(nn.Module):
+    @nn.compact
+    def __call__(self, x, _):
+        return layers.linen.LayerNormMLP(24, "swiglu")(layers.linen.Dense(16)(x)), None
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.exhaustive(unless="current|mxfp8")
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_layers_stacked_by_scan_are_cast_one_by_one(recipe):
+    model = nn.scan(Block, variable_axes={"params": 0}, split_rngs={"params": True}, length=3)()
+    variables = filled(jax.eval_shape(model.init, jax.random.key(0), X, None))
+
+    def step(cast):
+        gradients = with_gradients(lambda v, x: model.apply(te.with_cast_weights(v, cast), x, None)[0])
+        return gradients(DY, variables, X)
+
+    with te.autocast(RECIPES[recipe]):
+        cast = jax.jit(te.cast_weights)(variables)
+        assert_same(jax.jit(step)(cast), jax.jit(step)({}))
+        assert_same(cast, jax.jit(functools.partial(te.cast_weights, stacked=1))(variables))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_kernel_that_was_taken_for_a_stack_says_so_and_gives_the_right_result():
+    layer = layers.linen.DenseGeneral((16, 16))
+    variables = filled(jax.eval_shape(layer.init, jax.random.key(0), X))
+    with pytest.warns(UserWarning, match="taken for a stack.*stacked="):
+        y = layer.apply(te.with_cast_weights(variables, te.cast_weights(variables)), X)
+    assert_same(y, layer.apply(variables, X))
+    assert_same(y, layer.apply(te.with_cast_weights(variables, te.cast_weights(variables, stacked=0)), X))

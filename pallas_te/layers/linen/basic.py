@@ -20,7 +20,8 @@ from pallas_te.ops.arguments import LATER, NormName
 from pallas_te.ops.context import INHERIT, DTypeArgument, RecipeLike
 from pallas_te.ops.dispatch import OutSharding
 from pallas_te.ops.parts import Part
-from pallas_te.sharding.axes import AxesLike, manual_axes
+from pallas_te.ops.precast import partition
+from pallas_te.sharding.axes import AxesLike, as_axes, manual_axes
 
 COLLECTION = "scaling"
 
@@ -51,10 +52,21 @@ def param(layer: Any, name: str, shape: tuple[int, ...], init: Initializer, *arg
     """`layer.param`. Flax would check a frozen weight by the shape of its codes, which are transposed."""
     stored = layer.get_variable("params", name)
     if not isinstance(stored, FrozenWeight):
-        return layer.param(name, init, *args)
+        return layer.param(name, init if stored is not None else lambda *args: _placed(init(*args)), *args)
     if stored.shape != tuple(shape):
         raise errors.ScopeParamShapeError(name, layer.scope.path_text, stored.shape, shape)
     return layer.param(name, lambda key: stored)
+
+
+def _placed(value: Any) -> Any:
+    """Splits a new parameter as it is annotated. Over Explicit axes, Flax only asserts that it is split so."""
+    explicit = jax.sharding.get_abstract_mesh().explicit_axes
+    if not (explicit and isinstance(value, nn.Partitioned)):
+        return value
+    is_logical = isinstance(value, nn.LogicallyPartitioned)
+    names = nn.logical_to_mesh_axes(value.names, value.rules) if is_logical else value.names
+    spec = tuple(tuple(axis for axis in as_axes(axes) if axis in explicit) for axes in names)
+    return value.replace_boxed(jax.reshard(value.value, partition(spec)))
 
 
 def rounding_key(layer: Any) -> Any:

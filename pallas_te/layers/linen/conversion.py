@@ -3,6 +3,7 @@
 A subclass, unlike a wrapper, has the model's name, fields, methods and parameter paths.
 """
 
+import contextvars
 import dataclasses
 import functools
 import inspect
@@ -21,6 +22,8 @@ from pallas_te.layers._conversion_table import Row
 from pallas_te.layers._rules import Path, Plan
 from pallas_te.layers.linen import interceptor
 from pallas_te.layers.linen.interceptor import MARK, SEEN, Mark
+
+_new_marks: contextvars.ContextVar[list[Mark]] = contextvars.ContextVar("new_marks")
 
 
 def convert(model: Any, plan: Plan) -> nn.Module:
@@ -76,6 +79,7 @@ def _mark(module: Any, plan: Plan, prefix: Path) -> None:
         if mark.shapes and not prefix:
             plan.check(path[:-1] for path in mark.shapes)
     _set_flag(module, MARK, mark)
+    _new_marks.get([]).append(mark)
 
 
 def _handed_out(value: Any) -> Any:
@@ -107,10 +111,27 @@ def _converted_class(cls: Any, plan: Plan, prefix: Path) -> Any:
         _mark(self, plan, prefix)
 
     def init_with_output(self: Any, *args: Any, **kwargs: Any) -> Any:
-        output, variables = cls.init_with_output(self, *args, **kwargs)
+        token = _new_marks.set(marks := [])
+        try:
+            output, variables = cls.init_with_output(self, *args, **kwargs)
+        finally:
+            _new_marks.reset(token)
         if "params" in variables and not prefix:
             plan.check(path[:-1] for path in _parameters(variables))
+            next(mark for mark in marks if not mark.root).check_effect(_parameters(variables))
         return output, variables
+
+    def call_method(self: Any, method: Any, args: Any, kwargs: Any) -> Any:
+        """Flax sends every call through here, even `nn.apply(Stock.encode, model)`, which passes all else by."""
+        with interceptor.active():
+            output = cls._call_wrapped_method(self, method, args, kwargs)
+        is_applied_root = self.scope is not None and not prefix and not self.is_initializing()
+        if is_applied_root and (parameters := _parameters(self.variables)):
+            self.scope.flags[MARK].check_effect(parameters)
+        return output
+
+    def reduce(self: Any, protocol: int) -> Any:  # By its name, pickle would find the stock class.
+        return _blank, (cls, plan, prefix), vars(self)
 
     def get_attribute(self: Any, name: str) -> Any:
         value = cls.__getattribute__(self, name)
@@ -129,7 +150,9 @@ def _converted_class(cls: Any, plan: Plan, prefix: Path) -> Any:
         # These two are for `method=Stock.encode` and `method=lambda ...`, which pass the methods by.
         "apply": nn.nowrap(_intercepted(cls.apply)),
         "init_with_output": nn.nowrap(_intercepted(init_with_output)),
+        "_call_wrapped_method": nn.nowrap(call_method),
         "__post_init__": post_init,
+        "__reduce_ex__": reduce,
         "__getattribute__": nn.nowrap(get_attribute),
         "__getattr__": nn.nowrap(lambda self, name: _handed_out(cls.__getattr__(self, name))),
         "__eq__": cls.__eq__,
@@ -139,6 +162,10 @@ def _converted_class(cls: Any, plan: Plan, prefix: Path) -> Any:
         "_stock_class": cls,
     }
     return type(cls)(cls.__name__, (cls,), namespace)
+
+
+def _blank(cls: Any, plan: Plan, prefix: Path) -> Any:
+    return object.__new__(_converted_class(cls, plan, prefix))
 
 
 def survey(model: Any, args: Any, kwargs: Any) -> Iterator[Row]:

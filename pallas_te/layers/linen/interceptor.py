@@ -6,7 +6,7 @@ transformation, and `nn.jit` has them in its cache key, so stock and converted m
 
 import contextlib
 import contextvars
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -34,11 +34,13 @@ _innermost: contextvars.ContextVar[object | None] = contextvars.ContextVar("inne
 class Mark:
     """Says that the scopes from `root` down follow `plan`, whose rules know `root` as `prefix`.
 
-    `shapes` has the parameters' shapes by their paths below `root`, once they exist.
+    `shapes` has the parameters' shapes by their paths below `root`, once they exist. `verdicts` has, for each
+    module that has been called, its recipe or why it can have none.
     """
 
     def __init__(self, plan: Plan, prefix: Path, root: Path, shapes: dict[Path, Any]) -> None:
         self.plan, self.prefix, self.root, self.shapes = plan, prefix, root, shapes
+        self.verdicts: dict[Path, Choice | str] = {}
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Mark) and (self.plan, self.prefix, self.root) == (other.plan, other.prefix, other.root)
@@ -49,6 +51,11 @@ class Mark:
     def relative(self, path: Path) -> Path:
         """A scope's path as the rules know it."""
         return self.prefix + path[len(self.root) :]
+
+    def check_effect(self, parameters: Iterable[Path]) -> None:
+        """See `Plan.check_effect`. A module that has not been called may be a dense layer."""
+        owners = (path[:-1] for path in parameters)
+        self.plan.check_effect({path: self.verdicts.get(path) or self.plan.choose(path) for path in owners})
 
 
 def is_active() -> bool:
@@ -79,6 +86,8 @@ def _intercept(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -
     if (seen := layer.scope.flags.get(SEEN)) is not None and layer.path not in visits.get():
         visits.get()[layer.path] = layer, verdict
         seen.append("/".join(layer.path))
+    if mark is not None and not isinstance(mark.verdicts.get(path := mark.relative(layer.path)), Choice):
+        mark.verdicts[path] = verdict or _conversion_table.why_not_dense(layer)
     if mark is None or not isinstance(verdict, Choice):
         return call(*args, **kwargs)
     _check_jit_twins(layer, mark)

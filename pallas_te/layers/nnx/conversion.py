@@ -72,7 +72,16 @@ def _stock_class(layer: nnx.Module) -> Any:
 
 @functools.cache  # One class for each, so that two conversions of a model have equal graphs.
 def _converted_class(cls: type, stock: type) -> type:
-    return _CONVERTED[stock] if cls is stock else type(cls.__name__, (_CONVERTED[stock], cls), {})
+    def reduce(self: Any, protocol: int) -> Any:  # Pickle could not find this class by its name.
+        return _blank, (cls, stock), self.__getstate__()
+
+    if cls is stock:
+        return _CONVERTED[stock]
+    return type(cls.__name__, (_CONVERTED[stock], cls), {"__reduce_ex__": reduce})
+
+
+def _blank(cls: type, stock: type) -> Any:
+    return object.__new__(_converted_class(cls, stock))
 
 
 def _modules(model: nnx.Module) -> Iterator[tuple[Path, Any]]:
@@ -106,6 +115,8 @@ def convert(model: nnx.Module, plan: Plan) -> nnx.Module:
             if isinstance(layer, Converted | basic.Layer):
                 _fit_states(path, layer)
                 _fit_stream(path, layer)
+    owners = ((path, layer) for path, layer in modules if _parameters(layer))
+    plan.check_effect({path: _verdict(layer) or _conversion_table.why_not_dense(layer) for path, layer in owners})
     return model
 
 
@@ -159,13 +170,17 @@ def _could_be_stacked(layer: Any, kernel: tuple[int, ...], depth: int) -> bool:
     return single == tuple(layer.kernel_shape)
 
 
+def _verdict(layer: Any) -> Choice | str | None:
+    """A dense layer's recipe, or why it has none. `None` for any other module."""
+    if _rules.takes_a_recipe(layer):
+        return Choice(layer.recipe, getattr(layer, "_recipe_source", _rules.unconverted(layer.recipe).source))
+    if stock := _stock_class(layer):
+        return _stock.obstacle(layer, stock) or _conversion_table.NOT_CONVERTED
+    return None
+
+
 def survey(model: nnx.Module, args: Any, kwargs: Any) -> Iterator[Row]:
     """See `pallas_te.layers.conversion_table`. An NNX model shows its layers with no call."""
     del args, kwargs
     for path, layer in _modules(model):
-        verdict: Choice | str | None = None
-        if _rules.takes_a_recipe(layer):
-            verdict = Choice(layer.recipe, getattr(layer, "_recipe_source", _rules.unconverted(layer.recipe).source))
-        elif stock := _stock_class(layer):
-            verdict = _stock.obstacle(layer, stock) or _conversion_table.NOT_CONVERTED
-        yield from _conversion_table.rows_of(path, layer, _parameters(layer), verdict)
+        yield from _conversion_table.rows_of(path, layer, _parameters(layer), _verdict(layer))
