@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax.interpreters import mlir
 
 from pallas_te._jax_private import cudnn_attention
+from pallas_te.numerics.modes import default_modes
 from pallas_te.offline import stand_in
 from pallas_te.ops import devices
 from pallas_te.ops.attention import dispatch
@@ -46,6 +47,7 @@ def _written(x, takes_part, like):
     return jnp.where(takes_part[:, :, None, None], x, jnp.nan).astype(like.dtype)
 
 
+@default_modes()
 def _forward(q, k, v, bias, q_lengths, kv_lengths, *_, is_training, **options):
     scores, has_query, _ = _scores(q, k, bias, q_lengths, kv_lengths, **options)
     y = jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores), _repeated(v, q).astype(jnp.float32))
@@ -53,6 +55,7 @@ def _forward(q, k, v, bias, q_lengths, kv_lengths, *_, is_training, **options):
     return [_written(y, has_query, q), logsumexp][: 1 + is_training]
 
 
+@default_modes()
 def _backward(q, k, v, bias, q_lengths, kv_lengths, *rest, **options):
     logsumexp, y, dy = (x.astype(jnp.float32) for x in rest[4:7])
     scores, has_query, has_key = _scores(q, k, bias, q_lengths, kv_lengths, **options)

@@ -15,6 +15,7 @@ from jax.interpreters import batching, mlir
 
 from pallas_te.kernels import interpreter
 from pallas_te.kernels.target import CARDS, Chip, Target
+from pallas_te.numerics.modes import default_modes
 
 # The names that a body passes to `lax.axis_index`. They must not collide with a mesh axis.
 BLOCK, CLUSTER, WARPGROUP_AXIS = "_te_block", "_te_cluster", "_te_warpgroup"
@@ -110,12 +111,14 @@ def _interpreted(kernel: Kernel) -> Callable[..., Any]:
     return jax.jit(functools.partial(_call, kernel, interpreter.PARAMS))
 
 
+@default_modes()
 def _call(kernel: Kernel, interpret: Any, operands: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
     outputs, scratch, grid = kernel.outputs(), kernel.scratch(), kernel.grid
+    names = [*operands, *outputs, *scratch]
 
     def body(*refs: Any) -> None:
         with jax.enable_x64(False):  # Indices are int32, whatever Python's integers become in the caller's program.
-            kernel.body(types.SimpleNamespace(**dict(zip([*operands, *outputs, *scratch], refs, strict=True))))
+            kernel.body(types.SimpleNamespace(**dict(zip(names, refs, strict=True))))
 
     # `vmap` rebuilds the kernel from its mesh options, so the name has to be one of them.
     options: dict[str, Any] = {"kernel_name": f"te_{kernel.name}"}
@@ -123,7 +126,7 @@ def _call(kernel: Kernel, interpret: Any, operands: Mapping[str, jax.Array]) -> 
         options |= {"cluster": (grid.cluster,), "cluster_names": (CLUSTER,)}
     if grid.warpgroups > 1:
         options |= {"num_threads": grid.warpgroups, "thread_name": WARPGROUP_AXIS}
-    results = plgpu.kernel(
+    function = plgpu.kernel(
         body,
         out_type=tuple(outputs.values()),
         scratch_types=tuple(scratch.values()),
@@ -133,7 +136,9 @@ def _call(kernel: Kernel, interpret: Any, operands: Mapping[str, jax.Array]) -> 
         compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=grid.reduction_bytes),
         interpret=interpret,
         **options,
-    )(*operands.values())
+    )
+    with jax.check_tracer_leaks(False):  # Pallas itself fails that check, for any kernel with scratch memory.
+        results = function(*operands.values())
     return dict(zip(outputs, results, strict=True))
 
 

@@ -10,6 +10,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from pallas_te.numerics.formats import FORMATS, Format
+from pallas_te.numerics.modes import default_modes
 from pallas_te.numerics.tiling import Granularity, Tiling
 
 
@@ -89,6 +90,7 @@ class QuantizedTensor:
             )
         return dataclasses.replace(self, tiling=tiling)
 
+    @default_modes()
     def dequantize(self, dtype: DTypeLike | None = None) -> jax.Array:
         """Returns the codes times their inverse scales in `dtype` (default: x's), with a straight-through gradient."""
         multiply = functools.partial(_multiply, self.retiled().tiling)

@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 
 from pallas_te.numerics import fake
+from pallas_te.numerics.modes import default_modes
 from pallas_te.numerics.recipe import Quantizer
 from pallas_te.numerics.tensor import CastWeight
 from pallas_te.ops.product import BOUNDS, DenseStage
@@ -67,6 +68,7 @@ class Bounds:
         )
         return Bounds(lhs, rhs, self.may_be_off)
 
+    @default_modes()
     def product(self, run: Run, stage: DenseStage, parameters: Parameters, x: Any) -> jax.Array:
         """`run(stage, parameters, x)` with these bounds. One whose operand is not quantized has nothing to do."""
         given = {}

@@ -12,6 +12,8 @@ from jax.ad_checkpoint import checkpoint_name
 
 from pallas_te.kernels.matmul import add_bias
 from pallas_te.kernels.target import Target
+from pallas_te.numerics.microscaling import E8M0
+from pallas_te.numerics.modes import default_modes
 from pallas_te.numerics.tensor import QuantizedTensor, straight_through
 from pallas_te.numerics.tiling import is_aligned
 from pallas_te.ops import delayed, first_order, precast
@@ -42,6 +44,7 @@ class Chain:
     local_axes: Axes = ()
 
 
+@default_modes()
 def run_on_shards(chain: Chain, x: Tensor, parameters: tuple[Parameters, ...]) -> Tensor:
     """Runs `chain`, with one dictionary of parameters a stage."""
     parameters = tuple(map(precast.with_kernel_chosen, chain.stages, parameters))
@@ -68,7 +71,7 @@ def run_on_shards(chain: Chain, x: Tensor, parameters: tuple[Parameters, ...]) -
     types = tuple(jax.ShapeDtypeStruct((), leaf.dtype) for leaf in jax.tree.leaves(carriers))
     y = _differentiable(_Call(chain, amax_axes, varying, jax.tree.structure(carriers), types), values, carriers)
     if isinstance(y, QuantizedTensor):
-        return y
+        return _scales_viewed(y, jnp.uint8, E8M0)
     if sum_axes and isinstance(last, DenseStage):
         y = checkpoint_name(collectives.total(y, sum_axes), last.checkpoint_name)
     if late_bias is not None and isinstance(last, DenseStage):
@@ -135,6 +138,13 @@ def _is_quantized(x: Any) -> bool:
     return isinstance(x, QuantizedTensor)
 
 
+def _scales_viewed(x: QuantizedTensor, old: Any, new: Any) -> QuantizedTensor:
+    """MX scales leave the custom gradient as bytes. E8M0 has no zero, so JAX would give them a NaN for a cotangent."""
+    scales = {"scale_inv": x.scale_inv, "transposed_scale_inv": x.transposed_scale_inv}
+    viewed: Any = jax.tree.map(lambda s: lax.bitcast_convert_type(s, new) if s.dtype == old else s, scales)
+    return dataclasses.replace(x, **viewed)
+
+
 def _without_carrier(x: Tensor) -> Tensor:
     return dataclasses.replace(x, carrier=None) if isinstance(x, QuantizedTensor) else x
 
@@ -172,6 +182,7 @@ class _Call:
     carrier_types: tuple[jax.ShapeDtypeStruct, ...]
 
 
+@default_modes()
 def _forward(call: _Call, values: Any, *, saves: bool) -> tuple[Tensor, list[Any]]:
     stages, (x, parameters) = call.chain.stages, values
     run = Pass(call.chain.targets[0], call.amax_axes, saves=saves)
@@ -183,10 +194,11 @@ def _forward(call: _Call, values: Any, *, saves: bool) -> tuple[Tensor, list[Any
         saved.append(residual)
     if isinstance(tensor := source.value, QuantizedTensor):
         carrier = mesh_axes.vary(jnp.zeros(tensor.shape, tensor.dtype), call.varying[-1])
-        return dataclasses.replace(tensor, carrier=carrier), saved
+        return _scales_viewed(dataclasses.replace(tensor, carrier=carrier), E8M0, jnp.uint8), saved
     return mesh_axes.vary(run.wide(source, stages[-1].dtype), call.varying[-1]), saved
 
 
+@default_modes()
 def _backward(call: _Call, saved: list[Any], dy: jax.Array) -> Any:
     stages, run = call.chain.stages, Pass(call.chain.targets[1], call.amax_axes)
     source, gradients = Source.of(dy), []

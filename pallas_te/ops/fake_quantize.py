@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 
 from pallas_te.numerics import fake, scaling
 from pallas_te.numerics.formats import Format, MiniFloat
+from pallas_te.numerics.modes import default_modes
 from pallas_te.numerics.recipe import Quantizer
 from pallas_te.numerics.tensor import straight_through
 from pallas_te.ops import arguments, bounds, noise
@@ -18,6 +19,7 @@ from pallas_te.sharding import amax as amaxes
 from pallas_te.sharding.axes import AxesLike, manual_axes
 
 
+@default_modes()
 def fake_quantize(
     x: ArrayLike,
     format: Format | Quantizer,

@@ -9,6 +9,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from pallas_te.numerics import running
+from pallas_te.numerics.modes import default_modes
 from pallas_te.numerics.running import BoundConfig, Statistics
 from pallas_te.ops import arguments
 from pallas_te.sharding import axes as mesh_axes
@@ -27,6 +28,7 @@ def initial_state(config: BoundConfig, shape: tuple[int, ...]) -> State:
     return {"bound": jnp.full(shape, config.initial, jnp.float32), **Statistics.empty(shape)._asdict()}
 
 
+@default_modes()
 def step(
     config: BoundConfig,
     state: State,

@@ -70,8 +70,8 @@ def save_frozen(folder: Folder, parameters: Any) -> None:
         if is_writer:
             with contextlib.suppress(OSError):
                 _remove(_unfinished(folder))
-                for path in created:
-                    path.rmdir()
+                for new_folder in created:
+                    new_folder.rmdir()
         raise
     _wait_for_all()
 

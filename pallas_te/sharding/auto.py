@@ -24,6 +24,7 @@ from jax.sharding import AbstractMesh, NamedSharding
 
 from pallas_te._jax_private import parse_flatten_op_sharding
 from pallas_te.kernels.target import Target
+from pallas_te.numerics.modes import default_modes
 from pallas_te.sharding import axes as mesh_axes
 from pallas_te.sharding.axes import Axes, Spec
 
@@ -86,11 +87,13 @@ def call(
     if not is_active() or target.backend == "interpret" or not all(x.size for x in arrays):
         result = local(Split(), *operands)
     else:
+        count = len(arrays)  # `flat` outlives this trace, and so must not hold the arrays.
 
+        @default_modes()
         def flat(split: Split, *shards: jax.Array) -> list[jax.Array]:
             token = _on_shards.set(True)
             try:
-                return jax.tree.leaves(local(split, *jax.tree.unflatten(structure, shards[: len(arrays)])))
+                return jax.tree.leaves(local(split, *jax.tree.unflatten(structure, shards[:count])))
             finally:
                 _on_shards.reset(token)
 

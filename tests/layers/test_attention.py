@@ -16,6 +16,7 @@ from pallas_te import layers
 from pallas_te.layers.nnx import TRAINED, AttentionConfig
 from tests import oracle
 from tests.cudnn_model import pretend_cudnn
+from tests.helpers import RECIPES
 
 BATCH, LENGTH, HIDDEN, MEMORY_LENGTH = 2, 6, 16, 5
 X, MEMORY = (
@@ -405,3 +406,13 @@ def test_cross_attention_is_never_skipped_in_silence(is_decoder, arguments, mess
     for layer in (functools.partial(linen.apply, variables), module):
         with pytest.raises(ValueError, match=message):
             layer(X, **arguments)
+
+
+@pytest.mark.parametrize("recipe", ["current", "rowwise", "block", "mxfp8"])
+@pytest.mark.exhaustive(unless="current|rowwise")
+def test_later_tokens_reach_earlier_outputs_only_through_a_tensors_scale(recipe):
+    layer = layers.linen.MultiHeadAttention(layers.linen.AttentionConfig(2, causal=True), recipe=RECIPES[recipe])
+    x = oracle.normal(0, 1, 8, 32, dtype=np.float32)
+    apply = functools.partial(jax.jit(layer.apply), jax.jit(layer.init)(jax.random.key(0), x))
+    moved = oracle.error(apply(x.at[:, 4:, 0].set(9))[:, :4], apply(x)[:, :4])
+    assert 0.02 < moved < 0.1 if recipe == "current" else moved == 0

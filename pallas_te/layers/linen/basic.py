@@ -63,8 +63,9 @@ def _placed(value: Any) -> Any:
     explicit = jax.sharding.get_abstract_mesh().explicit_axes
     if not (explicit and isinstance(value, nn.Partitioned)):
         return value
-    is_logical = isinstance(value, nn.LogicallyPartitioned)
-    names = nn.logical_to_mesh_axes(value.names, value.rules) if is_logical else value.names
+    names: Any = value.names
+    if isinstance(value, nn.LogicallyPartitioned):
+        names = nn.logical_to_mesh_axes(names, value.rules)
     spec = tuple(tuple(axis for axis in as_axes(axes) if axis in explicit) for axes in names)
     return value.replace_boxed(jax.reshard(value.value, partition(spec)))
 

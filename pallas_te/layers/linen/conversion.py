@@ -111,7 +111,8 @@ def _converted_class(cls: Any, plan: Plan, prefix: Path) -> Any:
         _mark(self, plan, prefix)
 
     def init_with_output(self: Any, *args: Any, **kwargs: Any) -> Any:
-        token = _new_marks.set(marks := [])
+        marks: list[Mark] = []
+        token = _new_marks.set(marks)
         try:
             output, variables = cls.init_with_output(self, *args, **kwargs)
         finally:

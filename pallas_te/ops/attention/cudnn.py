@@ -57,6 +57,8 @@ def obstacle(device: Device, pattern: Pattern, operands: Block) -> str | None:
         return f"it would round the {bias.dtype} bias to {q.dtype}. Cast the bias if that is precise enough"
     if xla_flags.given("xla_gpu_deterministic_ops") or xla_flags.given("xla_gpu_exclude_nondeterministic_ops"):
         return "XLA_FLAGS asks for determinism, for which its backward pass would store a value for every score"
+    if jax.config.jax_check_tracer_leaks:
+        return "jax_check_tracer_leaks is on, and JAX's own wrappers of cuDNN fail that check"
     try:
         heads = jax.ShapeDtypeStruct((1, 2, 1, head_dim), q.dtype)
         jax.eval_shape(lambda x: jax.nn.dot_product_attention(x, x, x, implementation="cudnn"), heads)

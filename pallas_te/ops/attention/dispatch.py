@@ -10,6 +10,7 @@ import jax
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
+from pallas_te.numerics.modes import default_modes
 from pallas_te.ops import checkpoint, devices, first_order
 from pallas_te.ops.attention import cudnn, partitioned, xla
 from pallas_te.ops.attention.masks import Block, Gradients, Masks, Pattern
@@ -57,6 +58,7 @@ def _warn_of_blocks(reason: str) -> None:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
+@default_modes()
 def _attend(implementation: Implementation, pattern: Pattern, *operands: Any) -> jax.Array:
     if implementation == "xla":
         return checkpoint_name(xla.whole(pattern, Block(*operands)), checkpoint.ATTENTION)
@@ -64,6 +66,7 @@ def _attend(implementation: Implementation, pattern: Pattern, *operands: Any) ->
     return _differentiable(implementation, pattern, *mesh_axes.vary(operands, mesh_axes.varying(operands)))
 
 
+@default_modes()
 def _forward(implementation: Implementation, pattern: Pattern, *operands: Any) -> tuple[jax.Array, Any]:
     forward, _ = _PASSES[implementation]
     witness, operands = first_order.witness(operands), lax.stop_gradient(operands)
@@ -73,6 +76,7 @@ def _forward(implementation: Implementation, pattern: Pattern, *operands: Any) -
     return first_order.guarded(y, witness), (operands, saved, witness)
 
 
+@default_modes()
 def _backward(implementation: Implementation, pattern: Pattern, residuals: Any, dy: jax.Array) -> tuple[Any, ...]:
     (_, backward), (operands, saved, witness) = _PASSES[implementation], residuals
     gradients = backward(pattern, Block(*operands), saved, lax.stop_gradient(dy))
