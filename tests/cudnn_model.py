@@ -23,7 +23,7 @@ H100 = devices.Device("NVIDIA H100", True, (9, 0), 132)
 def _scores(q, k, bias, q_lengths, kv_lengths, *, scale, variadic_args, mask_type, sliding_window_length, **_):
     """The float32 scores (batch, heads, queries, keys), and which queries and keys lie within their lengths."""
     rows, columns = jnp.arange(q.shape[1])[:, None], jnp.arange(k.shape[1])[None]
-    scores = jnp.einsum("bqhd,bkhd->bhqk", q, _repeated(k, q), preferred_element_type=jnp.float32) * scale
+    scores = jnp.einsum("bqhd,bkhd->bhqk", q, _repeated(k, q), preferred_element_type=jnp.float32) * float(scale)
     seen = jnp.ones(scores.shape, bool)
     if variadic_args[0]:
         assert sliding_window_length is None and bias.dtype == q.dtype  # cuDNN refuses a bias with a window.
@@ -64,8 +64,8 @@ def _backward(q, k, v, bias, q_lengths, kv_lengths, *rest, **options):
     keys, values = (_repeated(x, q).astype(jnp.float32) for x in (k, v))
     centred = jnp.einsum("bqhd,bkhd->bhqk", dy, values) - jnp.einsum("bqhd,bqhd->bhq", dy, y)[..., None]
     dscores = jnp.where(is_read, weights * centred, 0)
-    dq = jnp.einsum("bhqk,bkhd->bqhd", dscores, keys) * options["scale"]
-    dk = jnp.einsum("bhqk,bqhd->bkhd", dscores, q.astype(jnp.float32)) * options["scale"]
+    dq = jnp.einsum("bhqk,bkhd->bqhd", dscores, keys) * float(options["scale"])
+    dk = jnp.einsum("bhqk,bqhd->bkhd", dscores, q.astype(jnp.float32)) * float(options["scale"])
     dv = jnp.einsum("bhqk,bqhd->bkhd", weights, dy)
     dk, dv = (_written(x.reshape(*k.shape[:3], -1, k.shape[3]).sum(3), has_key, k) for x in (dk, dv))
     gradients = [_written(dq, has_query, q), dk, dv]

@@ -73,9 +73,11 @@ class QuantizedTensor:
         return "tensor" if self.tiling is None else self.tiling.granularity
 
     @property
-    def is_stack(self) -> bool:
-        """Whether it holds several tensors with scales of their own, as a result of `vmap` does."""
-        return bool(self.scale_inv.shape) if self.tiling is None else self.ndim > self.tiling.rows + self.tiling.columns
+    def stack_shape(self) -> tuple[int, ...]:
+        """Its leading dimensions, if it holds several tensors with scales of their own, as a result of `vmap` does."""
+        if self.tiling is None:
+            return self.scale_inv.shape
+        return self.shape[: max(self.ndim - self.tiling.rows - self.tiling.columns, 0)]
 
     def retiled(self) -> "QuantizedTensor":
         """Brings `tiling` up to date after `vmap` or `scan` has taken leading dimensions from the arrays."""
@@ -112,10 +114,19 @@ def _multiply(tiling: Tiling | None, data: jax.Array, scale_inv: jax.Array) -> j
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class CastWeight:
-    """A weight together with its codes. It stands for `master`; the codes only save a cast."""
+    """A weight together with its codes. It stands for `master`; the codes only save a cast.
+
+    `stack` is an array with no elements, whose only dimensions that are not 0 are those of a stack of layers. JAX then
+    refuses to map over any other, which would cut the codes of the two orientations differently.
+    """
 
     master: jax.Array
     codes: QuantizedTensor
+    stack: jax.Array | None = None
+
+    def __jax_array__(self) -> jax.Array:
+        """For Flax's own layers, such as a convolution."""
+        return self.master
 
     @property
     def shape(self) -> tuple[int, ...]:

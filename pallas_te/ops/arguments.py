@@ -56,7 +56,7 @@ def tensor(name: str, x: Any) -> Tensor:
             f"{name} must have {format or 'FP8'} codes and a {scale_dtype(x.granularity)} scale, "
             f"got {x.data.dtype} and {x.scale_inv.dtype}. Convert dtypes before quantizing, not after."
         )
-    if x.is_stack:
+    if x.stack_shape:
         raise ValueError(
             f"{name} is a stack of QuantizedTensors with scales of shape {x.scale_inv.shape}. Map over it."
         )
@@ -75,11 +75,11 @@ def weight(name: str, x: Any) -> Tensor | CastWeight | FrozenWeight | Tracked:
     if isinstance(x, Tracked):
         return dataclasses.replace(x, weight=weight(name, x.weight))
     if isinstance(x, CastWeight):
-        if x.codes.is_stack:
+        if x.codes.stack_shape:
             precast.warn_cast_again(x.shape, "it was taken for a stack of layers. Tell cast_weights with stacked=")
             return array(name, x.master)
         tensor(name, x.codes)
-        return x
+        return CastWeight(x.master, x.codes)
     return tensor(name, x)
 
 

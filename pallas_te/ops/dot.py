@@ -205,13 +205,16 @@ def check_quantizable(precision: lax.PrecisionLike, reduction_order: Any) -> Non
 
 def is_default_precision(precision: lax.PrecisionLike) -> bool:
     """Whether `precision` asks for nothing that quantization would take away."""
-    names = None, "default", "fastest", "bfloat16", lax.Precision.DEFAULT, lax.DotAlgorithmPreset.DEFAULT
+    names = None, "default", "fastest", "bfloat16", "DEFAULT", lax.Precision.DEFAULT, lax.DotAlgorithmPreset.DEFAULT
     return all(entry in names for entry in (precision if isinstance(precision, tuple | list) else (precision,)))
 
 
 def result_dtype(preferred_element_type: DTypeLike | None, dtype: np.dtype) -> np.dtype:
     """The dtype of a product that is computed in `dtype`."""
-    return dtype if preferred_element_type is None else check_wide("preferred_element_type", preferred_element_type)
+    if preferred_element_type is None:
+        return dtype
+    is_python_type = preferred_element_type is float  # To JAX, that is its default float.
+    return check_wide("preferred_element_type", jnp.result_type(float) if is_python_type else preferred_element_type)
 
 
 def _checked_dimensions(numbers: Any, *shapes: Indices) -> tuple[tuple[Indices, Indices], tuple[Indices, Indices]]:

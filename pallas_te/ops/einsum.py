@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import opt_einsum
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
@@ -57,6 +58,8 @@ def einsum(
         return collectives.total(y, manual_axes("contracting_axes", contracting_axes))
     dot.check_quantizable(precision, reduction_order)
     out_dtype = dot.result_dtype(preferred_element_type, dtype)
+    if dtype == jnp.float16 != out_dtype and _outgrows_its_operands(text, operands):
+        dtype, operands = jnp.dtype(jnp.float32), [dot.wide(x) for x in operands]
     options = {"recipe": recipe, "key": key, "dtype": dtype, "out_dtype": out_dtype, "amax_axes": amax_axes}
     if len(operands) == 2:
         left, right = (dot.operand(name, x, dtype) for name, x in zip(("lhs", "rhs"), operands, strict=True))
@@ -72,6 +75,16 @@ def einsum(
     if out_sharding is not None:  # It says nothing of the products on the way, so as in jnp those are left to XLA.
         return jax.sharding.auto_axes(in_pairs, out_sharding=out_sharding)(*arrays)
     return in_pairs(*arrays)
+
+
+def _outgrows_its_operands(subscripts: str, operands: Sequence[Any]) -> bool:
+    """Whether an integer, a sum or a product on the way to the result has to be held, which float16 might not do."""
+    if any(isinstance(x, FrozenWeight) for x in operands):
+        return False
+    if len(operands) > 2 or any(jnp.issubdtype(getattr(x, "dtype", type(x)), jnp.integer) for x in operands):
+        return True
+    left, right, output = map(set, parse_subscripts(subscripts, *map(np.shape, operands)))
+    return bool((left ^ right) - output)
 
 
 def _in_pairs(

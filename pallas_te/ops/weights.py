@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -45,7 +46,7 @@ def cast_weights(
         arrays.
       recipe: The recipe that the layers use. With `None`, nothing is cast.
       where: Says from a leaf's path, a tuple of names, whether to cast it. The default takes
-        those named `kernel`, `wi_kernel` and `wo_kernel`. Leave out any that Flax's own layers use.
+        those named `kernel`, `wi_kernel` and `wo_kernel`. Flax's own layers ignore the codes.
       stacked: How many leading dimensions of a kernel count layers, as under `scan`, or a function of its path
         that says so. By default those are the ones that it shares with all the arrays beside it.
       amax_axes: Inside `shard_map`, the axes that the kernels are split over. The default is all.
@@ -73,6 +74,13 @@ def cast_weights(
 
     for path, leaf in chosen.items():
         weight = arguments.array("/".join(path), leaf)
+        if stacked is None and _is_stacked_on_axis_1(path, leaves):
+            warnings.warn(
+                f"{'/'.join(path)} of shape {weight.shape} seems to have its layers along axis 1, so it is left to be "
+                "cast at each use. Stack them along axis 0 or, if it is a single layer, pass stacked=0.",
+                stacklevel=2,
+            )
+            continue
         depth = _stack_depth(path, leaves) if stacked is None else stacked(path) if callable(stacked) else stacked
         check_count(f"stacked, for {'/'.join(path)} of shape {weight.shape},", depth, 0, max(weight.ndim - 1, 0))
         cast_stack: Callable[[jax.Array], QuantizedTensor] = cast_one
@@ -82,19 +90,40 @@ def cast_weights(
     return cast
 
 
-def _stack_depth(path: Path, leaves: dict[Path, Any]) -> int:
-    """The leading dimensions that a kernel shares with every float array of the nearest module that has another."""
+def _beside(path: Path, leaves: dict[Path, Any]) -> dict[Path, Any]:
+    """The float arrays of the nearest module that has another besides the kernel at `path`."""
     floats = {name: x for name, x in leaves.items() if jnp.issubdtype(getattr(x, "dtype", int), jnp.floating)}
     ancestors = (path[:end] for end in reversed(range(len(path))))
     modules = ({name: x for name, x in floats.items() if name[: len(above)] == above} for above in ancestors)
-    beside = next((module for module in modules if len(module) > 1), {path: leaves[path]})
+    return next((module for module in modules if len(module) > 1), {path: leaves[path]})
 
-    def is_shared(dim: int) -> bool:
-        ranks = (_LEAST_RANKS.get(name[-1] if name else "kernel", 1) for name in beside)
-        has_room = all(x.ndim - dim > rank for x, rank in zip(beside.values(), ranks, strict=True))
-        return has_room and leaves[path].ndim - dim > 2 and len({x.shape[dim] for x in beside.values()}) == 1
 
-    return next(dim for dim in itertools.count() if not is_shared(dim))
+def _could_count_layers(dim: int, stacked: int, path: Path, beside: dict[Path, Any]) -> bool:
+    """Whether all these arrays share `dim`, and have enough others for a layer after it and `stacked` more."""
+    if len(beside) == 1 and set(path[:-1]) <= {"params"}:
+        return False  # A kernel all by itself.
+    least_ranks = {name: _LEAST_RANKS.get(name[-1] if name else "kernel", 1) for name in beside}
+    least_ranks[path] = max(least_ranks[path], 2)
+    has_room = all(x.ndim - stacked > least_ranks[name] for name, x in beside.items())
+    return has_room and len({x.shape[dim] for x in beside.values()}) == 1
+
+
+def _stack_depth(path: Path, leaves: dict[Path, Any]) -> int:
+    beside, shape = _beside(path, leaves), leaves[path].shape
+    bias = beside.get((*path[:-1], "bias"))
+    if len(beside) == 2 and len(shape) > 3 and bias is not None and bias.shape == shape[-bias.ndim :]:
+        return 0  # One `DenseGeneral`, whose inputs and outputs begin with the same size.
+    return next(dim for dim in itertools.count() if not _could_count_layers(dim, dim, path, beside))
+
+
+def _is_stacked_on_axis_1(path: Path, leaves: dict[Path, Any]) -> bool:
+    beside, shape = _beside(path, leaves), leaves[path].shape
+    if not _could_count_layers(1, 0, path, beside):
+        return False
+    depth, bias = _stack_depth(path, leaves), beside.get((*path[:-1], "bias"))
+    if bias is None:
+        return not depth
+    return bias.shape[depth:] != shape[len(shape) - bias.ndim + depth :]
 
 
 def with_cast_weights(parameters: Any, cast: dict[Path, QuantizedTensor]) -> Any:
@@ -125,6 +154,9 @@ def with_cast_weights(parameters: Any, cast: dict[Path, QuantizedTensor]) -> Any
             raise ValueError(
                 f"{'/'.join(names_of(path))} has shape {leaf.shape}, but was cast with shape {codes.shape}."
             )
-        return leaf if codes is None else CastWeight(leaf, codes)
+        if codes is None:
+            return leaf
+        stack = codes.stack_shape
+        return CastWeight(leaf, codes, jnp.zeros(stack + (0,) * (leaf.ndim - len(stack)), bool))
 
     return jax.tree.map_with_path(pair, parameters)

@@ -46,7 +46,10 @@ def save_frozen(folder: Folder, parameters: Any) -> None:
         raise FileExistsError(f"{folder} exists and is not an empty folder. Save to a new one.")
     entries, arrays = [], dict[str, Any]()
     for index, (path, leaf) in enumerate(leaves.items()):
-        entry, held = record.describe(leaf)
+        try:
+            entry, held = record.describe(leaf)
+        except TypeError as error:
+            raise TypeError(f"{_name(path)} is neither an array nor a number, and cannot be saved: {error}") from None
         sums = dict(zip(held, record.checksums(list(held.values())), strict=True))
         entries.append({"path": path} | entry | {"checksums": sums})
         arrays |= {f"{index}_{role}": array for role, array in held.items() if array.size}

@@ -103,6 +103,7 @@ def _in_words(x: Any) -> Any:
 
 @jax.jit
 def _checksum(x: jax.Array) -> jax.Array:
+    x = jnp.stack([x.real, x.imag], -1) if jnp.iscomplexobj(x) else x
     bits = x if x.dtype == jnp.bool_ else lax.bitcast_convert_type(x, f"uint{min(8 * x.dtype.itemsize, 32)}")
     odd = jnp.uint32(1)
     for dim in range(bits.ndim):

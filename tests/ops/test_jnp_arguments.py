@@ -27,6 +27,7 @@ def matmul(a, b):
         lambda: te.einsum("ij,jk", A, B, precision="fastest"),
         lambda: te.dot_general(A, B, MATMUL, ("bfloat16", lax.Precision.DEFAULT)),
         lambda: te.einsum("ij,jk", A, B, optimize=True, out=None, reduction_order=None),
+        lambda: te.einsum("ij,jk", A, B, precision="DEFAULT", preferred_element_type=float),
         lambda: te.einsum(A, [0, 1], B, [1, 2], [0, 2]),
         lambda: te.einsum(subscripts="ij,jk", lhs=A, rhs=B),
     ],
@@ -102,3 +103,21 @@ def test_three_operands_take_a_key_and_an_out_sharding():
     assert y.sharding.spec == P("x", None)
     assert oracle.error(y, matmul(matmul(A, B), C)) < 1e-6
     assert oracle.error(gradient, expected) < 1e-6
+
+
+def half(shape, value):
+    return jnp.full(shape, value, jnp.float16)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ("ij,jk->k", half((1000, 2), 100), half((2, 1), 1e-3)),
+        ("ij,jk,kl", half((2, 2), 300), half((2, 2), 300), half((2, 2), 1e-3)),
+        ("i,i", jnp.array([100_000]), half(1, 1e-3)),
+    ],
+    ids=["a sum", "a product", "an integer"],
+)
+def test_float16_does_not_overflow_on_the_way_to_a_float32_result(arguments):
+    ours, theirs = (f(*arguments, optimize=False, preferred_element_type=jnp.float32) for f in (te.einsum, jnp.einsum))
+    np.testing.assert_allclose(ours, theirs, rtol=1e-5, equal_nan=False)

@@ -15,7 +15,7 @@ import pallas_te as te
 from pallas_te import layers
 from tests import oracle
 from tests.helpers import RECIPES, with_gradients
-from tests.layers.converting import filled
+from tests.layers.converting import KEY, filled
 from tests.sharding.layouts import cpu_mesh
 
 X, DY = oracle.normal(0, 8, 4, 16, dtype=np.float32), oracle.normal(1, 8, 4, 16, dtype=np.float32)
@@ -94,6 +94,7 @@ def test_over_5_microbatches_tiny_gradients_reach_the_master_weight_with_flat_er
     assert oracle.error(gradient["kernel"], expected) < oracle.rounding(oracle.BF16)
 
 
+@pytest.mark.filterwarnings("error")
 def test_stacked_nnx_layers_each_keep_their_own_scale():
     graph, state = nnx.split(layers.nnx.DenseGeneral((4, 16), (4, 16), axis=(1, 2), rngs=nnx.Rngs(0)))
     stacked = jax.tree.map(lambda p: jnp.stack([p, 100 * p]), state)
@@ -192,3 +193,31 @@ def test_a_kernel_that_was_taken_for_a_stack_says_so_and_gives_the_right_result(
         y = layer.apply(te.with_cast_weights(variables, te.cast_weights(variables)), X)
     assert_same(y, layer.apply(variables, X))
     assert_same(y, layer.apply(te.with_cast_weights(variables, te.cast_weights(variables, stacked=0)), X))
+
+
+class Stock(nn.Module):
+    @nn.compact
+    def __call__(self, x, _):
+        return nn.Dense(16)(x), None
+
+
+def stacked_on_axis_1(length):
+    model = layers.convert(nn.scan(Stock, variable_axes={"params": 1}, split_rngs={"params": True}, length=length)())
+    return lambda variables: model.apply(variables, X, None)[0], filled(jax.eval_shape(model.init, KEY, X, None))
+
+
+def test_layers_stacked_on_another_axis_are_left_out_or_refused_and_never_wrong():
+    with te.autocast(te.RowwiseScaling()):
+        apply, variables = stacked_on_axis_1(3)
+        with pytest.warns(UserWarning, match="layers along axis 1"):
+            assert_same(apply(te.with_cast_weights(variables, te.cast_weights(variables))), apply(variables))
+        apply, variables = stacked_on_axis_1(16)  # No shape shows which axis it is.
+        with pytest.raises(ValueError, match="leading axis sizes"):
+            apply(te.with_cast_weights(variables, te.cast_weights(variables)))
+
+
+def test_flaxs_own_layers_use_the_weight_itself():
+    model = layers.convert(nn.Sequential([nn.Conv(8, (1,)), nn.Dense(8)]))
+    variables = filled(jax.eval_shape(model.init, KEY, X))
+    cast = te.cast_weights(variables)
+    assert_same(model.apply(te.with_cast_weights(variables, cast), X), model.apply(variables, X))

@@ -197,6 +197,14 @@ def test_64_bit_leaves_come_back_whole(version_1, tmp_path):
         assert_same_bytes({name: loaded[name] for name in wide}, jax.tree.map(np.asarray, wide))
 
 
+def test_a_complex_leaf_is_saved_and_a_string_is_refused_by_name(version_1, tmp_path):
+    served = te.load_frozen(version_1) | {"phases": jnp.array([1 + 2j])}
+    with pytest.raises(TypeError, match=r"label.* is neither an array nor a number"):
+        te.save_frozen(tmp_path, served | {"label": "name"})
+    te.save_frozen(tmp_path, served)
+    assert_same_bytes(te.load_frozen(tmp_path), served)
+
+
 @pytest.mark.parametrize("name", ["arrays/_METADATA", "arrays/manifest.ocdbt", "arrays/"])
 def test_a_missing_file_is_named(name, folder):
     (shutil.rmtree if name.endswith("/") else pathlib.Path.unlink)(folder / name)
