@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 
 import jax
 import jax.numpy as jnp
@@ -41,6 +42,14 @@ ALL_RECIPES = RECIPES | {
 }
 IDS = np.repeat(np.int32([[0, 1], [0, 0]]), 4, axis=1)
 EXTRAS = {"padding_mask": np.arange(8) < np.int32([[8], [5]]), "segment_ids": IDS, "bias": W[None, None, :8, :8]}
+
+
+@pytest.fixture(autouse=True)
+def _quick_leak_checks():
+    """The leak check collects garbage after each trace, and need not look through what earlier tests have left."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @contextlib.contextmanager

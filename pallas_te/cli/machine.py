@@ -1,7 +1,7 @@
 """The device and the software that a result belongs to."""
 
 import argparse
-import os
+import glob
 import platform
 
 import flax
@@ -14,13 +14,13 @@ from pallas_te.kernels.target import CARDS, Chip, Target
 from pallas_te.ops import devices
 
 # JAX uses CUDA only if one of these exists: on bare metal, in a container and under WSL.
-_GPU_DEVICE_FILES = ("/dev/nvidia0", "/dev/nvidiactl", "/dev/dxg")
+_GPU_DEVICE_FILES = ("/dev/nvidia[0-9]*", "/dev/dxg")  # Not nvidiactl, which can exist with no GPU.
 WITHOUT_INT8 = "This GPU's tensor cores do not multiply int8, so those matmuls are left out."
 
 
 def skip_cuda_without_gpu() -> None:
     """Keeps the CUDA plugin from printing a traceback. It must run before any back end starts."""
-    if not jax.config.jax_platforms and not any(map(os.path.exists, _GPU_DEVICE_FILES)):
+    if not jax.config.jax_platforms and not any(map(glob.glob, _GPU_DEVICE_FILES)):
         jax.config.update("jax_platforms", "cpu")
 
 

@@ -137,7 +137,8 @@ def test_reusing_the_codes_saves_nothing_but_them_and_their_scales():
     dense = functools.partial(te.dense, recipe=Recipe(Matmul(ROW, ROW), backward, backward))
     pullback = jax.eval_shape(lambda x, w: jax.vjp(dense, x, w)[1], shaped(8, 16), shaped(16, 4))
     saved = sorted((leaf.dtype.name, leaf.size) for leaf in jax.tree.leaves(pullback))
-    assert saved == [("float32", 4), ("float32", 8), ("int8", 64), ("int8", 128)]
+    witness = "float32", 1  # It makes a second derivative an error.
+    assert saved == [witness, ("float32", 4), ("float32", 8), ("int8", 64), ("int8", 128)]
 
 
 def stochastic(quantizer):
