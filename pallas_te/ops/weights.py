@@ -123,7 +123,8 @@ def _is_stacked_on_axis_1(path: Path, leaves: dict[Path, Any]) -> bool:
     depth, bias = _stack_depth(path, leaves), beside.get((*path[:-1], "bias"))
     if bias is None:
         return not depth
-    return bias.shape[depth:] != shape[len(shape) - bias.ndim + depth :]
+    outputs = shape[len(shape) - bias.ndim + depth :]
+    return sorted(bias.shape[depth:]) != sorted(outputs)  # An einsum's bias may have them in any order.
 
 
 def with_cast_weights(parameters: Any, cast: dict[Path, QuantizedTensor]) -> Any:
