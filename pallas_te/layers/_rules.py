@@ -4,7 +4,7 @@ import dataclasses
 import difflib
 import fnmatch
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
 from pallas_te.ops.context import INHERIT, RecipeLike, resolve_recipe
@@ -50,21 +50,27 @@ class Plan:
     def check(self, paths: Iterable[Path]) -> None:
         """Raises unless every rule is the first to match one of `paths`, the modules that have parameters."""
         paths = set(paths)
-        unclaimed = set(paths)
-        for pattern, _ in self.rules:
-            matched = {path for path in paths if _matches(pattern, path)}
-            if not matched:
-                names = sorted("/".join(path) for path in paths)
-                nearest = difflib.get_close_matches(pattern, names, n=6, cutoff=0)
-                raise ValueError(
-                    f"The rule {pattern!r} matches no module with parameters. The nearest paths are {nearest}. "
-                    "A pattern starts at the model's root: '*/name' finds a name further down."
-                )
-            if not matched & unclaimed:
+        for pattern, _, claimed in self._claims(paths):
+            if claimed:
+                continue
+            if any(_matches(pattern, path) for path in paths):
                 raise ValueError(
                     f"The rule {pattern!r} has no effect: earlier rules take all that it matches. Put it before them."
                 )
-            unclaimed -= matched
+            names = sorted("/".join(path) for path in paths)
+            nearest = difflib.get_close_matches(pattern, names, n=6, cutoff=0)
+            raise ValueError(
+                f"The rule {pattern!r} matches no module with parameters. The nearest paths are {nearest}. "
+                "A pattern starts at the model's root: '*/name' finds a name further down."
+            )
+
+    def _claims(self, paths: Iterable[Path]) -> Iterator[tuple[str, RecipeLike, set[Path]]]:
+        """Each rule, with the paths that it is the first to match."""
+        unclaimed = set(paths)
+        for pattern, recipe in self.rules:
+            claimed = {path for path in unclaimed if _matches(pattern, path)}
+            unclaimed -= claimed
+            yield pattern, recipe, claimed
 
     def check_effect(self, verdicts: Mapping[Path, Choice | str]) -> None:
         """Raises if a rule's recipe reaches no layer that can take it, and warns if no recipe reaches any.
@@ -72,15 +78,12 @@ class Plan:
         `verdicts` has, for each module with parameters, its recipe or why it can have none.
         """
         obstacles = {path: verdict for path, verdict in verdicts.items() if isinstance(verdict, str)}
-        unclaimed = set(verdicts)
-        for pattern, recipe in self.rules:
-            matched = {path for path in unclaimed if _matches(pattern, path)}
-            if recipe is not None and matched and matched <= obstacles.keys():
+        for pattern, recipe, claimed in self._claims(verdicts):
+            if recipe is not None and claimed and claimed <= obstacles.keys():
                 raise ValueError(
                     f"The rule {pattern!r} gives a recipe to nothing that can be quantized: "
-                    f"{_listed({path: obstacles[path] for path in sorted(matched)})}. Remove the rule."
+                    f"{_listed({path: obstacles[path] for path in sorted(claimed)})}. Remove the rule."
                 )
-            unclaimed -= matched
         is_wanted = any(recipe is not None for recipe in (self.recipe, *dict(self.rules).values()))
         if is_wanted and all(isinstance(verdict, str) or verdict.recipe is None for verdict in verdicts.values()):
             reasons = {path: v if isinstance(v, str) else v.source or "no recipe" for path, v in verdicts.items()}

@@ -14,6 +14,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from pallas_te.numerics.formats import WIDE_DTYPES, check_wide
 from pallas_te.numerics.frozen import FrozenWeight, Layout, refuse, transposed
+from pallas_te.numerics.modes import default_modes
 from pallas_te.numerics.recipe import Recipe
 from pallas_te.numerics.tensor import CastWeight, QuantizedTensor
 from pallas_te.ops import arguments, dispatch, frozen
@@ -171,7 +172,7 @@ def quantizable_dtype(*operands: Any) -> np.dtype | None:
     given = [x.dtype if isinstance(x, has_codes) else jnp.asarray(x) for x in operands]
     # jnp refuses to promote FP8 and int4, but lax multiplies them with anything.
     promotable = [x for x in given if jax.dtypes.itemsize_bits(jnp.result_type(x)) > 8]
-    with jax.numpy_dtype_promotion("standard"):
+    with default_modes():
         dtype = jnp.result_type(*promotable) if promotable else None
     if dtype in WIDE_DTYPES:
         return dtype

@@ -118,8 +118,9 @@ def _converted_class(cls: Any, plan: Plan, prefix: Path) -> Any:
         finally:
             _new_marks.reset(token)
         if "params" in variables and not prefix:
-            plan.check(path[:-1] for path in _parameters(variables))
-            next(mark for mark in marks if not mark.root).check_effect(_parameters(variables))
+            parameters = _parameters(variables)
+            plan.check(path[:-1] for path in parameters)
+            next(mark for mark in marks if not mark.root).check_effect(parameters)
         return output, variables
 
     def call_method(self: Any, method: Any, args: Any, kwargs: Any) -> Any:
