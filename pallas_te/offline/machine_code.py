@@ -82,6 +82,13 @@ def compile_kernels(
     function: Callable[..., Any], *args: Any, sass: bool = True, **options: Any
 ) -> list[CompiledKernel]:
     """Compiles `function` as `compile_for_gpu` does, and returns its distinct Pallas kernels, with or without SASS."""
+    return compile_with_kernels(function, *args, sass=sass, **options)[1]
+
+
+def compile_with_kernels(
+    function: Callable[..., Any], *args: Any, sass: bool = True, **options: Any
+) -> tuple[Any, list[CompiledKernel]]:
+    """The compiled program, and `compile_kernels`' result."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         # Mosaic dumps a kernel only the first time that the process sees its hash.
@@ -95,7 +102,7 @@ def compile_kernels(
     launched = {line.kernel for lines in traffic.computations(compiled).values() for line in lines if line.kernel}
     if missing := launched - {kernel.name for kernel in kernels}:
         raise RuntimeError(f"Mosaic dumped no code for {sorted(missing)}. Is JAX's compilation cache on?")
-    return kernels
+    return compiled, kernels
 
 
 def _read(ptx: Path) -> CompiledKernel:
