@@ -15,9 +15,10 @@ import hypothesis
 import jax
 import pytest
 
-from pallas_te.kernels import interpreter, tuning
-from pallas_te.offline import compiler
-from pallas_te.ops import devices
+from pallas_te.kernels import devices
+from pallas_te.kernels.interpret import runner
+from pallas_te.kernels.matmul import tuning
+from pallas_te.offline import topology
 
 gc.set_threshold(100_000)  # Tracing makes millions of objects, and the default collects far too often.
 jax.config.update("jax_num_cpu_devices", 8)
@@ -47,7 +48,7 @@ def pytest_runtest_setup(item):
         chips = marker.args or ("hopper", "blackwell")
         if devices.device().chip not in chips:
             pytest.skip(f"needs a {' or '.join(map(str.title, chips))} GPU")
-    if item.get_closest_marker("offline") and not compiler.is_available():
+    if item.get_closest_marker("offline") and not topology.is_available():
         pytest.skip("needs the CUDA compiler: install the 'offline' extra")
 
 
@@ -56,7 +57,7 @@ def _room_for_more_programs():
     """Each cached CPU program holds memory mappings, and Linux allows a process 65,530 of them by default."""
     maps = pathlib.Path("/proc/self/maps")
     if maps.exists() and maps.read_bytes().count(b"\n") > 25_000:
-        interpreter._warpgroup_program.cache_clear()
+        runner._warpgroup_program.cache_clear()
         jax.clear_caches()
         gc.collect()
 

@@ -15,9 +15,9 @@ from jax.sharding import AxisType, Mesh
 from rich import progress
 
 import pallas_te as te
+from pallas_te.kernels.devices import device as device_of
 from pallas_te.kernels.target import Chip
 from pallas_te.ops import context
-from pallas_te.ops.devices import device as device_of
 
 DATA_AXIS = "data"
 RECIPES = {

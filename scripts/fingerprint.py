@@ -1,7 +1,8 @@
 """Prints what a refactoring must not change, one line a program. Run it on two commits, and diff the outputs.
 
 `cpu` hashes each program's results and gradients. `gpu` compiles for H100s and B200s without one, and prints a hash
-of the kernels' PTX, the bytes moved, the launches and the collectives.
+of the kernels (their PTX, in training on one device), the bytes moved,
+the launches and the collectives.
 """
 
 import argparse
@@ -168,15 +169,19 @@ def for_gpu(program: Program, chip: Any) -> str:
             arguments,
             _shardings(program, mesh),
         )
-    options: dict[str, Any] = {"sass": False, "chip": chip, "mesh": mesh}
-    compiled, kernels = machine_code.compile_with_kernels(program.function, *arguments, **options)
-    # Mosaic numbers the kernels of a process, in their names.
-    ptx = sorted(re.sub(rf"{kernel.name}_\d+", kernel.name, kernel.ptx).encode() for kernel in kernels)
+    if program.name.endswith("mlp"):  # Dumping a kernel takes seconds, and the other programs have much the same.
+        compiled, kernels = machine_code.compile_with_kernels(program.function, *arguments, sass=False, chip=chip)
+        # Mosaic numbers the kernels of a process, in their names.
+        code = [re.sub(rf"{kernel.name}_\d+", kernel.name, kernel.ptx) for kernel in kernels]
+    else:
+        compiled = offline.compile_for_gpu(program.function, *arguments, chip=chip, mesh=mesh)
+        code = [launch.kernel for launch in traffic.launches(compiled) if launch.kernel]
     launches, sent = traffic.launches(compiled), collections.Counter[str]()
     for collective in wire.collectives(compiled):
         sent[f"{collective.kind} {collective.operand.dtype}"] += collective.operand.bytes
     moved = sum(launch.bytes for launch in launches)
-    return f"PTX {_hash(ptx)}, {moved} bytes in {len(launches)} launches, sends {dict(sorted(sent.items()))}"
+    digest = _hash(text.encode() for text in sorted(code))
+    return f"kernels {digest}, {moved} bytes in {len(launches)} launches, sends {dict(sorted(sent.items()))}"
 
 
 def main() -> None:

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import pytest
 
 import pallas_te as te
+from pallas_te.kernels import devices
 from pallas_te.kernels.target import INTERPRETERS, Target
-from pallas_te.ops import devices
 
 WIDE = [jnp.bfloat16, jnp.float16, jnp.float32]
 

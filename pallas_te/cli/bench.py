@@ -8,7 +8,7 @@ from rich.console import Console
 
 from pallas_te.cli import counted, machine, results, terminal, timed, timers, workloads
 from pallas_te.cli.terminal import CommandError
-from pallas_te.offline import compiler, stand_in
+from pallas_te.offline import stand_in, topology
 
 SIZES = workloads.Sizes()
 
@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace, console: Console) -> int:
     chip, gpu = machine.choose(arguments.chip, console)
     gpu = None if arguments.counts else gpu
-    if gpu is None and not compiler.is_available():
+    if gpu is None and not topology.is_available():
         raise CommandError(
             f"there is no {chip.title()} GPU to time, and counting bytes instead needs JAX's CUDA compiler. Install "
             "pallas_te's 'offline' extra (Linux only): pip install '.[offline]' in its checkout. "

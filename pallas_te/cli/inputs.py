@@ -12,7 +12,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from pallas_te.kernels.expression import Expression
-from pallas_te.kernels.matmul_config import TILE_K, Problem, Scaling
+from pallas_te.kernels.matmul.config import TILE_K, Problem, Scaling
 from pallas_te.numerics import history, microscaling
 from pallas_te.numerics.formats import Format
 from pallas_te.numerics.rounding import Noise

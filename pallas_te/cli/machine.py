@@ -10,8 +10,8 @@ import jaxlib
 from rich.console import Console
 
 import pallas_te
+from pallas_te.kernels import devices
 from pallas_te.kernels.target import CARDS, Chip, Target
-from pallas_te.ops import devices
 
 # JAX uses CUDA only if one of these exists: on bare metal, in a container and under WSL.
 _GPU_DEVICE_FILES = ("/dev/nvidia[0-9]*", "/dev/dxg")  # Not nvidiactl, which can exist with no GPU.

@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 
 from pallas_te.cli.inputs import History, Random
 from pallas_te.cli.recipes import RECIPES, lacks
-from pallas_te.kernels import cublaslt
+from pallas_te.kernels.matmul import cublaslt
 from pallas_te.kernels.target import Chip
 from pallas_te.layers import linen
 from pallas_te.numerics import history, scaling

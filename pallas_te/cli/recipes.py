@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import NamedTuple, cast
 
-from pallas_te.kernels.blocks import Cast, Casts
-from pallas_te.kernels.matmul_config import Flags, Scaling
+from pallas_te.kernels.cast.per_block import Cast, Casts
+from pallas_te.kernels.matmul.config import Flags, Scaling
+from pallas_te.kernels.matmul.tuning import Case
 from pallas_te.kernels.target import Chip
-from pallas_te.kernels.tuning import Case
 from pallas_te.numerics.formats import E4M3, INT8, Format, Int
 from pallas_te.numerics.recipe import (
     MXFP8,

@@ -13,10 +13,11 @@ from pallas_te.cli.models import OURS
 from pallas_te.cli.recipes import MODES
 from pallas_te.cli.terminal import CommandError
 from pallas_te.cli.workloads import Program
-from pallas_te.kernels import launch, matmul_config, stream
+from pallas_te.kernels import launch, stream
 from pallas_te.kernels.launch import Pace
+from pallas_te.kernels.matmul import config as matmul_config
 from pallas_te.kernels.target import CARDS, Chip
-from pallas_te.offline import compiler, machine_code, sass
+from pallas_te.offline import machine_code, sass, topology
 from pallas_te.offline.machine_code import CompiledKernel
 
 SIZES = workloads.Sizes()
@@ -114,7 +115,7 @@ def inspect(subject: Subject) -> Row:
 
 
 def run(arguments: argparse.Namespace, console: Console) -> int:
-    if not compiler.is_available():
+    if not topology.is_available():
         raise CommandError("this needs JAX's CUDA compiler. Install it with pip install '.[offline]' in the checkout.")
     chip, _ = machine.choose(arguments.chip, console)
     matching = terminal.select(list(subjects(chip)), arguments.only)

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from pallas_te.kernels.matmul_config import TILE_K
+from pallas_te.kernels.matmul.config import TILE_K
 from pallas_te.kernels.target import Chip
 from pallas_te.numerics.formats import INT8, Format, Int
 from pallas_te.numerics.recipe import Accumulation

@@ -13,9 +13,9 @@ from rich.console import Console
 from pallas_te.cli import cases, check, machine, results, terminal, timed, timers, workloads
 from pallas_te.cli.recipes import RECIPES, Mode, lacks, products
 from pallas_te.cli.terminal import CommandError
-from pallas_te.kernels import matmul_config, tuning
+from pallas_te.kernels.matmul import config, tuning
+from pallas_te.kernels.matmul.tuning import CUBLASLT, Case, Choice
 from pallas_te.kernels.target import Target
-from pallas_te.kernels.tuning import CUBLASLT, Case, Choice
 from pallas_te.numerics.formats import WIDE_DTYPES
 
 
@@ -105,7 +105,7 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
     console.print(f"Method: {timer.method}.\n{machine.one_line()}\n", soft_wrap=True)
     table = terminal.table(f"Timed on {device}", ["M x N x K", "winner"], ["TFLOP/s", "over default", "over cuBLASLt"])
     for name, case in terminal.with_progress(jobs, console):
-        configs = matmul_config.candidates(case.problem, target.sms, target.chip)
+        configs = config.candidates(case.problem, target.sms, target.chip)
         choices: list[Choice] = [*configs, *[CUBLASLT] * case.suits_cublaslt]
         trials = {}
         for choice in choices:
@@ -116,7 +116,7 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
         if best.problem:
             continue
         _store(path, device, case, best.choice, console)  # Now, so that an interrupted run keeps what it has.
-        others = matmul_config.pick(case.problem, target.sms, target.chip), CUBLASLT
+        others = config.pick(case.problem, target.sms, target.chip), CUBLASLT
         ratios = (_ratio(best, trials.get(other)) for other in others)
         table.add_row(name, str(best.choice), f"{_rate(case, best):,.0f}", *ratios)
 

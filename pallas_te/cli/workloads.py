@@ -16,12 +16,13 @@ from pallas_te.cli.inputs import Random, abstract, matmul_scales, noise_for
 from pallas_te.cli.models import BF16, FLAX_FP8, OURS, XLA_FP8
 from pallas_te.cli.recipes import INT, MODES, Mode, both_ways
 from pallas_te.cli.transformer import Model
-from pallas_te.kernels import blocks, matmul, mx, stream, tiles
+from pallas_te.kernels import matmul, stream
+from pallas_te.kernels.cast import mx, per_block, per_tensor
 from pallas_te.kernels.expression import Dims, Expression, Request
-from pallas_te.kernels.matmul_config import MatmulConfig, Problem
+from pallas_te.kernels.matmul.config import MatmulConfig, Problem
+from pallas_te.kernels.matmul.tuning import CUBLASLT, Choice
 from pallas_te.kernels.norm import Output
 from pallas_te.kernels.target import Target
-from pallas_te.kernels.tuning import CUBLASLT, Choice
 from pallas_te.numerics.formats import E4M3, E5M2, Format
 from pallas_te.numerics.formulas import Activation, ActivationGradient, Identity, Norm
 from pallas_te.numerics.rounding import Rounding
@@ -172,14 +173,14 @@ def memory_bound(target: Target, sizes: Sizes) -> Iterator[Workload]:
 
     def sweep(name: str, request: Request, value: Expression, **scalars: Random) -> Workload:
         options = {**scalars, "noise": {orientation: noise_for(value) for orientation in request.stochastic}}
-        job = over(name, lambda t, value, options: tiles.sweep(t, value, request, **options), value, options)
+        job = over(name, lambda t, value, options: per_tensor.sweep(t, value, request, **options), value, options)
         return dataclasses.replace(job, extra=request.rounding != "nearest")
 
-    def tiled(name: str, casts: blocks.Casts, value: Expression) -> Workload:
+    def tiled(name: str, casts: per_block.Casts, value: Expression) -> Workload:
         shapes = (how.tiling(value).scale_shape(value.shape) for how in casts)
         amaxes = tuple(Random(shape, _F32, 5.0, 0.1) if casts[0].granularity == "row" else None for shape in shapes)
         noise = {index: noise_for(value) for index, how in enumerate(casts) if how.rounding == "stochastic"}
-        job = over(name, lambda t, value, a, n: blocks.cast(t, value, casts, a, noise=n), value, amaxes, noise)
+        job = over(name, lambda t, value, a, n: per_block.cast(t, value, casts, a, noise=n), value, amaxes, noise)
         return dataclasses.replace(job, extra=casts[0].rounding != "nearest")
 
     def microscaled(name: str, value: Expression, rounding: Rounding = "nearest") -> Workload:
@@ -196,7 +197,7 @@ def memory_bound(target: Target, sizes: Sizes) -> Iterator[Workload]:
             yield sweep("cast both", dataclasses.replace(request, transposed=True), value, amax=partials)
         scale = Random((), _F32, format.max / 5, 0.0)
         yield sweep(f"{name} {ways}delayed cast", dataclasses.replace(request, amax=True), value, scale=scale)
-        yield over(f"{name} row amax", lambda t, value: blocks.measure(t, value, both_ways("row")), value)
+        yield over(f"{name} row amax", lambda t, value: per_block.measure(t, value, both_ways("row")), value)
         yield tiled(f"{name} row cast", both_ways("row"), value)
         yield tiled(f"{name} block cast", both_ways(STRIP), value)
         if is_blackwell:

@@ -13,7 +13,6 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
-from pallas_te.kernels import interpreter
 from pallas_te.kernels.target import CARDS, Chip, Target
 from pallas_te.numerics.modes import default_modes
 
@@ -83,7 +82,9 @@ class Kernel(Hashable, Protocol):
 def launch(kernel: Kernel, target: Target, **operands: jax.Array) -> dict[str, jax.Array]:
     """Runs `kernel` on `operands` and returns its outputs by name."""
     if target.backend == "interpret":
-        return interpreter.call(kernel.name, _interpreted(kernel), dict(kernel.outputs()), operands)
+        from pallas_te.kernels.interpret import runner  # Here, so that only its users depend on JAX's private code.
+
+        return runner.call(kernel.name, _interpreted(kernel, runner.PARAMS), dict(kernel.outputs()), operands)
     compiled = _within_grid_limit(functools.partial(_call, kernel, None))
     return compiled({name: _needs_cuda_p.bind(x) for name, x in operands.items()})
 
@@ -107,8 +108,8 @@ def _within_grid_limit(function: Callable[..., Any], examples: int = 1) -> Calla
 
 
 @functools.lru_cache(maxsize=512)
-def _interpreted(kernel: Kernel) -> Callable[..., Any]:
-    return jax.jit(functools.partial(_call, kernel, interpreter.PARAMS))
+def _interpreted(kernel: Kernel, parameters: Any) -> Callable[..., Any]:
+    return jax.jit(functools.partial(_call, kernel, parameters))
 
 
 @default_modes()

@@ -20,7 +20,8 @@ import jax
 from jax.interpreters import mlir
 
 from pallas_te._jax_private import xla_client, xla_compiler
-from pallas_te.ops import devices
+from pallas_te.kernels import devices
+from pallas_te.offline.topology import gpu_mesh
 
 _lock = threading.RLock()
 _claimed: list[str] = []
@@ -118,8 +119,6 @@ def _ask(chip: str, *program: Any) -> Compiled:
 
 def serve() -> None:
     """A child's loop: compiles each request on standard input, until that closes."""
-    from pallas_te.offline.compiler import gpu_mesh
-
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # Whatever the compiler prints must stay out of the replies.
     while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]

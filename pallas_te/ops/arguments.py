@@ -23,7 +23,7 @@ from pallas_te.ops.product import UNQUANTIZED, DenseStage
 from pallas_te.ops.stages import CastStage, NormStage, Parameters
 from pallas_te.sharding import axes as mesh_axes
 from pallas_te.sharding.axes import Axes, AxesLike, Spec
-from pallas_te.sharding.layout import Collectives, Groups
+from pallas_te.sharding.planning import Collectives, Groups
 
 type NormName = Literal["layer", "rms"]
 

@@ -9,20 +9,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pallas_te.kernels.blocks import Cast
+from pallas_te.kernels.cast.per_block import Cast
+from pallas_te.kernels.cast.per_tensor import Noises
+from pallas_te.kernels.devices import Capability, chip_of
 from pallas_te.kernels.expression import Dims, Expression, Request, Results
-from pallas_te.kernels.tiles import Noises
 from pallas_te.numerics import fake, history, scaling
 from pallas_te.numerics.recipe import Quantizer
 from pallas_te.numerics.rounding import Noise
 from pallas_te.numerics.tiling import MX, SQUARE, STRIP, Tiling
-from pallas_te.ops.devices import Capability, chip_of
 from pallas_te.ops.sources import Copy, Pass, Source
 from pallas_te.sharding import amax as amaxes
 from pallas_te.sharding import axes as mesh_axes
 from pallas_te.sharding import steps
 from pallas_te.sharding.axes import Spec
-from pallas_te.sharding.frames import Shard
+from pallas_te.sharding.unaligned import Shard
 
 type Sums = jax.Array | None
 

@@ -12,17 +12,17 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh, NamedSharding
 
+from pallas_te.kernels.devices import Capability
 from pallas_te.numerics.frozen import FrozenWeight
 from pallas_te.numerics.tensor import CastWeight, QuantizedTensor
 from pallas_te.ops import context, observe, precast, splits
 from pallas_te.ops.bounds import Bounds
 from pallas_te.ops.chain import Chain, Tensor, run_on_shards
-from pallas_te.ops.devices import Capability
 from pallas_te.ops.precast import partition, partitions
 from pallas_te.ops.product import DenseStage
 from pallas_te.ops.stages import ActivationStage, CastStage, GradientCastStage, NormStage, Parameters, Stage
 from pallas_te.sharding import axes as mesh_axes
-from pallas_te.sharding import layout, nesting
+from pallas_te.sharding import nesting, planning
 from pallas_te.sharding.axes import AxesLike, Spec
 
 type OutSharding = jax.P | NamedSharding | None
@@ -174,7 +174,7 @@ def _plan(
             if not is_last:  # A gated activation needs both its parts on one device.
                 names = stage.groups.names()[1]
                 kernel = tuple(() if name == "n0" else axes for name, axes in zip(names, kernel, strict=True))
-            chosen = layout.plan(
+            chosen = planning.plan(
                 stage.groups, spec, kernel, wanted if is_last else None, may_sum=is_last, keep_lhs=not is_first
             )
             _check_disjoint(stage.collectives, chosen)
@@ -205,7 +205,7 @@ def _bound_specs(parameters: Parameters, **operands: Spec) -> dict[str, Spec]:
     }
 
 
-def _check_disjoint(manual: layout.Collectives, chosen: layout.Layout) -> None:
+def _check_disjoint(manual: planning.Collectives, chosen: planning.Layout) -> None:
     """Gathering the outer split of a dimension while the inner one stays would interleave its pieces."""
     for gathered, held in zip((manual.gather_lhs, manual.gather_rhs, manual.scatter), chosen[:3], strict=True):
         for outer, inner in zip(gathered, held, strict=True):

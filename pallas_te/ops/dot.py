@@ -24,7 +24,7 @@ from pallas_te.ops.delayed import Tracked
 from pallas_te.ops.dispatch import OutSharding
 from pallas_te.sharding import collectives
 from pallas_te.sharding.axes import AxesLike, manual_axes
-from pallas_te.sharding.layout import Groups
+from pallas_te.sharding.planning import Groups
 
 type Indices = tuple[int, ...]
 

@@ -20,7 +20,7 @@ from pallas_te.ops.delayed import Tracked
 from pallas_te.ops.operands import Side
 from pallas_te.ops.product import DenseStage
 from pallas_te.ops.sources import Copy, Pass, Source
-from pallas_te.sharding.layout import Groups
+from pallas_te.sharding.planning import Groups
 
 _NO_GRADIENT = (
     "A frozen weight is for serving: no gradient goes to it or through its product. Differentiate the parameters "

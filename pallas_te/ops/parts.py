@@ -11,7 +11,7 @@ from pallas_te.numerics.formulas import Activation, Norm
 from pallas_te.numerics.recipe import Quantizer, Recipe
 from pallas_te.ops.bounds import Bounds
 from pallas_te.sharding.axes import Axes
-from pallas_te.sharding.layout import Groups
+from pallas_te.sharding.planning import Groups
 
 
 def like(x: Any, shape: tuple[int, ...] | None = None, dtype: np.dtype | None = None) -> jax.ShapeDtypeStruct:

@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
+from pallas_te.kernels.devices import Capability, multiplies_int8
 from pallas_te.kernels.expression import Dims, Expression
 from pallas_te.kernels.matmul import add_bias
 from pallas_te.kernels.target import Target
@@ -18,13 +19,12 @@ from pallas_te.numerics.formats import INT8
 from pallas_te.numerics.recipe import Matmul, Quantizer, Recipe
 from pallas_te.numerics.tensor import rotate
 from pallas_te.ops import casts, checkpoint, observe, reuse
-from pallas_te.ops.devices import Capability, multiplies_int8
 from pallas_te.ops.operands import Operand, Side
 from pallas_te.ops.sources import Copy, Pass, Source, Use, needs_amax
 from pallas_te.ops.stages import Parameters, Stage
 from pallas_te.sharding import auto, collectives, steps
 from pallas_te.sharding.axes import Spec
-from pallas_te.sharding.layout import Collectives, Groups
+from pallas_te.sharding.planning import Collectives, Groups
 
 UNQUANTIZED = Recipe(None, None, None)
 _WIDE = Matmul(None, None)

@@ -17,7 +17,7 @@ from pallas_te.ops import noise
 from pallas_te.sharding import steps
 from pallas_te.sharding.amax import AmaxPool
 from pallas_te.sharding.axes import Axes, Spec
-from pallas_te.sharding.frames import Shard
+from pallas_te.sharding.unaligned import Shard
 
 
 class Source(NamedTuple):

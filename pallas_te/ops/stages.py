@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from pallas_te.kernels.devices import Capability
 from pallas_te.kernels.expression import Dims, Expression
 from pallas_te.kernels.norm import Output
 from pallas_te.kernels.target import Target
@@ -22,7 +23,6 @@ from pallas_te.numerics.rounding import Noise
 from pallas_te.numerics.tensor import QuantizedTensor
 from pallas_te.numerics.tiling import Tiling
 from pallas_te.ops import casts
-from pallas_te.ops.devices import Capability
 from pallas_te.ops.sources import Pass, Source, needs_amax
 from pallas_te.sharding import norms
 from pallas_te.sharding.axes import Axes, Spec

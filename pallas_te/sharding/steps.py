@@ -10,10 +10,10 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from pallas_te.kernels import blocks, mx, tiles
 from pallas_te.kernels import matmul as matmul_kernel
+from pallas_te.kernels.cast import mx, per_block, per_tensor
 from pallas_te.kernels.expression import Dims, Expression, Request, Results, result_dims
-from pallas_te.kernels.matmul_config import Scaling
+from pallas_te.kernels.matmul.config import Scaling
 from pallas_te.kernels.target import Target
 from pallas_te.numerics.formats import FORMATS
 from pallas_te.numerics.recipe import Accumulation
@@ -56,7 +56,7 @@ def sweep(
     *,
     amax: jax.Array | None = None,
     scale: jax.Array | None = None,
-    noise: tiles.Noises | None = None,
+    noise: per_tensor.Noises | None = None,
     sums_dtype: DTypeLike | None = None,
 ) -> Results:
     """`kernels.tiles.sweep`, with the amax and the sums taken over the whole tensor.
@@ -66,11 +66,11 @@ def sweep(
     value_dims, names = _names(value)
     batch, rows, _, columns = value.dims.split(names)
     shapes = jax.eval_shape(
-        functools.partial(tiles.sweep, target, request=request), value, amax=amax, scale=scale, noise=noise
+        functools.partial(per_tensor.sweep, target, request=request), value, amax=amax, scale=scale, noise=noise
     )
 
     def local(split: auto.Split, value: Expression, amax: Any, scale: Any, noise: Any) -> Results:
-        results = tiles.sweep(target, value, request, amax=amax, scale=scale, noise=noise)
+        results = per_tensor.sweep(target, value, request, amax=amax, scale=scale, noise=noise)
         sums = None if results.column_sums is None else results.column_sums.astype(sums_dtype or jnp.float32)
         return results._replace(
             amax=amaxes.of_whole_tensor(results.amax, split.axes(), shapes.amax),
@@ -89,21 +89,21 @@ def sweep(
     )
 
 
-def _scale_names(value: Expression, casts: blocks.Casts) -> tuple[tuple[str, ...], dict[str, int]]:
+def _scale_names(value: Expression, casts: per_block.Casts) -> tuple[tuple[str, ...], dict[str, int]]:
     """The dimension names of each cast's scales, and how far the value can be split without cutting a block."""
     names = _names(value)[1]
     pieces = {names[dim]: count for how in casts for dim, count in how.tiling(value).most_pieces(value.shape).items()}
     return tuple(" ".join(how.tiling(value).scale_dims(value.shape, names, "blocks")) for how in casts), pieces
 
 
-def measure(target: Target, value: Expression, casts: blocks.Casts) -> tuple[jax.Array, ...]:
+def measure(target: Target, value: Expression, casts: per_block.Casts) -> tuple[jax.Array, ...]:
     """`kernels.blocks.measure`, with each row's amax taken over the whole row."""
     (value_dims, names), (scale_dims, pieces) = _names(value), _scale_names(value, casts)
 
     def local(split: auto.Split, value: Expression) -> tuple[jax.Array, ...]:
         return tuple(
             amaxes.each_across(amax, split.axes(how.tiling(value).groups(names)[1] if how.granularity == "row" else ()))
-            for how, amax in zip(casts, blocks.measure(target, value, casts), strict=True)
+            for how, amax in zip(casts, per_block.measure(target, value, casts), strict=True)
         )
 
     return auto.call(target, local, (value,), (value_dims,), scale_dims, whole=_NEVER_SPLIT, pieces=pieces)
@@ -112,26 +112,26 @@ def measure(target: Target, value: Expression, casts: blocks.Casts) -> tuple[jax
 def cast(
     target: Target,
     value: Expression,
-    casts: blocks.Casts,
-    given: blocks.Amaxes,
+    casts: per_block.Casts,
+    given: per_block.Amaxes,
     sums_dtype: DTypeLike | None,
-    noise: blocks.Noises | None = None,
-) -> blocks.Results:
+    noise: per_block.Noises | None = None,
+) -> per_block.Results:
     """`kernels.blocks.cast` or `mx.cast`, with the column sums of the whole tensor if a dtype is given for them."""
     (value_dims, names), (scale_dims, pieces) = _names(value), _scale_names(value, casts)
     summed = value.dims.batch + value.dims.rows
 
-    def local(split: auto.Split, value: Expression, given: blocks.Amaxes, noise: Any) -> blocks.Results:
+    def local(split: auto.Split, value: Expression, given: per_block.Amaxes, noise: Any) -> per_block.Results:
         if casts[0].granularity == MX:
             results = mx.cast(target, value, casts, sums_dtype is not None, noise)
         else:
-            results = blocks.cast(target, value, casts, given, sums_dtype is not None, noise)
+            results = per_block.cast(target, value, casts, given, sums_dtype is not None, noise)
         sums = None if sums_dtype is None else results.column_sums.astype(sums_dtype)
         return results._replace(column_sums=collectives.total(sums, split.axes(names[:summed])))
 
     given_dims = tuple(None if amax is None else dims for amax, dims in zip(given, scale_dims, strict=True))
     codes_dims = tuple(" ".join(how.stored(value, names)) for how in casts)
-    dims = blocks.Results(codes_dims, scale_dims, None if sums_dtype is None else " ".join(names[summed:]))
+    dims = per_block.Results(codes_dims, scale_dims, None if sums_dtype is None else " ".join(names[summed:]))
     operand_dims = value_dims, given_dims, _noise_names(value, noise)
     return auto.call(target, local, (value, given, noise), operand_dims, dims, whole=_NEVER_SPLIT, pieces=pieces)
 

@@ -12,11 +12,11 @@ from jax import P
 from jax.sharding import AxisType
 
 from pallas_te._jax_private import cudnn_attention
+from pallas_te.kernels.devices import Device
 from pallas_te.layers import _attention
 from pallas_te.layers._attention import AttentionConfig, Extras
 from pallas_te.offline import compile_for_gpu, gpu_mesh, stand_in, traffic, wire
 from pallas_te.ops.attention import dispatch
-from pallas_te.ops.devices import Device
 from tests.cudnn_model import H100, pretend_cudnn
 from tests.helpers import shaped
 

@@ -1,7 +1,8 @@
 """GPUs for the commands to find. Nothing can run on them."""
 
-from pallas_te.ops import context, devices
-from pallas_te.ops.devices import Device
+from pallas_te.kernels import devices
+from pallas_te.kernels.devices import Device
+from pallas_te.ops import context
 
 GPUS = {
     kind: Device(kind, True, capability, sms)

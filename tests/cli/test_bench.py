@@ -13,7 +13,7 @@ from pallas_te.cli.models import BF16, FLAX_FP8, OURS, XLA_FP8
 from pallas_te.cli.recipes import Mode
 from pallas_te.kernels.target import Target
 from pallas_te.numerics import history
-from pallas_te.offline import compiler, traffic
+from pallas_te.offline import compiler, topology, traffic
 from tests import oracle
 
 TINY = workloads.Sizes(16, (workloads.Model("tiny", 32, 64, 48, head_dim=8, vocabulary=50),), depth=2, layers=1)
@@ -173,7 +173,7 @@ def test_cupti_gives_the_median_in_seconds(monkeypatch):
 
 
 def test_a_missing_compiler_is_explained(monkeypatch, capsys):
-    monkeypatch.setattr(compiler, "is_available", lambda: False)
+    monkeypatch.setattr(topology, "is_available", lambda: False)
     assert main(["bench", "--counts"]) == 2
     assert "pip install '.[offline]'" in capsys.readouterr().err
 

@@ -15,8 +15,9 @@ from jax import lax
 import pallas_te
 from pallas_te.cli import cases, check, inputs, machine, models, transformer, workloads
 from pallas_te.cli.main import main
-from pallas_te.kernels import blocks, matmul, mx, norm, tiles
-from pallas_te.kernels.matmul_config import Problem, candidates
+from pallas_te.kernels import matmul, norm
+from pallas_te.kernels.cast import mx, per_block, per_tensor
+from pallas_te.kernels.matmul.config import Problem, candidates
 from pallas_te.kernels.rows import Rows
 from pallas_te.kernels.target import H100_SMS, Target
 from pallas_te.numerics.formulas import ACTIVATIONS, Activation, ActivationGradient, Norm
@@ -38,10 +39,10 @@ def sabotage(monkeypatch, damage):
     """Stands in for the tile kernel with its twin, whose transposed codes go through `damage`."""
 
     def sweep(target, *args, **kwargs):
-        results = tiles.sweep_twin(*args, **kwargs)
+        results = per_tensor.sweep_twin(*args, **kwargs)
         return results if target.backend == "xla" else results._replace(transposed=damage(results.transposed))
 
-    monkeypatch.setattr(tiles, "sweep", sweep)
+    monkeypatch.setattr(per_tensor, "sweep", sweep)
 
 
 def flip(codes, mask):
@@ -127,10 +128,10 @@ def test_a_matmul_is_not_judged_by_its_twin(monkeypatch, capsys, mode, fault):
 
 def test_the_block_kernel_fails_on_scales_that_are_slightly_off(monkeypatch, capsys):
     def cast(target, *args):
-        results = blocks.cast_twin(*args)
+        results = per_block.cast_twin(*args)
         return results._replace(scales_inv=(results.scales_inv[0] * (1 if target.backend == "xla" else 1.0001),))
 
-    monkeypatch.setattr(blocks, "cast", cast)
+    monkeypatch.setattr(per_block, "cast", cast)
     assert main(["check", "--jobs=0", "--only", "block cast one way"]) == 1
     assert "scale_inv 0 differs" in capsys.readouterr().out
 
@@ -156,16 +157,16 @@ def test_a_cast_fails_on_another_rounding_or_the_other_orientations_noise(monkey
         if target.backend != "xla":
             request = dataclasses.replace(request, rounding=fault) if fault == "nearest" else request
             noise = swapped(noise)
-        return tiles.sweep_twin(value, request, noise=noise, **scalars)
+        return per_tensor.sweep_twin(value, request, noise=noise, **scalars)
 
     def cast(target, value, casts, amaxes, sums, noise):
         if target.backend != "xla":
             casts = tuple(how._replace(rounding=fault) for how in casts) if fault == "nearest" else casts
             noise = swapped(noise)
-        return blocks.cast_twin(value, casts, amaxes, sums, noise)
+        return per_block.cast_twin(value, casts, amaxes, sums, noise)
 
-    monkeypatch.setattr(tiles, "sweep", sweep)
-    monkeypatch.setattr(blocks, "cast", cast)
+    monkeypatch.setattr(per_tensor, "sweep", sweep)
+    monkeypatch.setattr(per_block, "cast", cast)
     assert main(["check", "--jobs=0", "--only", case]) == 1
     assert "differs from the reference" in capsys.readouterr().out
 
@@ -192,7 +193,7 @@ def test_the_gpu_cases_trace_and_reach_every_kind_of_kernel(monkeypatch):
         return list(launched)
 
     # Tracing each body would take a minute, and the kernels' own tests compile them.
-    for module in (tiles, blocks, norm, matmul):
+    for module in (per_tensor, per_block, norm, matmul):
         monkeypatch.setattr(module, "launch", launch)
     every, sizes = cases.all_cases(GPU), workloads.Sizes(256, (workloads.Model("tiny", 256, 256, 256),))
     kernels = kernels_of((functools.partial(case.call, GPU), case.inputs) for case in every)
@@ -214,7 +215,7 @@ def test_the_gpu_cases_trace_and_reach_every_kind_of_kernel(monkeypatch):
     long_runs = [kernel for kernel in streams if kernel.steps >= 3 * kernel.ring.stages * kernel.grid.clusters]
     assert {kernel.name for kernel in long_runs} == {kernel.name for kernel in streams}
     assert {"norm_moment2_row_sums", "norm_parameters_column_sums"} <= {kernel.name for kernel in long_runs}
-    fused = {(kernel.formula.name, kernel.name) for kernel in long_runs if isinstance(kernel, blocks.BlockKernel)}
+    fused = {(kernel.formula.name, kernel.name) for kernel in long_runs if isinstance(kernel, per_block.BlockKernel)}
     formulas = [*map(Activation, ACTIVATIONS), *(ActivationGradient(Activation(name)) for name in ACTIVATIONS)]
     for formula in (*formulas, Norm(centred=False), Norm(centred=True)):
         passes = {
@@ -248,7 +249,7 @@ def test_the_default_cases_reach_each_family_and_presets_matmuls_and_first_all_t
             for kernel in launched
         }
 
-    for module in (tiles, blocks, mx, norm, matmul):
+    for module in (per_tensor, per_block, mx, norm, matmul):
         monkeypatch.setattr(module, "launch", launch)
     pretend(monkeypatch, gpu)
     essential, every = cases.essential_cases(target), cases.all_cases(target)

@@ -12,11 +12,12 @@ from jax import lax
 from pallas_te.cli import bench, cases, check, counted, inputs, machine, models, timed, timers, transformer, workloads
 from pallas_te.cli.main import main
 from pallas_te.cli.recipes import MODES
-from pallas_te.kernels import blocks, matmul, mx, norm, tiles
-from pallas_te.kernels.matmul_config import SCALINGS, Problem, candidates
+from pallas_te.kernels import matmul, norm
+from pallas_te.kernels.cast import mx, per_block, per_tensor
+from pallas_te.kernels.matmul.config import SCALINGS, Problem, candidates
 from pallas_te.kernels.target import Target
 from pallas_te.numerics import microscaling
-from pallas_te.offline import compiler, stand_in
+from pallas_te.offline import stand_in, topology
 from tests.cli.gpus import pretend
 
 B200 = machine.card("blackwell")
@@ -77,7 +78,7 @@ def test_bench_times_only_what_the_gpu_can_run_and_counts_the_other_chip(monkeyp
     monkeypatch.setattr(bench, "SIZES", SIZES)
     monkeypatch.setattr(workloads, "_step", lambda *_: None)
     monkeypatch.setattr(transformer, "step_inputs", lambda *_: None)
-    monkeypatch.setattr(compiler, "is_available", lambda: True)
+    monkeypatch.setattr(topology, "is_available", lambda: True)
     monkeypatch.setattr(timers, "best_available", lambda: timers.BACK_TO_BACK)
     monkeypatch.setattr(timed, "measure", functools.partial(measure, "timed"))
     monkeypatch.setattr(counted, "measure", functools.partial(measure, "counted"))
@@ -125,7 +126,7 @@ def test_the_mx_reference_does_not_follow_the_library_into_another_layout(monkey
 @pytest.mark.exhaustive(unless="cast-one")
 def test_an_mx_cast_fails_on_wrong_scales(monkeypatch, capsys, case, fault):
     def cast(target, value, casts, sums, noise):
-        results = blocks.cast_twin(value, casts, (None,), sums, noise)
+        results = per_block.cast_twin(value, casts, (None,), sums, noise)
         (codes,), (words,), _ = results
         if target.backend == "xla":
             return results
@@ -159,7 +160,7 @@ def test_the_cases_and_the_workloads_reach_what_training_runs_on_a_b200(monkeypa
             launched.append(kernel)
             return {name: lax.full(x.shape, 0, x.dtype) for name, x in kernel.outputs().items()}
 
-        for module in (tiles, blocks, mx, norm, matmul):
+        for module in (per_tensor, per_block, mx, norm, matmul):
             monkeypatch.setattr(module, "launch", launch)
         with jax.make_user_context()(object()), stand_in.for_cudnn():
             for function, specs, *_ in programs:

@@ -11,7 +11,7 @@ from pallas_te.cli.tolerances import (
     neighbouring_codes,
     neighbouring_values,
 )
-from pallas_te.kernels.tuning import Case
+from pallas_te.kernels.matmul.tuning import Case
 
 
 @pytest.mark.parametrize("format", [E4M3, E5M2])

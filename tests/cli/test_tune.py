@@ -10,10 +10,12 @@ import pallas_te as te
 from pallas_te.cli import machine, timed, tune
 from pallas_te.cli.main import main
 from pallas_te.cli.recipes import RECIPES
-from pallas_te.kernels import blocks, matmul, mx, tiles, tuning
-from pallas_te.kernels.matmul_config import MatmulConfig, pick
+from pallas_te.kernels import matmul
+from pallas_te.kernels.cast import mx, per_block, per_tensor
+from pallas_te.kernels.matmul import tuning
+from pallas_te.kernels.matmul.config import MatmulConfig, pick
+from pallas_te.kernels.matmul.tuning import CUBLASLT
 from pallas_te.kernels.target import INTERPRETER, Target
-from pallas_te.kernels.tuning import CUBLASLT
 from pallas_te.layers import linen
 from tests.cli.gpus import GPUS, pretend
 from tests.helpers import shaped, with_gradients
@@ -115,7 +117,7 @@ def test_a_layer_finds_what_was_tuned_for_its_recipe(monkeypatch, tmp_path, gpu,
         ran.append(kernel)
         return {name: lax.full(x.shape, 0, x.dtype) for name, x in kernel.outputs().items()}
 
-    for module in (tiles, blocks, mx, matmul):
+    for module in (per_tensor, per_block, mx, matmul):
         monkeypatch.setattr(module, "launch", launch)
     layer, x = linen.Dense(56, dtype=dtype, param_dtype=stored, recipe=RECIPES[recipe]), shaped(3, 8, 40, dtype=dtype)
     with te.backend("xla"):

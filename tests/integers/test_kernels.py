@@ -9,11 +9,11 @@ import pytest
 
 import pallas_te as te
 from pallas_te import E4M3, E5M2, Int
-from pallas_te.kernels import blocks, tiles
-from pallas_te.kernels.blocks import Cast
+from pallas_te.kernels.cast import per_block, per_tensor
+from pallas_te.kernels.cast.per_block import Cast
 from pallas_te.kernels.expression import Dims, Expression, Request
 from pallas_te.kernels.matmul import MAX_INT8_TERMS, matmul
-from pallas_te.kernels.matmul_config import MatmulConfig, Problem
+from pallas_te.kernels.matmul.config import MatmulConfig, Problem
 from pallas_te.kernels.target import Target
 from pallas_te.layers import linen
 from pallas_te.numerics.tiling import SQUARE, STRIP
@@ -53,11 +53,11 @@ def cast_both_ways(target, granularity, format, rounding, value):
     if granularity == "tensor":
         request = Request(format=format, rounding=rounding, plain=True, transposed=True)
         named = dict(zip(request.stochastic, noises, strict=True))
-        out = tiles.sweep(target, value, request, scale=jnp.float32(format.top // 7 + 1), noise=named)
+        out = per_tensor.sweep(target, value, request, scale=jnp.float32(format.top // 7 + 1), noise=named)
         return out.plain, out.transposed
     casts = tuple(Cast(format, granularity, way, way, True, rounding) for way in (False, True))
-    amaxes = blocks.measure(target, value, casts) if granularity == "row" else (None, None)
-    return blocks.cast(target, value, casts, amaxes, False, dict(enumerate(noises))).codes
+    amaxes = per_block.measure(target, value, casts) if granularity == "row" else (None, None)
+    return per_block.cast(target, value, casts, amaxes, False, dict(enumerate(noises))).codes
 
 
 @each_kernel_backend
@@ -81,7 +81,9 @@ def test_every_finite_bf16_value_casts_to_its_nearest_int8(backend):
     x = np.arange(2**16, dtype=np.uint16).view(oracle.BF16).reshape(256, 256)
     x = np.where(np.isnan(x.astype(np.float32)), 0, x).astype(oracle.BF16)
     request = Request(format=Int(8), plain=True, transposed=True)
-    out = tiles.sweep(target_of(backend), Expression.of(jnp.asarray(x), Dims(0, 1, 1)), request, scale=jnp.float32(0.5))
+    out = per_tensor.sweep(
+        target_of(backend), Expression.of(jnp.asarray(x), Dims(0, 1, 1)), request, scale=jnp.float32(0.5)
+    )
     expected = np.clip(np.rint(oracle.f64(x) / 2), -127, 127).astype(np.int8)
     assert oracle.same_bytes(out.plain, expected)
     assert oracle.same_bytes(out.transposed, expected.T)
@@ -96,7 +98,9 @@ def test_a_cast_compiles_without_spills(case):
 
 
 def transpose(target, codes):
-    return tiles.sweep(target, Expression.of(codes, Dims(0, 1, 1)), Request(format=Int(8), transposed=True)).transposed
+    return per_tensor.sweep(
+        target, Expression.of(codes, Dims(0, 1, 1)), Request(format=Int(8), transposed=True)
+    ).transposed
 
 
 @pytest.mark.offline

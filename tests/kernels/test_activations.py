@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from pallas_te import E4M3, E5M2
+from pallas_te.kernels.cast.per_tensor import sweep
 from pallas_te.kernels.expression import Dims, Expression, Request
-from pallas_te.kernels.tiles import sweep
 from pallas_te.numerics.formulas import ACTIVATIONS, Activation, ActivationGradient
 from tests import oracle
 from tests.helpers import each_backend, shaped, target_of

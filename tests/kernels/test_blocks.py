@@ -10,8 +10,8 @@ import pytest
 
 from pallas_te import E4M3, E5M2
 from pallas_te.cli.recipes import both_ways
-from pallas_te.kernels import blocks
-from pallas_te.kernels.blocks import Cast
+from pallas_te.kernels.cast import per_block
+from pallas_te.kernels.cast.per_block import Cast
 from pallas_te.kernels.expression import Dims, Expression
 from pallas_te.numerics.formulas import Activation, ActivationGradient, Norm
 from pallas_te.numerics.tiling import SQUARE, STRIP
@@ -24,8 +24,8 @@ MATRIX = Dims(0, 1, 1)
 
 def run(target, casts, value, *, measures=False, sums=False):
     measures = measures or casts[0].granularity == "row"
-    amaxes = blocks.measure(target, value, casts) if measures else (None,) * len(casts)
-    return blocks.cast(target, value, casts, amaxes, sums)
+    amaxes = per_block.measure(target, value, casts) if measures else (None,) * len(casts)
+    return per_block.cast(target, value, casts, amaxes, sums)
 
 
 def plain(shape, dtype=jnp.bfloat16, dims=MATRIX):

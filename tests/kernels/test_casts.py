@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from pallas_te import E4M3, E5M2
+from pallas_te.kernels.cast.per_tensor import sweep
 from pallas_te.kernels.expression import Dims, Expression, Request
-from pallas_te.kernels.tiles import sweep
 from tests import oracle
 from tests.helpers import WIDE, each_backend, shaped, target_of
 from tests.kernels.compiled import H100, compile_soundly

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_te.kernels import matmul_config
+from pallas_te.kernels.matmul import config as matmul_config
 from pallas_te.kernels.matmul import matmul
-from pallas_te.kernels.matmul_config import MatmulConfig, Problem
+from pallas_te.kernels.matmul.config import MatmulConfig, Problem
 from tests import oracle
 from tests.helpers import each_backend, shaped, target_of
 from tests.kernels.compiled import H100, compile_soundly

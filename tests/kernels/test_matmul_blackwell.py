@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from pallas_te.kernels.matmul import MAX_INT8_TERMS, matmul
-from pallas_te.kernels.matmul_config import MatmulConfig, Problem, candidates
+from pallas_te.kernels.matmul.config import MatmulConfig, Problem, candidates
 from pallas_te.offline import compiler, traffic
 from tests import oracle
 from tests.helpers import shaped, target_of

@@ -8,11 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pallas_te as te
-from pallas_te.kernels import tuning
-from pallas_te.kernels.matmul import choose
-from pallas_te.kernels.matmul_config import MatmulConfig, Problem, blackwell_stages, can_run, candidates, pick
+from pallas_te.kernels.matmul import choose, tuning
+from pallas_te.kernels.matmul.config import MatmulConfig, Problem, blackwell_stages, can_run, candidates, pick
+from pallas_te.kernels.matmul.tuning import CUBLASLT, Case
 from pallas_te.kernels.target import Target
-from pallas_te.kernels.tuning import CUBLASLT, Case
 from pallas_te.offline import compiler, traffic
 from tests.helpers import shaped
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from pallas_te.kernels.matmul import matmul
-from pallas_te.kernels.matmul_config import MatmulConfig, Problem
+from pallas_te.kernels.matmul.config import MatmulConfig, Problem
 from tests import oracle
 from tests.helpers import each_backend, shaped, target_of
 from tests.kernels.compiled import H100, compile_soundly

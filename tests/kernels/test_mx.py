@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from pallas_te import E4M3, E5M2
-from pallas_te.kernels import mx
-from pallas_te.kernels.blocks import Cast
+from pallas_te.kernels.cast import mx
+from pallas_te.kernels.cast.per_block import Cast
 from pallas_te.kernels.expression import Dims, Expression
 from pallas_te.kernels.target import Target
 from pallas_te.numerics.tiling import MX

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 from pallas_te import E4M3
+from pallas_te.kernels.cast.per_tensor import sweep
 from pallas_te.kernels.expression import Request
 from pallas_te.kernels.target import Target
-from pallas_te.kernels.tiles import sweep
 from pallas_te.numerics.formulas import Norm
 from pallas_te.sharding import norms
 from tests import oracle

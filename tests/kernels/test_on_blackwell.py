@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from pallas_te import E4M3, E5M2, Int
+from pallas_te.kernels.cast.per_tensor import sweep
 from pallas_te.kernels.expression import Expression, Request
-from pallas_te.kernels.tiles import sweep
 from pallas_te.sharding import norms
 from tests import oracle
 from tests.helpers import WIDE, shaped

@@ -11,12 +11,13 @@ import pytest
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_te import E4M3
-from pallas_te.kernels import blocks, launch
+from pallas_te.kernels import launch
+from pallas_te.kernels.cast import per_block
+from pallas_te.kernels.cast.per_tensor import sweep
 from pallas_te.kernels.expression import Dims, Expression, Request
 from pallas_te.kernels.matmul import matmul
-from pallas_te.kernels.matmul_config import MatmulConfig
+from pallas_te.kernels.matmul.config import MatmulConfig
 from pallas_te.kernels.target import Target
-from pallas_te.kernels.tiles import sweep
 from pallas_te.numerics.tiling import STRIP
 from tests import oracle
 
@@ -55,8 +56,8 @@ def run_cast():
 
 
 def run_block_cast():
-    value, casts = Expression.of(oracle.normal(0, 1024, 128), Dims(0, 1, 1)), (blocks.Cast(E4M3, STRIP, True, True),)
-    return np.asarray(blocks.cast(Target("interpret", sms=1), value, casts, (None,)).codes[0])
+    value, casts = Expression.of(oracle.normal(0, 1024, 128), Dims(0, 1, 1)), (per_block.Cast(E4M3, STRIP, True, True),)
+    return np.asarray(per_block.cast(Target("interpret", sms=1), value, casts, (None,)).codes[0])
 
 
 def assert_races(run):

@@ -6,8 +6,8 @@ from unittest import mock
 import pytest
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_te.kernels.matmul_blackwell import BlackwellMatmul
-from pallas_te.kernels.matmul_config import MatmulConfig, Problem
+from pallas_te.kernels.matmul.blackwell import BlackwellMatmul
+from pallas_te.kernels.matmul.config import MatmulConfig, Problem
 from tests.kernels.test_matmul_blackwell import PAIR, check
 from tests.kernels.test_race_detector import assert_races, dropped, retraced
 

@@ -23,8 +23,8 @@ from pallas_te.cli.cases.per_block import BLOCKS_LARGE, BLOCKS_SMALL
 from pallas_te.cli.inputs import Random, noise_for
 from pallas_te.cli.recipes import both_ways
 from pallas_te.cli.tolerances import Tolerance, exact, neighbouring_codes, neighbouring_values
-from pallas_te.kernels import mx
-from pallas_te.kernels.blocks import Casts, Noises
+from pallas_te.kernels.cast import mx
+from pallas_te.kernels.cast.per_block import Casts, Noises
 from pallas_te.kernels.expression import Expression
 from pallas_te.kernels.memory import round_up
 from pallas_te.kernels.target import Target

@@ -21,8 +21,8 @@ from pallas_te.cli.cases.common import (
 from pallas_te.cli.inputs import Random, noise_for
 from pallas_te.cli.recipes import both_ways
 from pallas_te.cli.tolerances import Tolerance, codes_at_own_scale, exact, neighbouring_codes
-from pallas_te.kernels import blocks
-from pallas_te.kernels.blocks import Cast, Casts
+from pallas_te.kernels.cast import per_block
+from pallas_te.kernels.cast.per_block import Cast, Casts
 from pallas_te.kernels.expression import Expression
 from pallas_te.kernels.memory import round_up
 from pallas_te.kernels.target import Target
@@ -51,7 +51,7 @@ def _numbered(name: str, arrays: tuple[jax.Array, ...]) -> Outputs:
 
 def _measure(kind: str, value: Expression, casts: Casts) -> Case:
     def call(target: Target, value: Expression) -> Outputs:
-        return _numbered("amax", blocks.measure(target, value, casts))
+        return _numbered("amax", per_block.measure(target, value, casts))
 
     tolerances = {f"amax {index}": exact for index in range(len(casts)) if value.array is not None}
     return Case(_name(kind, value), (value,), call, tolerances)
@@ -64,8 +64,8 @@ def cast(kind: str, value: Expression, casts: Casts, *, given: bool = False, sum
     )
     noise = {index: noise_for(value) for index, how in enumerate(casts) if how.rounding == "stochastic"}
 
-    def call(target: Target, value: Expression, amaxes: blocks.Amaxes, noise: blocks.Noises) -> Outputs:
-        codes, scales_inv, column_sums = blocks.cast(target, value, casts, amaxes, sums, noise)
+    def call(target: Target, value: Expression, amaxes: per_block.Amaxes, noise: per_block.Noises) -> Outputs:
+        codes, scales_inv, column_sums = per_block.cast(target, value, casts, amaxes, sums, noise)
         return _numbered("codes", codes) | _numbered("scale_inv", scales_inv) | outputs(column_sums=column_sums)
 
     def tolerance(how: Cast) -> Tolerance:

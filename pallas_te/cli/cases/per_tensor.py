@@ -23,7 +23,8 @@ from pallas_te.cli.cases.common import (
 )
 from pallas_te.cli.inputs import Random, noise_for
 from pallas_te.cli.tolerances import Tolerance, exact, neighbouring_codes
-from pallas_te.kernels import stream, tiles
+from pallas_te.kernels import stream
+from pallas_te.kernels.cast import per_tensor
 from pallas_te.kernels.expression import Expression, Request
 from pallas_te.kernels.target import H100_SMS, Target
 from pallas_te.numerics.formats import E4M3, E5M2, WIDE_DTYPES, Format
@@ -46,8 +47,8 @@ def sweep(kind: str, value: Expression, request: Request, scale: float | None = 
         scalars["amax"] = Random((stream.amax_slots(blocks),), F32, 4.0, 0.25)
     noise = {name: noise_for(value) for name in request.stochastic}
 
-    def call(target: Target, value: Expression, scalars: dict[str, jax.Array], noise: tiles.Noises) -> Outputs:
-        return outputs(**tiles.sweep(target, value, request, **scalars, noise=noise)._asdict())
+    def call(target: Target, value: Expression, scalars: dict[str, jax.Array], noise: per_tensor.Noises) -> Outputs:
+        return outputs(**per_tensor.sweep(target, value, request, **scalars, noise=noise)._asdict())
 
     # A GPU's division is approximate, so a scale that the kernel derives can be an ulp off.
     codes = exact if value.array is not None and "amax" not in scalars else neighbouring_codes

@@ -25,8 +25,9 @@ from pallas_te.cli.tolerances import (
     Close,
     accumulator_noise,
 )
-from pallas_te.kernels import matmul, tuning
-from pallas_te.kernels.matmul_config import TILE_K, Flags, MatmulConfig, Problem, candidates
+from pallas_te.kernels import matmul
+from pallas_te.kernels.matmul import tuning
+from pallas_te.kernels.matmul.config import TILE_K, Flags, MatmulConfig, Problem, candidates
 from pallas_te.kernels.target import Chip, Target
 from pallas_te.numerics.formats import E4M3, E5M2, FORMATS, WIDE_DTYPES
 from pallas_te.numerics.recipe import Recipe

@@ -7,7 +7,8 @@ from jax.typing import ArrayLike
 from pallas_te.layers.linen.basic import features_of
 from pallas_te.numerics.formats import check_flag
 from pallas_te.numerics.running import BoundConfig
-from pallas_te.ops import arguments, running_bound
+from pallas_te.ops import arguments
+from pallas_te.ops.emulation import running_bound
 from pallas_te.sharding.axes import AxesLike
 
 

@@ -6,7 +6,7 @@ from jax.typing import ArrayLike
 
 from pallas_te.numerics.formats import check_count, check_flag
 from pallas_te.numerics.running import BoundConfig
-from pallas_te.ops import running_bound
+from pallas_te.ops.emulation import running_bound
 from pallas_te.sharding.axes import AxesLike
 
 

@@ -13,10 +13,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_te.kernels import xla_flags
+from pallas_te.kernels.devices import Device
 from pallas_te.kernels.memory import resize, round_up
 from pallas_te.ops.attention import blocks
 from pallas_te.ops.attention.masks import Block, Gradients, Pattern, finite_bias, sees_a_key, visible
-from pallas_te.ops.devices import Device
 
 # Enough to fill the GPU. A block's bf16 bias over 8,192 keys takes 32 MiB.
 QUERIES_PER_BLOCK = 2048

@@ -4,7 +4,7 @@
 * A multicast copy lands in every block of the cluster, so it waits for all of them to issue
   it, and each must know that the others have finished with the buffer.
 * A pair of Blackwell blocks can split a copy, and report copies and arrivals to the first block alone.
-* `tcgen05` takes MX scales and works across such a pair: see `hardware_model_tcgen05`.
+* `tcgen05` takes MX scales and works across such a pair: see the module `tcgen05`.
 * A conversion to FP8 saturates.
 * A maximum keeps NaN, which XLA's reductions on the CPU may drop.
 
@@ -25,8 +25,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import io_callback
 
-from pallas_te._jax_private import gpu_callbacks, gpu_primitives, jaxpr_interpret, shared_memory
-from pallas_te.kernels import hardware_model_tcgen05 as tcgen05
+from pallas_te.kernels.interpret import tcgen05
+from pallas_te.kernels.interpret.private import gpu_callbacks, gpu_primitives, jaxpr_interpret, shared_memory
 from pallas_te.numerics.formats import FORMATS, are_float8
 
 _wgmmas_in_flight: dict[Any, collections.deque[Any]] = collections.defaultdict(collections.deque)

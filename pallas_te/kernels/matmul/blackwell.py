@@ -29,9 +29,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_te.kernels import memory
 from pallas_te.kernels.launch import CLUSTER, WARPGROUP_AXIS, Grid, Pace, Refs, Shapes
-from pallas_te.kernels.matmul_config import TILE_K, Flags, MatmulConfig, Problem, Scaling, blackwell_stages
-from pallas_te.kernels.matmul_epilogue import Epilogue
-from pallas_te.kernels.matmul_schedule import Schedule
+from pallas_te.kernels.matmul.config import TILE_K, Flags, MatmulConfig, Problem, Scaling, blackwell_stages
+from pallas_te.kernels.matmul.epilogue import Epilogue
+from pallas_te.kernels.matmul.schedule import Schedule
 from pallas_te.numerics import microscaling, scaling
 from pallas_te.numerics.formats import INT8
 

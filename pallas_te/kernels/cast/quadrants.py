@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_te.kernels.cast.reader import COLUMNS, ROWS, Position, Reader
 from pallas_te.kernels.expression import Expression
 from pallas_te.kernels.memory import resize
-from pallas_te.kernels.reader import COLUMNS, ROWS, Position, Reader
 from pallas_te.numerics.tiling import BLOCK
 
 PIECES = 4  # Piece `p` lies in half `p // 2` of the step's rows and half `p % 2` of its columns.

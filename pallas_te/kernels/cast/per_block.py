@@ -17,13 +17,14 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_te.kernels import memory, stream, tiles
-from pallas_te.kernels.codes import store as store_codes
+from pallas_te.kernels import memory, stream
+from pallas_te.kernels.cast import per_tensor
+from pallas_te.kernels.cast.quadrants import PIECE, PIECES, PieceReader, Step
+from pallas_te.kernels.cast.reader import COLUMNS, LAYOUT, MAX_BLOCKS_PER_SM, ROWS, Reader
+from pallas_te.kernels.cast.store import store as store_codes
 from pallas_te.kernels.expression import Dims, Expression, Request
 from pallas_te.kernels.launch import Grid, Pace, Refs, Shapes, launch
 from pallas_te.kernels.memory import resize
-from pallas_te.kernels.pieces import PIECE, PIECES, PieceReader, Step
-from pallas_te.kernels.reader import COLUMNS, LAYOUT, MAX_BLOCKS_PER_SM, ROWS, Reader
 from pallas_te.kernels.target import Target
 from pallas_te.numerics import scaling
 from pallas_te.numerics.formats import INT8, Format
@@ -171,7 +172,7 @@ def with_whole_blocks(target: Target, value: Expression, casts: Casts) -> Expres
     along_columns = any(how.granularity == SQUARE or (how.granularity != "row" and not how.over_rows) for how in casts)
     if parts == 1 or columns % BLOCK == 0 or not along_columns:
         return value
-    wide = tiles.sweep(target, value, Request(wide=jnp.dtype(jnp.float32))).wide
+    wide = per_tensor.sweep(target, value, Request(wide=jnp.dtype(jnp.float32))).wide
     return Expression.of(wide, Dims(value.dims.batch, value.dims.rows, value.dims.columns + 1))
 
 

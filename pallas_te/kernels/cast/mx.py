@@ -16,12 +16,12 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_te.kernels import memory, stream
-from pallas_te.kernels.blocks import Cast, Casts, Noises, Results, cast_twin, with_whole_blocks
-from pallas_te.kernels.codes import store as store_codes
+from pallas_te.kernels.cast.per_block import Cast, Casts, Noises, Results, cast_twin, with_whole_blocks
+from pallas_te.kernels.cast.quadrants import PIECE, PIECES, PieceReader, Step
+from pallas_te.kernels.cast.reader import COLUMNS, LAYOUT, MAX_BLOCKS_PER_SM, ROWS, Reader
+from pallas_te.kernels.cast.store import store as store_codes
 from pallas_te.kernels.expression import Expression
 from pallas_te.kernels.launch import Grid, Pace, Refs, Shapes, launch
-from pallas_te.kernels.pieces import PIECE, PIECES, PieceReader, Step
-from pallas_te.kernels.reader import COLUMNS, LAYOUT, MAX_BLOCKS_PER_SM, ROWS, Reader
 from pallas_te.kernels.target import Target
 from pallas_te.numerics import microscaling
 from pallas_te.numerics.formulas import Activation, Identity, Norm

@@ -8,15 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pallas_te.kernels import cublaslt
-from pallas_te.kernels.cublaslt import K_MAJOR
 from pallas_te.kernels.launch import launch
-from pallas_te.kernels.matmul_blackwell import MX_TILE, BlackwellMatmul
-from pallas_te.kernels.matmul_config import TILE_K, Flags, MatmulConfig, Problem, Scaling, can_run, pick
-from pallas_te.kernels.matmul_hopper import HopperMatmul
+from pallas_te.kernels.matmul import cublaslt
+from pallas_te.kernels.matmul.blackwell import MX_TILE, BlackwellMatmul
+from pallas_te.kernels.matmul.config import TILE_K, Flags, MatmulConfig, Problem, Scaling, can_run, pick
+from pallas_te.kernels.matmul.cublaslt import K_MAJOR
+from pallas_te.kernels.matmul.hopper import HopperMatmul
+from pallas_te.kernels.matmul.tuning import CUBLASLT, Case, Choice
 from pallas_te.kernels.memory import TMA_ROWS, resize, round_up
 from pallas_te.kernels.target import Target
-from pallas_te.kernels.tuning import CUBLASLT, Case, Choice
 from pallas_te.numerics import microscaling
 from pallas_te.numerics.formats import INT8, are_float8
 from pallas_te.numerics.recipe import Accumulation

@@ -18,7 +18,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from pallas_te.kernels.matmul_config import SCALINGS, Flags, MatmulConfig, Problem, can_run
+from pallas_te.kernels.matmul.config import SCALINGS, Flags, MatmulConfig, Problem, can_run
 from pallas_te.kernels.target import CARDS, Chip
 
 FORMAT, VERSION = "pallas_te tuning", 1

@@ -9,7 +9,7 @@ from jax import lax
 
 from pallas_te.kernels import stream
 from pallas_te.kernels.launch import BLOCK, CLUSTER
-from pallas_te.kernels.matmul_config import MatmulConfig, Problem
+from pallas_te.kernels.matmul.config import MatmulConfig, Problem
 
 # Tiles are walked down bands of this many rows. A wave of 132 or 148 tiles of 128 x 256 then covers
 # a near-square patch of the output, which reads the fewest distinct operand bytes into L2.

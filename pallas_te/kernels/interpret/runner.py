@@ -17,8 +17,15 @@ import jax
 import numpy as np
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_te._jax_private import callback, gpu_callbacks, runtime_tokens, shared_memory, thread_map, xla_client
-from pallas_te.kernels.hardware_model import hardware_model
+from pallas_te.kernels.interpret.hardware_model import hardware_model
+from pallas_te.kernels.interpret.private import (
+    callback,
+    gpu_callbacks,
+    runtime_tokens,
+    shared_memory,
+    thread_map,
+    xla_client,
+)
 
 # Asynchronous operations take turns on this many clocks. Two that share one can look ordered
 # when they are not, so there must be more than a cluster ever has in flight.

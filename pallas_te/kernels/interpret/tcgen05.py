@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from pallas_te._jax_private import gpu_callbacks
+from pallas_te.kernels.interpret.private import gpu_callbacks
 
 _Key = gpu_callbacks.HostAllocationKey
 

@@ -11,8 +11,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_te.kernels import memory
 from pallas_te.kernels.launch import Refs, Shapes
-from pallas_te.kernels.matmul_config import STORE_BUFFERS, STORE_ROW_BYTES, Problem, Scaling
-from pallas_te.kernels.matmul_schedule import Job
+from pallas_te.kernels.matmul.config import STORE_BUFFERS, STORE_ROW_BYTES, Problem, Scaling
+from pallas_te.kernels.matmul.schedule import Job
 from pallas_te.kernels.memory import TMA_ROWS, round_up
 from pallas_te.numerics import scaling
 

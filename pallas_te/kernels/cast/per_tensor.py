@@ -15,11 +15,12 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_te.kernels import codes, memory, stream
+from pallas_te.kernels import memory, stream
+from pallas_te.kernels.cast import store as codes
+from pallas_te.kernels.cast.reader import COLUMNS, LAYOUT, MAX_BLOCKS_PER_SM, ROWS, Position, Reader
 from pallas_te.kernels.expression import Dims, Expression, Request, Results, result_dims
 from pallas_te.kernels.launch import BLOCK, Grid, Pace, Refs, Shapes, launch
 from pallas_te.kernels.memory import TMA_ROWS, resize, round_up
-from pallas_te.kernels.reader import COLUMNS, LAYOUT, MAX_BLOCKS_PER_SM, ROWS, Position, Reader
 from pallas_te.kernels.target import Target
 from pallas_te.numerics import scaling
 from pallas_te.numerics.formats import FORMATS
