@@ -26,7 +26,7 @@ from pallas_te.ops.norms import layer_norm, rms_norm
 from pallas_te.ops.optimizer import amax_histories, with_scaling_state
 from pallas_te.ops.parallel import column_parallel_dense, parallel_mlp, row_parallel_dense
 from pallas_te.ops.quantize import quantize
-from pallas_te.ops.weights import cast_weights, with_cast_weights
+from pallas_te.ops.weights.precast import cast_weights, with_cast_weights
 from pallas_te.serving.folders import load_frozen, save_frozen
 from pallas_te.serving.freezing import freeze
 from pallas_te.serving.placement import frozen_specs

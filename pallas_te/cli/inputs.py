@@ -16,7 +16,7 @@ from pallas_te.kernels.matmul.config import TILE_K, Problem, Scaling
 from pallas_te.numerics import history, microscaling
 from pallas_te.numerics.formats import Format
 from pallas_te.numerics.rounding import Noise
-from pallas_te.numerics.tiling import BLOCK
+from pallas_te.numerics.scheme import BLOCK_SIZE
 
 # Below this, drawing on the host is quicker than compiling a generator for the shape.
 _HOST_ELEMENTS = 2**20
@@ -60,7 +60,7 @@ class SquareScales(Random):
     """Equal over each block of the last dimension, as the scales of square blocks are stored."""
 
     def _from_normal(self, normal: Any) -> Any:
-        return super()._from_normal(normal[..., np.arange(self.shape[-1]) // BLOCK * BLOCK])
+        return super()._from_normal(normal[..., np.arange(self.shape[-1]) // BLOCK_SIZE * BLOCK_SIZE])
 
 
 class MXScales(Random):

@@ -41,19 +41,19 @@ class Mode(NamedTuple):
     accumulation: Accumulation
     scaling: Scaling = "tensor"
     int8: bool = False
-    k_first: Flags = (False, False)
+    mn_major: Flags = (False, False)
 
     @classmethod
     def of(cls, case: Case) -> "Mode":
         accumulation, scaling = cast(Accumulation, case.accumulation), cast(Scaling, case.scaling)
-        return cls(accumulation, scaling, case.lhs == INT8.name, case.k_first)
+        return cls(accumulation, scaling, case.lhs == INT8.name, case.mn_major)
 
     def shapes(self, m: int, n: int, k: int) -> list[tuple[int, int]]:
         """Those of the two operands, as they are stored."""
-        return [(k, rows) if first else (rows, k) for rows, first in zip((m, n), self.k_first, strict=True)]
+        return [(k, rows) if first else (rows, k) for rows, first in zip((m, n), self.mn_major, strict=True)]
 
     def __str__(self) -> str:
-        turned = "".join(f" {side}.T" for side, first in zip(("lhs", "rhs"), self.k_first, strict=True) if first)
+        turned = "".join(f" {side}.T" for side, first in zip(("lhs", "rhs"), self.mn_major, strict=True) if first)
         if self.int8:
             return f"int8 {self.scaling}{turned}"
         return (self.accumulation if self.scaling == "tensor" else f"{self.scaling} {self.accumulation}") + turned
@@ -72,12 +72,12 @@ _INT8 = tuple(Mode("precise", scaling, int8=True) for scaling in ("tensor", "row
 # Blackwell's kernel has one accumulation, and takes codes with tensor scales as they lie. The first three of
 # these are a dense layer's products.
 _ORIENTED = (
-    Mode("fast", k_first=(False, True)),
+    Mode("fast", mn_major=(False, True)),
     Mode("precise"),
-    Mode("precise", k_first=(True, True)),
-    Mode("precise", k_first=(True, False)),
+    Mode("precise", mn_major=(True, True)),
+    Mode("precise", mn_major=(True, False)),
 )
-_ORIENTED_INT8 = tuple(_INT8[0]._replace(k_first=mode.k_first) for mode in _ORIENTED if any(mode.k_first))
+_ORIENTED_INT8 = tuple(_INT8[0]._replace(mn_major=mode.mn_major) for mode in _ORIENTED if any(mode.mn_major))
 MODES: dict[Chip, Modes] = {
     "hopper": Modes((Mode("fast"), Mode("precise")), (Mode("fast", "row"), *_TILED), _INT8),
     "blackwell": Modes(_ORIENTED, (*_TILED, Mode("precise", "mx")), (*_INT8, *_ORIENTED_INT8)),
@@ -97,14 +97,14 @@ def products(sizes: tuple[int, ...], dtype: str, bias: bool, recipe: Recipe, chi
     """Those of a dense layer's three matmuls that one of `RECIPES` quantizes."""
     tokens, inputs, outputs = sizes
 
-    def case(how: Matmul | None, mnk: tuple[int, ...], out: str, k_first: Flags, bias: bool = False) -> Case:
+    def case(how: Matmul | None, mnk: tuple[int, ...], out: str, mn_major: Flags, bias: bool = False) -> Case:
         assert how is not None and how.lhs is not None and how.rhs is not None
         # In the kernel's gradient x goes first, to give the kernel's layout.
-        lhs, rhs = (how.rhs, how.lhs) if k_first[0] else (how.lhs, how.rhs)
+        lhs, rhs = (how.rhs, how.lhs) if mn_major[0] else (how.lhs, how.rhs)
         formats = lhs.format.dtype.name, rhs.format.dtype.name
         (m, n, k), scaling = mnk, SCALING_OF[rhs.granularity]
         # Only Blackwell reads codes as the tensors lie, and only with one scale. Other casts put K last.
-        stored = k_first if chip == "blackwell" and scaling == "tensor" else (False, False)
+        stored = mn_major if chip == "blackwell" and scaling == "tensor" else (False, False)
         return Case(1, m, n, k, *formats, out, how.accumulation, bias, scaling, *stored)
 
     yield case(recipe.forward, (tokens, outputs, inputs), dtype, (False, True), bias)
@@ -120,4 +120,7 @@ def both_ways(
     granularity: Granularity, format: Format = E4M3, power_of_two: bool = False, rounding: Rounding = "nearest"
 ) -> Casts:
     """What training makes of a tensor: codes for a sum over its columns, and for one over its rows."""
-    return tuple(Cast(format, granularity, over_rows, over_rows, power_of_two, rounding) for over_rows in (False, True))
+    return tuple(
+        Cast(format, granularity, contracts_rows, contracts_rows, power_of_two, rounding)
+        for contracts_rows in (False, True)
+    )

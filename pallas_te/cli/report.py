@@ -14,7 +14,7 @@ from pallas_te.cli.recipes import MODES
 from pallas_te.cli.terminal import CommandError
 from pallas_te.cli.workloads import Program
 from pallas_te.kernels import launch, stream
-from pallas_te.kernels.launch import Pace
+from pallas_te.kernels.launch import LoopCost
 from pallas_te.kernels.matmul import config as matmul_config
 from pallas_te.kernels.target import CARDS, Chip
 from pallas_te.offline import machine_code, sass, topology
@@ -53,17 +53,17 @@ class Row(NamedTuple):
 
     name: str
     kernel: CompiledKernel
-    pace: Pace
+    loop_cost: LoopCost
     loop: list[str]
     chip: Chip
 
     @property
     def budget(self) -> float:
-        return self.pace.clocks(self.chip)
+        return self.loop_cost.clocks(self.chip)
 
     @property
     def issue_slots(self) -> int:
-        return len(self.loop) * self.pace.warpgroups
+        return len(self.loop) * self.loop_cost.warpgroups
 
     @property
     def problems(self) -> list[str]:
@@ -71,7 +71,7 @@ class Row(NamedTuple):
             "spills": self.kernel.spill_bytes > 0,
             "serializes wgmma": self.kernel.serializes_wgmma,
             "needs a second wave": self.kernel.blocks > CARDS[self.chip].sms * self.kernel.blocks_per_sm,
-            "has too few bytes in flight": self.pace.bytes_in_flight < bytes_in_flight_needed(self.chip),
+            "has too few bytes in flight": self.loop_cost.bytes_in_flight < bytes_in_flight_needed(self.chip),
             "is over its instruction budget": self.issue_slots > self.budget,
         }
         return [problem for problem, found in checks.items() if found]
@@ -111,7 +111,7 @@ def inspect(subject: Subject) -> Row:
         (kernel,) = machine_code.compile_kernels(function, *inputs.abstract(arguments), chip=subject.chip)
     if not kernel.sass:
         raise CommandError("reading SASS needs nvdisasm. Install it with: pip install nvidia-cuda-nvdisasm")
-    return Row(subject.name, kernel, planned[0].pace, sass.main_loop(kernel.sass), subject.chip)
+    return Row(subject.name, kernel, planned[0].loop_cost, sass.main_loop(kernel.sass), subject.chip)
 
 
 def run(arguments: argparse.Namespace, console: Console) -> int:
@@ -127,8 +127,8 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
     resources = terminal.table("Resources", ["kernel"], headers)
     loops = terminal.table("Main loop", ["kernel"], [*sass.KINDS, "issue", "budget"])
     for row in rows:
-        name, kernel, pace, loop, _ = row
-        sizes = kernel.smem_bytes // 1024, kernel.blocks_per_sm, pace.bytes_in_flight // 1024
+        name, kernel, loop_cost, loop, _ = row
+        sizes = kernel.smem_bytes // 1024, kernel.blocks_per_sm, loop_cost.bytes_in_flight // 1024
         resources.add_row(name, *map(str, (kernel.registers, kernel.spill_bytes, *sizes)))
         mix = sass.mix(loop)
         counts = *(mix[kind] for kind in sass.KINDS), row.issue_slots, round(row.budget)

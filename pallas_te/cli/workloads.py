@@ -127,9 +127,9 @@ def matmul_programs(
 
     def ours(choice: Choice | None, lhs: models.Scaled, rhs: models.Scaled) -> jax.Array:
         operands = lhs[0][None], rhs[0][None], lhs[1], rhs[1]
-        return matmul.matmul(target, *operands, None, _BF16, mode.accumulation, choice, mode.scaling, mode.k_first)[0]
+        return matmul.matmul(target, *operands, None, _BF16, mode.accumulation, choice, mode.scaling, mode.mn_major)[0]
 
-    shapes, axes = mode.shapes(m, n, k), (int(not mode.k_first[0]), int(not mode.k_first[1]))
+    shapes, axes = mode.shapes(m, n, k), (int(not mode.mn_major[0]), int(not mode.mn_major[1]))
     codes = [Random.codes(shape, INT if mode.int8 else E4M3) for shape in shapes]
     operands = tuple(zip(codes, matmul_scales(Problem(1, m, n, k), mode.scaling, (0.01, 0.01)), strict=True))
     programs = {OURS: Program(functools.partial(ours, config), operands)}

@@ -14,9 +14,9 @@ from pallas_te.diagnostics import sites
 from pallas_te.diagnostics.report import TENSORS, NumericsReport, Row
 from pallas_te.diagnostics.sites import Loop, Origin, Site
 from pallas_te.numerics.recipe import Recipe
-from pallas_te.ops import observe
-from pallas_te.ops.observe import Measures
-from pallas_te.ops.weights import names_of
+from pallas_te.ops.product import observe
+from pallas_te.ops.product.observe import Measures
+from pallas_te.ops.weights.precast import names_of
 
 # What one run of a product measured: for each of its three tensors, each cast.
 type Call = Sequence[Sequence[Measures]]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from jax.extend import core
 
-from pallas_te.ops.observe import site_p
+from pallas_te.ops.product.observe import site_p
 
 
 class Loop(NamedTuple):

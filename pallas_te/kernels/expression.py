@@ -9,9 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_te.numerics.formats import Format
 from pallas_te.numerics.formulas import Formula, Identity
-from pallas_te.numerics.rounding import Rounding
 
 
 class Dims(NamedTuple):
@@ -100,70 +98,33 @@ def _output_parts(formula: Any, inputs: tuple[tuple[str, int | None], ...]) -> t
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Request:
-    """What one pass over an expression produces. See `Results` for the shapes.
+class SweepRequest:
+    """What a pass over an expression produces, besides codes. See `SweepResults` for the shapes.
 
     Attributes:
       wide: Write the value in this dtype.
       amax: Find its amax.
-      format: The format of `plain` and `transposed`.
-      rounding: How they are rounded.
-      plain: Cast it.
-      transposed: Cast it, and put the columns before the rows.
       column_sums: Sum it over batch and rows, as a bias gradient does.
       row_sums: Sum it over columns.
     """
 
     wide: np.dtype | None = None
     amax: bool = False
-    format: Format | None = None
-    rounding: Rounding = "nearest"
-    plain: bool = False
-    transposed: bool = False
     column_sums: bool = False
     row_sums: bool = False
 
-    @property
-    def orientations(self) -> tuple[str, ...]:
-        """The names of the codes that it asks for."""
-        return tuple(name for name in ("plain", "transposed") if self.format is not None and getattr(self, name))
 
-    @property
-    def stochastic(self) -> tuple[str, ...]:
-        """Those of them that need noise."""
-        return self.orientations if self.rounding == "stochastic" else ()
-
-
-class Results(NamedTuple):
-    """What a `Request` asked for; the rest is `None`. `parts` is there only if the value has it.
+class SweepResults(NamedTuple):
+    """What a `SweepRequest` asked for; the rest is `None`. `parts` is there only if the value has it.
 
     Attributes:
       wide: `(*batch, *rows, parts, *columns)`.
       amax: A float32 vector whose maximum is the amax.
-      plain: Codes, in the shape of `wide`.
-      transposed: Codes, `(*batch, parts, *columns, *rows)`.
-      scale_inv: A float32 scalar, if the cast was given an amax rather than a scale.
       column_sums: Float32, `(parts, *columns)`.
       row_sums: Float32, `(*batch, *rows, parts)`.
     """
 
     wide: Any = None
     amax: Any = None
-    plain: Any = None
-    transposed: Any = None
-    scale_inv: Any = None
     column_sums: Any = None
     row_sums: Any = None
-
-
-def result_dims[T](dims: Dims, value: tuple[T, ...]) -> dict[str, tuple[T, ...]]:
-    """Given one entry per dimension of the value, the entries of each result that has dimensions."""
-    batch, rows, parts, columns = dims.split(value)
-    return {
-        "wide": value,
-        "plain": value,
-        "transposed": batch + parts + columns + rows,
-        "scale_inv": (),
-        "column_sums": parts + columns,
-        "row_sums": batch + rows + parts,
-    }

@@ -17,7 +17,7 @@ from pallas_te.kernels.target import CARDS, Chip, Target
 from pallas_te.numerics.modes import default_modes
 
 # The names that a body passes to `lax.axis_index`. They must not collide with a mesh axis.
-BLOCK, CLUSTER, WARPGROUP_AXIS = "_te_block", "_te_cluster", "_te_warpgroup"
+BLOCK_AXIS, CLUSTER_AXIS, WARPGROUP_AXIS = "_te_block", "_te_cluster", "_te_warpgroup"
 
 _MAX_EXAMPLES = 65535
 
@@ -35,7 +35,7 @@ class Grid:
     reduction_bytes: int = 2048
 
 
-class Pace(NamedTuple):
+class LoopCost(NamedTuple):
     """What sets a kernel's speed, for `pallas-te report`.
 
     Attributes:
@@ -67,7 +67,7 @@ class Kernel(Hashable, Protocol):
     def grid(self) -> Grid: ...
 
     @property
-    def pace(self) -> Pace: ...
+    def loop_cost(self) -> LoopCost: ...
 
     def outputs(self) -> Shapes:
         """The arrays it writes to global memory."""
@@ -124,7 +124,7 @@ def _call(kernel: Kernel, interpret: Any, operands: Mapping[str, jax.Array]) -> 
     # `vmap` rebuilds the kernel from its mesh options, so the name has to be one of them.
     options: dict[str, Any] = {"kernel_name": f"te_{kernel.name}"}
     if grid.cluster > 1:
-        options |= {"cluster": (grid.cluster,), "cluster_names": (CLUSTER,)}
+        options |= {"cluster": (grid.cluster,), "cluster_names": (CLUSTER_AXIS,)}
     if grid.warpgroups > 1:
         options |= {"num_threads": grid.warpgroups, "thread_name": WARPGROUP_AXIS}
     function = plgpu.kernel(
@@ -132,7 +132,7 @@ def _call(kernel: Kernel, interpret: Any, operands: Mapping[str, jax.Array]) -> 
         out_type=tuple(outputs.values()),
         scratch_types=tuple(scratch.values()),
         grid=(grid.clusters,),
-        grid_names=(BLOCK,),
+        grid_names=(BLOCK_AXIS,),
         # Of the approximations this allows we use only exp and rsqrt. Like division, they are good to 2 ulp.
         compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=grid.reduction_bytes),
         interpret=interpret,

@@ -15,7 +15,7 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_te.kernels import memory, stream
-from pallas_te.kernels.launch import BLOCK, Refs, Shapes, launch
+from pallas_te.kernels.launch import BLOCK_AXIS, Refs, Shapes, launch
 from pallas_te.kernels.memory import resize
 from pallas_te.kernels.rows import RowKernel, Rows
 from pallas_te.kernels.target import Target
@@ -240,5 +240,5 @@ class BackwardKernel(RowKernel):
         sums = self.run(refs, compute, lambda: {name: [rows.zeros() for _ in rows.chunks] for name in self.parameters})
         for name, chunks in sums.items():
             for chunk, total in enumerate(chunks):
-                destination = getattr(refs, f"d{name}").at[lax.axis_index(BLOCK), rows.columns(chunk)]
+                destination = getattr(refs, f"d{name}").at[lax.axis_index(BLOCK_AXIS), rows.columns(chunk)]
                 memory.store(destination, self.column_sums(refs, total))

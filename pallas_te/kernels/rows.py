@@ -15,7 +15,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_te.kernels import memory, stream
-from pallas_te.kernels.launch import Grid, Pace, Refs
+from pallas_te.kernels.launch import Grid, LoopCost, Refs
 from pallas_te.kernels.memory import resize, round_up
 from pallas_te.kernels.target import REGISTERS_PER_SM, WARPGROUP
 
@@ -169,8 +169,8 @@ class RowKernel:
         return self.rows.per_step * self.rows.tiled_width * self.result[1].itemsize if self.result else 0
 
     @property
-    def pace(self) -> Pace:
-        return self.ring.pace(self._bytes_written)
+    def loop_cost(self) -> LoopCost:
+        return self.ring.loop_cost(self._bytes_written)
 
     @property
     def _ring(self) -> stream.Ring | None:

@@ -12,7 +12,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_te.kernels import memory
-from pallas_te.kernels.launch import BLOCK, Pace
+from pallas_te.kernels.launch import BLOCK_AXIS, LoopCost
 from pallas_te.kernels.target import SMEM_PER_SM, SMEM_RESERVED_PER_BLOCK, WARPGROUP
 
 # Little's law: an H100 moves 3.35 TB/s through 132 SMs at a latency of about 0.8 us under
@@ -32,10 +32,10 @@ class Ring:
     stages: int
     stage_bytes: int
 
-    def pace(self, bytes_written: int) -> Pace:
+    def loop_cost(self, bytes_written: int) -> LoopCost:
         """Loads in flight are fewest when every block is working on one of its stages."""
         in_flight = self.blocks_per_sm * (self.stages - 1) * self.stage_bytes
-        return Pace(in_flight, self.stage_bytes + bytes_written)
+        return LoopCost(in_flight, self.stage_bytes + bytes_written)
 
 
 def plan_ring(stage_bytes: int, other_bytes: int, max_blocks_per_sm: int) -> Ring | None:
@@ -57,7 +57,7 @@ def plan_ring(stage_bytes: int, other_bytes: int, max_blocks_per_sm: int) -> Rin
 
 def share(total: int, workers: int) -> jax.Array:
     """How many of `total` steps this block takes, when `workers` blocks take them in turn."""
-    return lax.div(total + workers - 1 - lax.axis_index(BLOCK), workers)
+    return lax.div(total + workers - 1 - lax.axis_index(BLOCK_AXIS), workers)
 
 
 def stream[Carry](
@@ -84,7 +84,7 @@ def stream[Carry](
       carry: Makes the first carry. It runs while the first loads are in flight.
       run: How many consecutive steps a block takes at a time. It divides `steps`.
     """
-    block, count = lax.axis_index(BLOCK), share(steps // run, blocks) * run
+    block, count = lax.axis_index(BLOCK_AXIS), share(steps // run, blocks) * run
 
     def step_at(index: jax.Array) -> jax.Array:
         return (block + lax.div(index, run) * blocks) * run + lax.rem(index, run)
@@ -131,7 +131,7 @@ def stream_pieces[Piece](
         output buffer it calls `wait_for_flush`.
       flush: `flush(step)` starts the stores of the output buffers.
     """
-    block, count = lax.axis_index(BLOCK), share(steps, blocks)
+    block, count = lax.axis_index(BLOCK_AXIS), share(steps, blocks)
 
     def start(index: jax.Array) -> None:
         fetch(block + lax.div(index, pieces) * blocks, lax.rem(index, pieces), lax.rem(index, stages))
@@ -172,7 +172,7 @@ def write_amax(ref: Any, blocks: int, amax: jax.Array) -> None:
 
     @pl.loop(0, share(ref.shape[0], blocks))
     def _(index: jax.Array) -> None:
-        ref[lax.axis_index(BLOCK) + index * blocks] = amax
+        ref[lax.axis_index(BLOCK_AXIS) + index * blocks] = amax
 
 
 def read_amax(ref: Any) -> jax.Array:

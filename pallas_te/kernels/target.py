@@ -36,7 +36,7 @@ class Target:
         and `"xla"` takes their twins.
       sms: How many SMs a persistent grid is sized for.
       cublaslt: Whether matmuls go to cuBLASLt, through XLA, instead.
-      tuned: Pairs of a `tuning.Case` and the `tuning.Choice` that was fastest for it.
+      tuned: Pairs of a `tuning.GemmKey` and the `tuning.Choice` that was fastest for it.
       chip: Whose tensor cores multiply: `wgmma` or `tcgen05`. The other kernels are the same on both.
     """
 
@@ -47,7 +47,7 @@ class Target:
     chip: Chip = "hopper"
 
     @property
-    def reads_either_way(self) -> bool:
+    def reads_mn_major(self) -> bool:
         """Whether the matmul also takes codes whose contracted dimension comes first."""
         return self.chip == "blackwell" and self.backend != "xla" and not self.cublaslt
 

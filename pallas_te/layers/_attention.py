@@ -16,10 +16,10 @@ from jax.typing import ArrayLike
 from pallas_te.ops.attention import dispatch as attention
 from pallas_te.ops.attention.dispatch import IMPLEMENTATIONS, Implementation
 from pallas_te.ops.attention.masks import Masks, Pattern
-from pallas_te.ops.dispatch import spec_of
-from pallas_te.ops.precast import partition
 from pallas_te.sharding import axes as mesh_axes
 from pallas_te.sharding import nesting
+from pallas_te.sharding.axes import partition
+from pallas_te.sharding.tensors import spec_of
 
 
 @dataclasses.dataclass(frozen=True)

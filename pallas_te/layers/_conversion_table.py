@@ -72,8 +72,7 @@ def _describe(recipe: Recipe | None) -> str:
         return "no"
     if recipe.forward is None or (quantizer := recipe.forward.rhs or recipe.forward.lhs) is None:
         return "backward only"
-    granularity = quantizer.granularity
-    scales = f"per {granularity}" if isinstance(granularity, str) else "{} x {} blocks".format(*granularity)
+    scales = quantizer.scheme.description
     return f"{quantizer.format!r}, {'delayed' if recipe.history else scales}"
 
 

@@ -1,6 +1,6 @@
-"""What the two `Sequential`s have in common: the parts that each layer stands for, and the runs that they form.
+"""What the two `Sequential`s have in common: the stages that each layer stands for, and the runs that they form.
 
-A layer that fuses has a method `_parts(x)`, which gives its parts for an input of x's shape and dtype.
+A layer that fuses has a method `_stages(x)`, which gives its stages for an input of x's shape and dtype.
 """
 
 import dataclasses
@@ -12,57 +12,78 @@ from typing import Any
 from pallas_te.layers import _shared
 from pallas_te.layers._shared import Sizes, Values
 from pallas_te.numerics.formulas import Activation
+from pallas_te.numerics.recipe import Quantizer
 from pallas_te.numerics.tensor import QuantizedTensor
-from pallas_te.ops import arguments, fusion
+from pallas_te.ops import arguments
 from pallas_te.ops.arguments import NormName
+from pallas_te.ops.chain import fusion
 from pallas_te.ops.context import resolve_recipe
-from pallas_te.ops.dispatch import OutSharding
-from pallas_te.ops.parts import ActivationPart, BiasPart, CastPart, GradientCastPart, NormPart, Part, ProductPart, like
+from pallas_te.ops.product.build import dense_stage
+from pallas_te.ops.stages.base import Stage, shaped_like
+from pallas_te.ops.stages.cast import CastStage, GradientCastStage
+from pallas_te.ops.stages.elementwise import ActivationStage, BiasStage, NormStage
+from pallas_te.ops.weights.weight import Weight
 from pallas_te.sharding.axes import AxesLike
+from pallas_te.sharding.tensors import OutSharding
 
 
-def norm_parts(layer: Any, name: NormName, x: Any, values: Values) -> list[Part]:
+def norm_stages(layer: Any, name: NormName, x: Any, values: Values) -> list[Stage]:
     norm = arguments.make_norm(name, layer.epsilon, layer.zero_centered)
-    return [NormPart(norm, values.get("scale"), values.get("bias"), _shared.compute_dtype(layer, x, values))]
+    return [NormStage.of(x, norm, values.get("scale"), values.get("bias"), _shared.compute_dtype(layer, x, values))]
 
 
-def dense_parts(layer: Any, x: Any, values: Values, axis: Sizes = -1) -> list[Part]:
-    kernel, dtype = arguments.weight("kernel", values["kernel"]), _shared.compute_dtype(layer, x, values)
-    contracted = len(_shared.as_tuple(axis))
-    product = ProductPart(kernel, values.get("bias"), dtype, resolve_recipe(layer.recipe), contracted=contracted)
-    return [product] if layer.quantizer is None else [product, CastPart(_shared.output_quantizer(layer.quantizer))]
+def dense_stages(layer: Any, x: Any, values: Values, axis: Sizes = -1) -> list[Stage]:
+    weight, dtype = Weight.of("kernel", values["kernel"]), _shared.compute_dtype(layer, x, values)
+    recipe, contracted = resolve_recipe(layer.recipe), len(_shared.as_tuple(axis))
+    product = dense_stage(x, weight, values.get("bias"), recipe, dtype, contracted=contracted)
+    if layer.quantizer is None:
+        return [product]
+    return [product, CastStage.of(product.result(x), _shared.output_quantizer(layer.quantizer))]
 
 
-def bias_parts(values: Values) -> list[Part]:
-    return [BiasPart(arguments.array("bias", values["bias"]))]
+def bias_stages(x: Any, values: Values) -> list[Stage]:
+    return [BiasStage(x.dtype, arguments.array("bias", values["bias"]))]
 
 
-def activation_parts(layer: Any) -> list[Part]:
-    return [ActivationPart(Activation(layer.activation), layer.stacked)]
+def activation_stages(layer: Any, x: Any) -> list[Stage]:
+    return [ActivationStage(x.dtype, Activation(layer.activation), layer.stacked)]
 
 
-def quantize_parts(layer: Any, draw: Callable[[], Any]) -> list[Part]:
-    """The value is cast as a product's input would be, and the gradient as that of a product's output."""
+def check_quantize(layer: Any) -> None:
+    """Checks a `Quantize`'s options."""
     for name in ("forward", "backward"):
         if not isinstance(getattr(layer, name), bool):
             raise ValueError(f"Quantize's {name} must be True or False, got {getattr(layer, name)!r}.")
-    recipe, parts = resolve_recipe(layer.recipe), list[Part]()
-    if layer.forward and recipe and recipe.forward and (value := recipe.forward.lhs):
-        parts.append(CastPart(value, key=draw() if value.is_stochastic else None))
-    if layer.backward and recipe and (gradients := [m.lhs for m in (recipe.dlhs, recipe.drhs) if m and m.lhs]):
-        parts.append(GradientCastPart(gradients[0], draw() if gradients[0].is_stochastic else None))
-    return parts
+    resolve_recipe(layer.recipe)
+
+
+def quantize_stages(layer: Any, x: Any, draw: Callable[[], Any]) -> list[Stage]:
+    """The value is cast as a product's input would be, and the gradient as that of a product's output."""
+    check_quantize(layer)
+    if (recipe := resolve_recipe(layer.recipe)) is None:
+        return []
+
+    def cast(quantizer: Quantizer) -> CastStage:
+        return CastStage.of(x, quantizer, draw() if quantizer.is_stochastic else None)
+
+    stages: list[Stage] = []
+    if layer.forward and recipe.forward and recipe.forward.lhs:
+        stages.append(cast(recipe.forward.lhs))
+    gradient_quantizers = [how.lhs for how in (recipe.dlhs, recipe.drhs) if how and how.lhs]
+    if layer.backward and gradient_quantizers:
+        stages.append(GradientCastStage(x.dtype, cast(gradient_quantizers[0])))
+    return stages
 
 
 def apply_run(layers: Sequence[Any], x: Any, out_sharding: OutSharding = None, amax_axes: AxesLike = None) -> Any:
     """Applies layers that all fuse."""
-    x, parts = arguments.tensor("x", x), list[Part]()
-    result = like(x)
+    x = arguments.tensor("x", x)
+    stages, result = list[Stage](), shaped_like(x)
     for layer in layers:
-        for part in layer._parts(result):
-            parts.append(part)
-            result = part.result(result)
-    return fusion.run(parts, x, out_sharding=out_sharding, amax_axes=amax_axes)
+        for stage in layer._stages(result):
+            stages.append(stage)
+            result = stage.result(result)
+    return fusion.run(stages, x, out_sharding=out_sharding, amax_axes=amax_axes)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -18,14 +18,15 @@ from jax.typing import ArrayLike
 from pallas_te.numerics import history
 from pallas_te.numerics.formulas import Activation
 from pallas_te.numerics.recipe import Quantizer
-from pallas_te.ops import arguments, dense, fusion, norms
+from pallas_te.ops import arguments, dense, norms
 from pallas_te.ops.arguments import NormName
-from pallas_te.ops.bounds import Bounds
+from pallas_te.ops.chain import fusion
 from pallas_te.ops.context import resolve_dtype, resolve_recipe
-from pallas_te.ops.delayed import Tracked
-from pallas_te.ops.dispatch import OutSharding
-from pallas_te.ops.parts import CastPart
+from pallas_te.ops.product.bounds import Bounds
+from pallas_te.ops.stages.cast import CastStage
+from pallas_te.ops.weights.weight import Weight
 from pallas_te.sharding.axes import AxesLike, manual_axes
+from pallas_te.sharding.tensors import OutSharding
 
 type Initializer = Callable[..., Any]
 type Sizes = int | Sequence[int]
@@ -76,10 +77,13 @@ def scaling_states(layer: Any, names: Iterable[str]) -> dict[str, Callable[[], j
     }
 
 
-def tracked(values: Values, states: dict[str, jax.Array | None]) -> Values:
+def with_states(values: Values, states: dict[str, jax.Array | None]) -> Values:
     """Pairs each kernel with its state."""
     kernels = {name.replace(history.NAME, "kernel"): state for name, state in states.items()}
-    return values | {name: Tracked(values[name], state) for name, state in kernels.items()}
+    return values | {
+        name: dataclasses.replace(Weight.of(name, values[name]), state=state, keeps_state=True)
+        for name, state in kernels.items()
+    }
 
 
 def rounds_stochastically(layer: Any) -> bool:
@@ -93,8 +97,7 @@ def with_keys(layer: Any, values: Values, draw: Callable[[], Any]) -> Values:
     keyed = {}
     for name, kernel in values.items():
         if name.endswith("kernel") and rounds_stochastically(layer):
-            kernel = kernel if isinstance(kernel, Tracked) else Tracked(kernel, None, keeps_state=False)
-            keyed[name] = dataclasses.replace(kernel, key=draw())
+            keyed[name] = dataclasses.replace(Weight.of(name, kernel), key=draw())
     return values | keyed
 
 
@@ -187,7 +190,7 @@ def apply_dense(
         y += jnp.expand_dims(bias.astype(dtype), range(batch, x.ndim - len(dims)))
     if quantizer is None:
         return y
-    cast = CastPart(output_quantizer(quantizer), manual_axes("output_axes", axes.get("output_axes")))
+    cast = CastStage.of(y, output_quantizer(quantizer), axes=manual_axes("output_axes", axes.get("output_axes")))
     return fusion.run([cast], y, amax_axes=axes.get("amax_axes"))
 
 

@@ -13,13 +13,13 @@ from jax import lax
 from pallas_te.layers import _shared
 from pallas_te.layers._shared import Sizes, Values
 from pallas_te.numerics.formats import WIDE_DTYPES
-from pallas_te.numerics.frozen import FrozenWeight, refuse
 from pallas_te.numerics.recipe import Recipe
-from pallas_te.numerics.tensor import CastWeight, QuantizedTensor
-from pallas_te.ops import dense, dispatch, dot, einsum
+from pallas_te.numerics.tensor import QuantizedTensor
+from pallas_te.ops import dense, dot, einsum
 from pallas_te.ops.context import INHERIT, resolve_dtype
-from pallas_te.ops.delayed import Tracked
-from pallas_te.ops.dispatch import OutSharding
+from pallas_te.ops.weights.weight import Weight, unquantized
+from pallas_te.sharding import tensors
+from pallas_te.sharding.tensors import OutSharding
 
 _DEFAULT_HOOKS = {
     "dot_general": (lax.dot_general,),
@@ -51,11 +51,7 @@ def layer_dtype(layer: Any) -> np.dtype | None:
 
 def wide(value: Any) -> Any:
     """What Flax's own code can use in place of an operand that comes with codes."""
-    if isinstance(value, FrozenWeight):
-        refuse("The kernel of a layer with no recipe")
-    if isinstance(value, QuantizedTensor):
-        return value.dequantize()
-    return value.master if isinstance(value, CastWeight) else value
+    return unquantized("The kernel of a layer with no recipe", value)
 
 
 def _promoted(layer: Any, x: Any, values: Values) -> tuple[Any, np.dtype, np.dtype]:
@@ -84,8 +80,9 @@ def apply_dense(
         return _shared.apply_dense(options, x, values, out_sharding, axis, batch_dims)
     dims, batch = _shared.contracted_dims(axis, batch_dims, x.ndim), len(_shared.as_tuple(batch_dims))
     numbers = (dims, range(batch, batch + len(dims))), (range(batch), range(batch))
-    y = dot.weighted_dot_general(
-        x, values["kernel"], numbers, recipe=recipe, dtype=dtype, out_dtype=out_dtype, out_sharding=out_sharding
+    weight = Weight.of("kernel", values["kernel"])
+    y = dot.quantized_dot(
+        x, weight, numbers, recipe=recipe, dtype=dtype, out_dtype=out_dtype, out_sharding=out_sharding
     )
     bias = values["bias"]
     return y if bias is None else y + jnp.expand_dims(bias.astype(dtype), range(batch, x.ndim - len(dims)))
@@ -103,7 +100,8 @@ def apply_einsum(
     """What `Einsum` computes."""
     if "->" not in subscripts:
         raise ValueError(f"einsum_str must name the result's dimensions after '->', got {subscripts!r}.")
-    (x, dtype, out_dtype), kernel, bias = _promoted(layer, x, values), values["kernel"], values["bias"]
+    x, dtype, out_dtype = _promoted(layer, x, values)
+    kernel, bias = Weight.of("kernel", values["kernel"]), values["bias"]
     left, right, output = einsum.parse_subscripts(subscripts, x.shape, kernel.shape)
     batch = [letter for letter in right if letter in left and letter in output]
     contracted = [letter for letter in right if letter not in output]
@@ -121,13 +119,12 @@ def apply_einsum(
         bias = bias.reshape([sizes.get(letter, 1) for letter in output])
     options: dict[str, Any] = {"recipe": recipe, "dtype": dtype, "out_sharding": out_sharding}
     if not is_dense:
-        y = einsum.weighted_einsum(subscripts, x, kernel, out_dtype=out_dtype, **options)
+        y = einsum.quantized_einsum(subscripts, x, kernel, out_dtype=out_dtype, **options)
         return y if bias is None else y + bias.astype(dtype)
 
     product, epilogue = batch + rows + columns, None
     order = [output.index(letter) for letter in product]
-    weight = kernel.weight if isinstance(kernel, Tracked) else kernel
-    if (spec := dispatch.out_spec(out_sharding, len(output), (x, weight))) is not None:
+    if (spec := tensors.out_spec(out_sharding, len(output), (x, kernel))) is not None:
         options["out_sharding"] = jax.P(*(spec[dim] or None for dim in order))
     if bias is not None and not batch:  # The matmul's epilogue has one bias for all batches.
         epilogue, bias = bias.transpose(order).reshape([sizes[letter] for letter in columns]), None

@@ -11,10 +11,9 @@ from pallas_te.layers import _attention
 from pallas_te.layers._attention import AttentionConfig, Extras
 from pallas_te.layers._shared import Initializer
 from pallas_te.ops import arguments
-from pallas_te.ops.dispatch import spec_of
-from pallas_te.ops.precast import partition
 from pallas_te.sharding import axes as mesh_axes
-from pallas_te.sharding.axes import AxesLike
+from pallas_te.sharding.axes import AxesLike, partition
+from pallas_te.sharding.tensors import spec_of
 
 # Flax's `with_partitioning`, of either API.
 type Annotate = Callable[[Initializer, Any], Initializer]

@@ -1,24 +1,15 @@
 """Quantization element by element in plain `jnp`, at a bound of any shape."""
 
-from typing import NamedTuple
-
 import jax
 import jax.numpy as jnp
 
 from pallas_te.numerics import scaling
+from pallas_te.numerics.codes import Codes
 from pallas_te.numerics.formats import Format
 from pallas_te.numerics.recipe import Quantizer
 from pallas_te.numerics.rounding import nudge
-
-
-class Rounded(NamedTuple):
-    """A tensor's codes in its own shape, and inverse scales that broadcast against them."""
-
-    codes: jax.Array
-    scale_inv: jax.Array
-
-    def value(self) -> jax.Array:
-        return self.codes.astype(jnp.float32) * self.scale_inv
+from pallas_te.numerics.scheme import TENSOR
+from pallas_te.numerics.tiling import Tiling
 
 
 def scale_for(bound: jax.Array, quantizer: Quantizer) -> jax.Array:
@@ -27,11 +18,12 @@ def scale_for(bound: jax.Array, quantizer: Quantizer) -> jax.Array:
     return jnp.where((bound >= 0) & (bound < jnp.inf), scale, jnp.nan)
 
 
-def rounded(x: jax.Array, quantizer: Quantizer, bound: jax.Array, bits: jax.Array | None) -> Rounded:
+def rounded(x: jax.Array, quantizer: Quantizer, bound: jax.Array, bits: jax.Array | None) -> Codes:
     """Float32 codes of float32 values. Infinities and NaN stay as they are, and so does all under a negative bound."""
     scale, format = scale_for(bound, quantizer), quantizer.format
     codes = format.encode(nudge(format, quantizer.rounding, x * scale, bits)).astype(jnp.float32)
-    return Rounded(jnp.where((bound < 0) | ~jnp.isfinite(x), x, codes), jnp.where(bound < 0, 1.0, 1 / scale))
+    codes = jnp.where((bound < 0) | ~jnp.isfinite(x), x, codes)
+    return Codes(codes, jnp.where(bound < 0, 1.0, 1 / scale), Tiling(TENSOR, 0, x.ndim, contracts_rows=False))
 
 
 def is_clipped(x: jax.Array, format: Format, scale_inv: jax.Array) -> jax.Array:

@@ -8,8 +8,9 @@ import jax
 import numpy as np
 
 from pallas_te.numerics.formats import Format
+from pallas_te.numerics.scheme import Granularity, ScaleScheme
 from pallas_te.numerics.tensor import QuantizedTensor
-from pallas_te.numerics.tiling import Granularity, Shape, Tiling
+from pallas_te.numerics.tiling import Shape, Tiling
 
 
 class Layout(NamedTuple):
@@ -40,10 +41,10 @@ class Layout(NamedTuple):
         """The inverse of `stored`."""
         return self._replace(order=tuple(map(self.order.index, range(len(self.order))))).stored(dims)
 
-    def tiling(self, granularity: Granularity) -> Tiling | None:
+    def tiling(self, scheme: ScaleScheme) -> Tiling | None:
         """What the row or block scales of the codes cover."""
         free = len(self.order) - self.batch - self.contracted
-        return None if granularity == "tensor" else Tiling(granularity, free, self.contracted, over_rows=False)
+        return None if scheme.is_global else Tiling(scheme, free, self.contracted, contracts_rows=False)
 
 
 @jax.tree_util.register_dataclass
@@ -69,13 +70,23 @@ class FrozenWeight:
 
     @property
     def shape(self) -> Shape:
-        """The weight's."""
+        """The weight's shape."""
         return self.layout.original(self.codes.shape)
 
     @property
     def ndim(self) -> int:
-        """The weight's."""
+        """The weight's rank."""
         return self.codes.ndim
+
+    @property
+    def scheme(self) -> ScaleScheme:
+        """Internal. What follows from `granularity`."""
+        return ScaleScheme.of(self.granularity)
+
+    @property
+    def tiling(self) -> Tiling | None:
+        """Internal. What the row or block scales of the codes cover."""
+        return self.layout.tiling(self.scheme)
 
     def dequantize(self) -> jax.Array:
         """Returns the codes times their inverse scales, as float32 in the weight's shape."""
@@ -100,12 +111,12 @@ def scale_dims[T](weight: FrozenWeight, natural: tuple[T, ...], blank: T) -> tup
     arrays, and a `shard_map` would split their transposed dimensions the wrong way without a word.
     """
     depth = weight.ndim - len(weight.layout.order)
-    return (*natural[:depth], blank, *natural[depth:]) if isinstance(weight.granularity, tuple) else natural
+    return (*natural[:depth], blank, *natural[depth:]) if weight.scheme.has_blocks else natural
 
 
 def natural_shape(weight: FrozenWeight) -> Shape:
     """The shape of the scales that the codes need, in `Tiling`'s natural layout."""
-    tiling, shape = weight.layout.tiling(weight.granularity), weight.codes.shape
+    tiling, shape = weight.tiling, weight.codes.shape
     return shape[: len(shape) - len(weight.layout.order)] if tiling is None else tiling.natural_shape(shape)
 
 
@@ -121,7 +132,7 @@ def as_tensor(weight: FrozenWeight) -> QuantizedTensor:
         scale_inv=weight.scale_inv.reshape(natural_shape(weight)),
         dtype=np.dtype(np.float32),
         code_format=weight.format,
-        tiling=weight.layout.tiling(weight.granularity),
+        tiling=weight.tiling,
     )
 
 

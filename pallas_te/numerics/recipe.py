@@ -6,7 +6,6 @@ from typing import Literal
 from pallas_te.numerics.formats import (
     E4M3,
     E5M2,
-    Float8,
     Format,
     Int,
     MiniFloat,
@@ -16,12 +15,11 @@ from pallas_te.numerics.formats import (
     check_format,
 )
 from pallas_te.numerics.rounding import ROUNDINGS, Rounding
-from pallas_te.numerics.tiling import MX, SQUARE, STRIP, Granularity
+from pallas_te.numerics.scheme import BLOCK, MX, SQUARE, Granularity, ScaleScheme
 
 type Accumulation = Literal["fast", "precise"]
 type Algorithm = Literal["max", "most_recent"]
 
-_GRANULARITIES = "tensor", "row", STRIP, SQUARE, MX
 _MAX_MARGIN = 16  # E4M3 spans under 18 binades, so with more every value would round to zero.
 
 
@@ -63,15 +61,9 @@ class Quantizer:
         check_format("Quantizer's format", self.format)
         if isinstance(self.granularity, list):
             object.__setattr__(self, "granularity", tuple(self.granularity))
-        if not isinstance(self.granularity, str | tuple) or self.granularity not in _GRANULARITIES:
-            raise ValueError(
-                f"Quantizer's granularity must be 'tensor', 'row', {STRIP}, {SQUARE} or {MX}, "
-                f"got {self.granularity!r}. The matmul applies scales every 128 or 32 terms, and no others."
-            )
+        self.scheme.check_format(self.format)
         check_flag("power_of_two", self.power_of_two)
-        if self.granularity == MX:
-            if not isinstance(self.format, Float8):
-                raise ValueError(f"Tensor cores scale blocks of {MX} only in E4M3 or E5M2, got format {self.format}.")
+        if self.scheme.needs_power_of_two:
             object.__setattr__(self, "power_of_two", True)
         check_flag("clip_gradient", self.clip_gradient)
         if self.rounding not in ROUNDINGS:
@@ -86,7 +78,7 @@ class Quantizer:
         check_count("margin", self.margin, 0, _MAX_MARGIN)
         if self.algorithm not in ("max", "most_recent"):
             raise ValueError(f"algorithm must be 'max' or 'most_recent', got {self.algorithm!r}.")
-        if self.history and self.granularity != "tensor":
+        if self.history and not self.scheme.is_global:
             raise ValueError(
                 f"A history holds one amax a step, so it needs granularity 'tensor', got {self.granularity!r}. "
                 "Row and block scales come from the operand itself: leave history out."
@@ -95,9 +87,19 @@ class Quantizer:
             raise ValueError("margin and algorithm apply to an amax history. Give history= too, or leave them out.")
 
     @property
+    def scheme(self) -> ScaleScheme:
+        """Internal. What follows from `granularity`."""
+        return ScaleScheme.of(self.granularity)
+
+    @property
+    def needs_amax_pass(self) -> bool:
+        """Internal. Whether a cast has to wait for the whole tensor's amax."""
+        return self.scheme.is_global and not self.history
+
+    @property
     def has_blocks(self) -> bool:
         """Whether the scale changes along the contraction."""
-        return isinstance(self.granularity, tuple)
+        return self.scheme.has_blocks
 
     @property
     def is_stochastic(self) -> bool:
@@ -150,16 +152,7 @@ class Matmul:
         check_flag("Matmul's reuse_codes", self.reuse_codes)
         if self.lhs is None or self.rhs is None or self.fake:
             return
-        if self.lhs.has_blocks != self.rhs.has_blocks:
-            raise ValueError(
-                f"A Matmul cannot mix granularities {self.lhs.granularity!r} and {self.rhs.granularity!r}. "
-                "Give both operands blocks, or neither."
-            )
-        if (self.lhs.granularity == MX) != (self.rhs.granularity == MX):
-            raise ValueError(
-                f"A Matmul cannot mix granularities {self.lhs.granularity!r} and {self.rhs.granularity!r}. "
-                f"Give both operands {MX}, or neither."
-            )
+        self.lhs.scheme.check_partner(self.rhs.scheme)
         if self.lhs.has_blocks and self.accumulation == "fast":
             raise ValueError("Block scales are applied as the sum moves to float32. Use accumulation='precise'.")
 
@@ -298,8 +291,8 @@ def BlockScaling(
     >>> BlockScaling(power_of_two=True).forward.rhs
     Quantizer(format=E4M3, granularity=(128, 128), power_of_two=True)
     """
-    value = Quantizer(forward_format, STRIP, power_of_two=power_of_two)
-    weight = dataclasses.replace(value, granularity=SQUARE)
+    value = Quantizer(forward_format, BLOCK.granularity, power_of_two=power_of_two)
+    weight = dataclasses.replace(value, granularity=SQUARE.granularity)
     gradient = dataclasses.replace(value, format=gradient_format)
     return Recipe(Matmul(value, weight), Matmul(gradient, weight), Matmul(gradient, value), recast=recast)
 
@@ -318,7 +311,7 @@ def MXFP8(*, forward_format: Format = E4M3, gradient_format: Format = E4M3, reca
     >>> MXFP8().forward.rhs
     Quantizer(format=E4M3, granularity=(1, 32), power_of_two=True)
     """
-    value, gradient = Quantizer(forward_format, MX), Quantizer(gradient_format, MX)
+    value, gradient = Quantizer(forward_format, MX.granularity), Quantizer(gradient_format, MX.granularity)
     return Recipe(Matmul(value, value), Matmul(gradient, value), Matmul(gradient, value), recast=recast)
 
 

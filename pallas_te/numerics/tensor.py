@@ -11,12 +11,8 @@ from jax.typing import DTypeLike
 
 from pallas_te.numerics.formats import FORMATS, Format
 from pallas_te.numerics.modes import default_modes
-from pallas_te.numerics.tiling import Granularity, Tiling
-
-
-def rotate[T](dims: tuple[T, ...], batch: int, count: int) -> tuple[T, ...]:
-    """Moves the `count` entries that follow the first `batch` to the end: an N-D transpose."""
-    return dims[:batch] + dims[batch + count :] + dims[batch : batch + count]
+from pallas_te.numerics.scheme import TENSOR, Granularity, ScaleScheme
+from pallas_te.numerics.tiling import Tiling
 
 
 @jax.tree_util.register_dataclass
@@ -36,9 +32,9 @@ class QuantizedTensor:
       power_of_two: Internal. Whether the scales were rounded to one.
       transposed: Internal. If present, codes with x's first dimension last, for a sum over that dimension.
       transposed_scale_inv: Internal. Their row or block scales, laid out for the kernels.
-      carrier: Internal. Codes and scale carry no gradient, since JAX would give FP8 codes an
-        FP8 cotangent, which flushes small gradients to zero. The gradient goes straight through
-        to this wide array of x's shape instead. It is never read, so inside `jit` it costs
+      carrier: Internal. The tensor's gradient sink. Codes and scale carry no gradient, since JAX would give
+        FP8 codes an FP8 cotangent, which flushes small gradients to zero. The gradient goes straight
+        through to this wide array of x's shape instead. It is never read, so inside `jit` it costs
         nothing, and a tensor made outside any JAX transformation has none.
     """
 
@@ -70,7 +66,12 @@ class QuantizedTensor:
     @property
     def granularity(self) -> Granularity:
         """What shares a scale, as in `Quantizer`."""
-        return "tensor" if self.tiling is None else self.tiling.granularity
+        return self.scheme.granularity
+
+    @property
+    def scheme(self) -> ScaleScheme:
+        """Internal. What follows from `granularity`."""
+        return TENSOR if self.tiling is None else self.tiling.scheme
 
     @property
     def stack_shape(self) -> tuple[int, ...]:
@@ -85,12 +86,32 @@ class QuantizedTensor:
         if tiling is None or self.ndim >= tiling.rows + tiling.columns:
             return self
         tiling = tiling._replace(rows=self.ndim - tiling.columns)
-        if tiling.over_rows or tiling.rows < 0 or self.scale_inv.shape != tiling.natural_shape(self.shape):
+        if tiling.contracts_rows or tiling.rows < 0 or self.scale_inv.shape != tiling.natural_shape(self.shape):
             raise ValueError(
                 f"This QuantizedTensor, now of shape {self.shape}, was mapped over a dimension that its scales "
                 f"({self.granularity}) run across. Quantize inside the function that is mapped."
             )
         return dataclasses.replace(self, tiling=tiling)
+
+    def checked(self, name: str) -> "QuantizedTensor":
+        """Internal. Raises unless the arrays of argument `name` are still those of one tensor."""
+        x = self.retiled()
+        format = x.code_format or FORMATS.get(x.data.dtype)
+        if format is None or x.data.dtype != format.dtype or x.scale_inv.dtype != x.scheme.scale_dtype:
+            raise TypeError(
+                f"{name} must have {format or 'FP8'} codes and a {x.scheme.scale_dtype} scale, "
+                f"got {x.data.dtype} and {x.scale_inv.dtype}. Convert dtypes before quantizing, not after."
+            )
+        if x.stack_shape:
+            raise ValueError(
+                f"{name} is a stack of QuantizedTensors with scales of shape {x.scale_inv.shape}. Map over it."
+            )
+        if x.tiling is not None and x.scale_inv.shape != (expected := x.tiling.natural_shape(x.shape)):
+            raise ValueError(
+                f"{name} has codes of shape {x.shape}, which need scales of shape {expected}, got {x.scale_inv.shape}. "
+                "Slice or shard the scales along with the codes."
+            )
+        return x
 
     @default_modes()
     def dequantize(self, dtype: DTypeLike | None = None) -> jax.Array:
@@ -109,36 +130,6 @@ def _multiply(tiling: Tiling | None, data: jax.Array, scale_inv: jax.Array) -> j
     else:
         scale_inv = tiling.spread(tiling.from_natural(scale_inv, data.shape), data.shape)
     return data.astype(jnp.float32) * scale_inv
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class CastWeight:
-    """A weight together with its codes. It stands for `master`; the codes only save a cast.
-
-    `stack` is an array with no elements, whose only dimensions that are not 0 are those of a stack of layers. JAX then
-    refuses to map over any other, which would cut the codes of the two orientations differently.
-    """
-
-    master: jax.Array
-    codes: QuantizedTensor
-    stack: jax.Array | None = None
-
-    def __jax_array__(self) -> jax.Array:
-        """For Flax's own layers, such as a convolution."""
-        return self.master
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.master.shape
-
-    @property
-    def ndim(self) -> int:
-        return self.master.ndim
-
-    @property
-    def dtype(self) -> np.dtype:
-        return self.master.dtype
 
 
 @jax.custom_jvp

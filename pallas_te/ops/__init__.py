@@ -1,1 +1,1 @@
-"""Differentiable functions. Each describes a `Chain` of stages and runs it."""
+"""Differentiable functions. Each checks its arguments, describes its work as `stages`, and has `chain` run them."""

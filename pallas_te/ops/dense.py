@@ -1,26 +1,31 @@
 """`dense`, and its fusions with a norm and with an activation."""
 
+import functools
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from pallas_te.numerics.formats import check_wide
 from pallas_te.numerics.formulas import Activation
 from pallas_te.numerics.frozen import FrozenWeight
-from pallas_te.numerics.tensor import CastWeight, QuantizedTensor
-from pallas_te.ops import arguments, fusion, noise
+from pallas_te.numerics.tensor import QuantizedTensor
+from pallas_te.ops import arguments
 from pallas_te.ops.arguments import NormName
-from pallas_te.ops.bounds import Bounds
+from pallas_te.ops.chain import fusion
 from pallas_te.ops.context import INHERIT, RecipeLike, resolve_recipe
-from pallas_te.ops.delayed import Tracked
-from pallas_te.ops.dispatch import OutSharding
-from pallas_te.ops.parts import ActivationPart, NormPart, Part, ProductPart
+from pallas_te.ops.product.bounds import Bounds
+from pallas_te.ops.product.build import dense_stage
+from pallas_te.ops.product.stage import Names
+from pallas_te.ops.stages import noise
+from pallas_te.ops.stages.base import Stage
+from pallas_te.ops.stages.elementwise import ActivationStage, NormStage
+from pallas_te.ops.weights.weight import CastWeight, Weight
 from pallas_te.sharding.axes import AxesLike, manual_axes
+from pallas_te.sharding.tensors import OutSharding
 
-type TensorLike = ArrayLike | QuantizedTensor | CastWeight | FrozenWeight | Tracked
+type TensorLike = ArrayLike | QuantizedTensor | CastWeight | FrozenWeight | Weight
 
 
 def dense(
@@ -65,17 +70,17 @@ def dense(
     >>> dense(jnp.ones((2, 4), jnp.bfloat16), jnp.ones((4, 3)), jnp.arange(3.0))[0].tolist()
     [4.0, 5.0, 6.0]
     """
-    x, kernel = arguments.tensor("x", x), arguments.weight("kernel", kernel)
-    _check_weight("kernel", kernel, x.dtype)
+    x, weight = arguments.tensor("x", x), Weight.of("kernel", kernel)
+    weight.check_dtype("kernel", x.dtype)
     return dense_general(
         x,
-        kernel,
+        weight,
         bias,
         dtype=x.dtype,
         out_sharding=out_sharding,
         recipe=recipe,
         key=key,
-        bounds=Bounds.of(x, kernel, lhs_bound, rhs_bound),
+        bounds=Bounds.of(x, weight, lhs_bound, rhs_bound),
         contracting_axes=contracting_axes,
         sequence_axes=sequence_axes,
         fsdp_axes=fsdp_axes,
@@ -103,11 +108,10 @@ def dense_general(
 
     The compute dtype is `dtype`, whatever the operands' own.
     """
-    x, kernel = arguments.tensor("x", x), arguments.weight("kernel", kernel)
-    product = ProductPart(
-        kernel, bias, dtype, resolve_recipe(recipe), batch, contracted, axes, key=key, bounds=bounds or Bounds()
-    )
-    return fusion.run([product], x, out_sharding=out_sharding, amax_axes=amax_axes)
+    x, weight, recipe = arguments.tensor("x", x), Weight.of("kernel", kernel), resolve_recipe(recipe)
+    options: dict[str, Any] = {"batch": batch, "contracted": contracted, "key": key, "bounds": bounds, **axes}
+    stage = dense_stage(x, weight, bias, recipe, dtype, **options)
+    return fusion.run([stage], x, out_sharding=out_sharding, amax_axes=amax_axes)
 
 
 def norm_dense(
@@ -154,15 +158,14 @@ def norm_dense(
     Returns:
       `(..., *outputs)`.
     """
-    x, kernel = arguments.array("x", x), arguments.weight("kernel", kernel)
-    dtype = _compute_dtype(dtype, x, kernel=kernel)
+    x, weight = arguments.array("x", x), Weight.of("kernel", kernel)
+    dtype = _compute_dtype(dtype, x, kernel=weight)
+    formula = arguments.make_norm(norm, epsilon, zero_centered)
     features = manual_axes("contracting_axes", contracting_axes)
-    axes = {"sequence_axes": sequence_axes, "fsdp_axes": fsdp_axes, "output_axes": output_axes}
-    parts = [
-        NormPart(arguments.make_norm(norm, epsilon, zero_centered), scale, norm_bias, dtype, features, "norm_bias"),
-        ProductPart(kernel, bias, dtype, resolve_recipe(recipe), axes=axes | {"contracting_axes": features}, key=key),
-    ]
-    return fusion.run(parts, x, out_sharding=out_sharding, amax_axes=amax_axes)
+    normalize = NormStage.of(x, formula, scale, norm_bias, dtype, features, "norm_bias")
+    axes: dict[str, Any] = {"sequence_axes": sequence_axes, "fsdp_axes": fsdp_axes, "output_axes": output_axes}
+    product = dense_stage(x, weight, bias, resolve_recipe(recipe), dtype, key=key, contracting_axes=features, **axes)
+    return fusion.run([normalize, product], x, out_sharding=out_sharding, amax_axes=amax_axes)
 
 
 def norm_mlp(
@@ -216,16 +219,10 @@ def norm_mlp(
     Returns:
       `(..., outputs)`.
     """
-    x, wi, wo = (
-        arguments.array("x", x),
-        arguments.weight("wi_kernel", wi_kernel),
-        arguments.weight("wo_kernel", wo_kernel),
-    )
-    dtype, recipe, formula = (
-        _compute_dtype(dtype, x, wi_kernel=wi, wo_kernel=wo),
-        resolve_recipe(recipe),
-        Activation(activation),
-    )
+    x = arguments.array("x", x)
+    wi, wo = Weight.of("wi_kernel", wi_kernel), Weight.of("wo_kernel", wo_kernel)
+    dtype = _compute_dtype(dtype, x, wi_kernel=wi, wo_kernel=wo)
+    recipe, formula = resolve_recipe(recipe), Activation(activation)
     if wi.ndim != 3 or wi.shape[1] != formula.parts:
         raise ValueError(
             f"With {activation!r}, wi_kernel must have shape (hidden, {formula.parts}, intermediate), got {wi.shape}."
@@ -235,37 +232,27 @@ def norm_mlp(
     if not set(manual_axes("sequence_axes", sequence_axes)) <= set(manual_axes("contracting_axes", contracting_axes)):
         raise ValueError(f"sequence_axes {sequence_axes!r} must be among contracting_axes {contracting_axes!r}.")
 
-    parts: list[Part] = []
+    stages: list[Stage] = []
     if norm is not None:
-        parts.append(
-            NormPart(arguments.make_norm(norm, epsilon, zero_centered), scale, norm_bias, dtype, (), "norm_bias")
-        )
+        norm_formula = arguments.make_norm(norm, epsilon, zero_centered)
+        stages.append(NormStage.of(x, norm_formula, scale, norm_bias, dtype, bias_name="norm_bias"))
     elif scale is not None or norm_bias is not None:
         raise ValueError("scale and norm_bias belong to the norm, so with norm=None they must be None.")
-    axes = {"sequence_axes": sequence_axes, "fsdp_axes": fsdp_axes}
-    wi_axes, wo_axes = (
-        {**axes, "output_axes": contracting_axes},
-        {**axes, "contracting_axes": contracting_axes, "fsdp_dim": 1},
+
+    up_key, down_key = noise.split(key, 2) if key is not None and recipe and recipe.is_stochastic else (None, None)
+    product = functools.partial(
+        dense_stage, recipe=recipe, dtype=dtype, sequence_axes=sequence_axes, fsdp_axes=fsdp_axes
     )
-    keys = noise.split(key, 2) if key is not None and recipe and recipe.is_stochastic else (None, None)
-    parts += [
-        ProductPart(wi, wi_bias, dtype, recipe, axes=wi_axes, names=("x", "wi_kernel", "wi_bias"), key=keys[0]),
-        ActivationPart(formula, stacked=True),
-        ProductPart(
-            wo, wo_bias, dtype, recipe, axes=wo_axes, names=("the activation", "wo_kernel", "wo_bias"), key=keys[1]
-        ),
-    ]
-    return fusion.run(parts, x, out_sharding=out_sharding, amax_axes=amax_axes)
+    up = product(x, wi, wi_bias, key=up_key, names=Names("x", "wi_kernel", "wi_bias"), output_axes=contracting_axes)
+    activate = ActivationStage(dtype, formula)
+    hidden, names = activate.result(up.result(x)), Names("the activation", "wo_kernel", "wo_bias")
+    down = product(hidden, wo, wo_bias, key=down_key, names=names, contracting_axes=contracting_axes, fsdp_dim=1)
+    return fusion.run([*stages, up, activate, down], x, out_sharding=out_sharding, amax_axes=amax_axes)
 
 
-def _check_weight(name: str, weight: Any, dtype: np.dtype) -> None:
-    if not isinstance(weight, QuantizedTensor) and weight.dtype not in (dtype, jnp.float32):
-        raise TypeError(f"{name} must have x's dtype, {dtype}, or be float32, got {weight.dtype}.")
-
-
-def _compute_dtype(dtype: DTypeLike | None, x: jax.Array, **weights: Any) -> np.dtype:
+def _compute_dtype(dtype: DTypeLike | None, x: jax.Array, **weights: Weight) -> np.dtype:
     if dtype is not None:
         return check_wide("dtype", dtype)
     for name, weight in weights.items():
-        _check_weight(name, weight, x.dtype)
+        weight.check_dtype(name, x.dtype)
     return x.dtype

@@ -1,6 +1,5 @@
 """`dot_general`, with JAX's signature."""
 
-import dataclasses
 import functools
 import warnings
 from collections.abc import Callable
@@ -13,18 +12,22 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from pallas_te.numerics.formats import WIDE_DTYPES, check_wide
-from pallas_te.numerics.frozen import FrozenWeight, Layout, refuse, transposed
+from pallas_te.numerics.frozen import FrozenWeight, Layout
 from pallas_te.numerics.modes import default_modes
 from pallas_te.numerics.recipe import Recipe
-from pallas_te.numerics.tensor import CastWeight, QuantizedTensor
-from pallas_te.ops import arguments, dispatch, frozen
-from pallas_te.ops.bounds import Bounds
+from pallas_te.numerics.tensor import QuantizedTensor
+from pallas_te.ops import arguments
+from pallas_te.ops.chain import fusion
 from pallas_te.ops.context import INHERIT, RecipeLike, resolve_recipe
-from pallas_te.ops.delayed import Tracked
-from pallas_te.ops.dispatch import OutSharding
+from pallas_te.ops.product import build
+from pallas_te.ops.product.bounds import Bounds
+from pallas_te.ops.product.placement import Placement
+from pallas_te.ops.product.stage import Names
+from pallas_te.ops.weights.weight import Weight, check_is_no_weight, is_only_codes, unquantized
 from pallas_te.sharding import collectives
 from pallas_te.sharding.axes import AxesLike, manual_axes
-from pallas_te.sharding.planning import Groups
+from pallas_te.sharding.planning import GemmDims
+from pallas_te.sharding.tensors import OutSharding, Tensor
 
 type Indices = tuple[int, ...]
 
@@ -80,14 +83,14 @@ def dot_general(
         y = lax.dot_general(wide(lhs), wide(rhs), *options, out_sharding=out_sharding, **order)
         return collectives.total(y, manual_axes("contracting_axes", contracting_axes))
     check_quantizable(precision, reduction_order)
-    lhs, rhs = operand("lhs", lhs, dtype), operand("rhs", rhs, dtype)
+    x, weight = operands_in(dtype, lhs, rhs)
     return quantized_dot(
-        lhs,
-        rhs,
+        x,
+        weight,
         dimension_numbers,
         recipe=recipe,
         key=key,
-        bounds=Bounds.of(lhs, rhs, lhs_bound, rhs_bound),
+        bounds=Bounds.of(x, weight, lhs_bound, rhs_bound),
         dtype=dtype,
         out_dtype=result_dtype(preferred_element_type, dtype),
         out_sharding=out_sharding,
@@ -97,28 +100,9 @@ def dot_general(
     )
 
 
-def weighted_dot_general(x: jax.Array, kernel: Any, numbers: Any, **options: Any) -> jax.Array:
-    """`dot_general` with a layer's kernel, which keeps its stored dtype and may be `Tracked` or a `CastWeight`.
-
-    `options` are `recipe`, `dtype` (to compute in), `out_dtype` and `out_sharding`.
-    """
-    weight, track = bare_kernel(kernel)
-    return quantized_dot(x, weight, numbers, track=track, **options)
-
-
-def bare_kernel(kernel: Any) -> tuple[Any, Callable[[jax.Array], Any] | None]:
-    """A kernel's array, and what gives it its scaling state back once it is rearranged."""
-    weight = kernel.weight if isinstance(kernel, Tracked) else kernel
-    track = (lambda weight: dataclasses.replace(kernel, weight=weight)) if isinstance(kernel, Tracked) else None
-    if isinstance(weight, FrozenWeight):
-        return frozen.checked("kernel", weight), track
-    # The codes of a `CastWeight` are laid out for a dense product only.
-    return arguments.array("kernel", weight.master if isinstance(weight, CastWeight) else weight), track
-
-
 def quantized_dot(
-    lhs: Any,
-    rhs: Any,
+    x: Tensor,
+    weight: Weight,
     numbers: Any,
     *,
     recipe: Recipe,
@@ -127,29 +111,29 @@ def quantized_dot(
     out_sharding: OutSharding,
     key: jax.Array | None = None,
     bounds: Bounds | None = None,
-    track: Callable[[jax.Array], Any] | None = None,
     amax_axes: AxesLike = None,
     **axes: Any,
 ) -> jax.Array:
-    """The product of checked operands, computed in `dtype`. `track` is from `bare_kernel`."""
-    (lhs_k, rhs_k), (lhs_batch, rhs_batch) = _checked_dimensions(numbers, lhs.shape, rhs.shape)
-    # The contracted dimensions may pair up in any order, so take the one that lhs already has.
-    order = np.argsort(lhs_k)
-    lhs_order, lhs_k_first = _grouped(lhs.ndim, lhs_batch, tuple(lhs_k[i] for i in order), k_first=False)
-    rhs_order, rhs_k_first = _grouped(rhs.ndim, rhs_batch, tuple(rhs_k[i] for i in order), k_first=True)
-    bounds, layout = bounds or Bounds(), Layout.of(rhs.ndim, rhs_batch, [rhs_k[i] for i in order])
-    kernel = frozen.marked(track(rhs) if track else rhs, recipe, layout, bounds, lhs_k)
-    rhs = kernel.weight if track else kernel
-    lhs, rhs = _transposed("lhs", lhs, lhs_order), _transposed("rhs", rhs, rhs_order)
-    bounds = bounds.transposed(lhs_order, rhs_order)
-    batch, k = len(lhs_batch), len(lhs_k)
-    groups = Groups(batch, lhs.ndim - batch - k, k, rhs.ndim - batch - k, lhs_k_first, not rhs_k_first)
-    manual = arguments.manual_collectives(groups, **axes)
-    stage, parameters, shape = arguments.dense_step(
-        lhs, track(rhs) if track else rhs, None, groups, manual, recipe, dtype, out_dtype=out_dtype, key=key
-    )
-    spec = dispatch.out_spec(out_sharding, len(shape), (lhs, rhs))
-    return dispatch.run_product(stage, parameters, lhs, bounds, amax_axes=amax_axes, out_spec=spec)
+    """The product of checked operands, computed in `dtype`. The weight keeps its stored dtype."""
+    (x_k, weight_k), (x_batch, weight_batch) = _checked_dimensions(numbers, x.shape, weight.shape)
+    # The contracted dimensions may pair up in any order, so take the one that x already has.
+    pairs = sorted(zip(x_k, weight_k, strict=True))
+    x_k, weight_k = tuple(dim for dim, _ in pairs), tuple(dim for _, dim in pairs)
+    bounds = bounds or Bounds()
+    weight = weight.without_spare_codes()  # They are laid out for a dense product only.
+    weight = build.marked_for_freezing(weight, recipe, Layout.of(weight.ndim, weight_batch, weight_k), bounds, x_k)
+
+    x_order, x_k_major = _grouped(x.ndim, x_batch, x_k, prefer_k_major=True)
+    weight_order, weight_k_major = _grouped(weight.ndim, weight_batch, weight_k, prefer_k_major=False)
+    if x_order != tuple(range(x.ndim)):
+        x = arguments.array(_reordered("lhs", x_order), x).transpose(x_order)
+    if weight_order != tuple(range(weight.ndim)):
+        weight = weight.transposed(_reordered("rhs", weight_order), weight_order)
+    batch, k = len(x_batch), len(x_k)
+    dims = GemmDims(batch, x.ndim - batch - k, k, weight.ndim - batch - k, not x_k_major, weight_k_major)
+    bounds = bounds.transposed(x_order, weight_order)
+    stage = build.general_stage(weight, Placement.of(dims, **axes), recipe, dtype, out_dtype, key, bounds, Names())
+    return fusion.run([stage], x, out_sharding=out_sharding, amax_axes=amax_axes)
 
 
 def make_dot_general(recipe: RecipeLike = INHERIT) -> Callable[..., jax.Array]:
@@ -165,11 +149,10 @@ def _bound(recipe: RecipeLike) -> Callable[..., jax.Array]:
 
 def quantizable_dtype(*operands: Any) -> np.dtype | None:
     """The dtype that a product's operands are promoted to, or `None` if there is no quantizing that."""
-    has_codes = QuantizedTensor | FrozenWeight
     for x in operands:
-        if x is None or isinstance(x, CastWeight):
-            arguments.array("An operand", x)
-    given = [x.dtype if isinstance(x, has_codes) else jnp.asarray(x) for x in operands]
+        if not is_only_codes(x):
+            check_is_no_weight("An operand", x)
+    given = [x.dtype if is_only_codes(x) else jnp.asarray(x) for x in operands]
     # jnp refuses to promote FP8 and int4, but lax multiplies them with anything.
     promotable = [x for x in given if jax.dtypes.itemsize_bits(jnp.result_type(x)) > 8]
     with default_modes():
@@ -184,16 +167,20 @@ def quantizable_dtype(*operands: Any) -> np.dtype | None:
     return None
 
 
-def operand(name: str, x: Any, dtype: np.dtype) -> Any:
-    """An operand of a quantized product, in the dtype of that."""
-    if not isinstance(x, QuantizedTensor | FrozenWeight):
-        return jnp.asarray(x).astype(dtype)
-    if x.dtype != dtype:
-        raise TypeError(
-            f"{name} was quantized from {x.dtype}, so the other operand must have the same dtype, got {dtype}. "
-            "Convert that with astype."
-        )
-    return frozen.checked(name, x) if isinstance(x, FrozenWeight) and name == "rhs" else arguments.tensor(name, x)
+def operands_in(dtype: np.dtype, lhs: Any, rhs: Any) -> tuple[Tensor, Weight]:
+    """The two operands of a quantized product, checked and in its dtype."""
+
+    def promoted(name: str, x: Any) -> Any:
+        if not is_only_codes(x):
+            return jnp.asarray(x).astype(dtype)
+        if x.dtype != dtype:
+            raise TypeError(
+                f"{name} was quantized from {x.dtype}, so the other operand must have the same dtype, got {dtype}. "
+                "Convert that with astype."
+            )
+        return x
+
+    return arguments.tensor("lhs", promoted("lhs", lhs)), Weight.of("rhs", promoted("rhs", rhs))
 
 
 def check_quantizable(precision: lax.PrecisionLike, reduction_order: Any) -> None:
@@ -240,27 +227,22 @@ def _checked_dimensions(numbers: Any, *shapes: Indices) -> tuple[tuple[Indices, 
     return (lhs_k, rhs_k), (lhs_batch, rhs_batch)
 
 
-def _grouped(ndim: int, batch: Indices, contracted: Indices, *, k_first: bool) -> tuple[Indices, bool]:
-    """An order with batch dimensions first and contracted ones together, and whether those precede the free ones.
+def _grouped(ndim: int, batch: Indices, contracted: Indices, *, prefer_k_major: bool) -> tuple[Indices, bool]:
+    """An order with batch dimensions first and contracted ones together, and whether the contracted ones are last.
 
-    The cast transposes for free, so either order will do and XLA moves nothing if the operand has one.
+    The cast transposes for free, so either order will do, and XLA moves nothing if the operand is in one of them.
     """
     free = tuple(dim for dim in range(ndim) if dim not in batch + contracted)
-    orders = {True: batch + contracted + free, False: batch + free + contracted}
-    k_first = not k_first if orders[k_first] != orders[not k_first] == tuple(range(ndim)) else k_first
-    return orders[k_first], k_first
+    k_major, mn_major = batch + free + contracted, batch + contracted + free
+    if k_major != mn_major and tuple(range(ndim)) in (k_major, mn_major):
+        return tuple(range(ndim)), k_major == tuple(range(ndim))
+    return k_major if prefer_k_major else mn_major, prefer_k_major
 
 
-def _transposed(name: str, x: Any, order: Indices) -> Any:
-    if order == tuple(range(x.ndim)):
-        return x
-    if isinstance(x, FrozenWeight):
-        return transposed(x, order)
-    return arguments.array(f"{name}, whose dimensions have to be put in the order {order},", x).transpose(order)
+def _reordered(name: str, order: Indices) -> str:
+    return f"{name}, whose dimensions have to be put in the order {order},"
 
 
 def wide(x: Any) -> Any:
     """An operand of a product that has no recipe."""
-    if isinstance(x, FrozenWeight):
-        refuse("An operand of a product with recipe=None")
-    return x.dequantize() if isinstance(x, QuantizedTensor) else x
+    return unquantized("An operand of a product with recipe=None", x)

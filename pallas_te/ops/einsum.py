@@ -14,11 +14,13 @@ from opt_einsum import parser
 
 from pallas_te.numerics.frozen import FrozenWeight
 from pallas_te.numerics.tensor import QuantizedTensor
-from pallas_te.ops import arguments, dispatch, dot, noise
+from pallas_te.ops import arguments, dot
 from pallas_te.ops.context import INHERIT, RecipeLike, resolve_recipe
-from pallas_te.ops.dispatch import OutSharding
-from pallas_te.sharding import collectives
+from pallas_te.ops.stages import noise
+from pallas_te.ops.weights.weight import Weight, is_frozen
+from pallas_te.sharding import collectives, tensors
 from pallas_te.sharding.axes import AxesLike, manual_axes
+from pallas_te.sharding.tensors import OutSharding, Tensor
 
 
 def einsum(
@@ -62,16 +64,16 @@ def einsum(
         dtype, operands = jnp.dtype(jnp.float32), [dot.wide(x) for x in operands]
     options = {"recipe": recipe, "key": key, "dtype": dtype, "out_dtype": out_dtype, "amax_axes": amax_axes}
     if len(operands) == 2:
-        left, right = (dot.operand(name, x, dtype) for name, x in zip(("lhs", "rhs"), operands, strict=True))
+        x, weight = dot.operands_in(dtype, *operands)
         axes = {"contracting_axes": contracting_axes, "output_axes": output_axes}
-        return _einsum(text, left, right, out_sharding=out_sharding, **axes, **options)
+        return quantized_einsum(text, x, weight, out_sharding=out_sharding, **axes, **options)
     if contracting_axes or output_axes:
         raise ValueError("contracting_axes and output_axes describe one product. Give einsum two operands.")
 
     def in_pairs(*arrays: jax.Array) -> jax.Array:
         return _in_pairs(text, arrays, optimize, **options)
 
-    arrays = [dot.operand("An operand", dot.wide(x), dtype) for x in operands]
+    arrays = [jnp.asarray(dot.wide(operand)).astype(dtype) for operand in operands]
     if out_sharding is not None:  # It says nothing of the products on the way, so as in jnp those are left to XLA.
         return jax.sharding.auto_axes(in_pairs, out_sharding=out_sharding)(*arrays)
     return in_pairs(*arrays)
@@ -79,7 +81,7 @@ def einsum(
 
 def _outgrows_its_operands(subscripts: str, operands: Sequence[Any]) -> bool:
     """Whether an integer, a sum or a product on the way to the result has to be held, which float16 might not do."""
-    if any(isinstance(x, FrozenWeight) for x in operands):
+    if any(map(is_frozen, operands)):
         return False
     if len(operands) > 2 or any(jnp.issubdtype(getattr(x, "dtype", type(x)), jnp.integer) for x in operands):
         return True
@@ -107,33 +109,30 @@ def _in_pairs(
             if set(left) & set(right) <= set(kept):
                 y = jnp.einsum(pair, y, x, precision="highest", preferred_element_type=result)
             else:
-                y = _einsum(pair, y, x, key=next(keys), out_dtype=result, out_sharding=None, **options)
+                y = quantized_einsum(pair, y, Weight(x), key=next(keys), out_dtype=result, out_sharding=None, **options)
             left = kept
         pending.append((left, y))
     [(_, y)] = pending
     return y
 
 
-def weighted_einsum(subscripts: str, x: jax.Array, kernel: Any, **options: Any) -> jax.Array:
-    """`einsum`, with the kernel and the options of `weighted_dot_general`."""
-    weight, track = dot.bare_kernel(kernel)
-    return _einsum(subscripts, x, weight, track=track, **options)
-
-
-def _einsum(subscripts: str, lhs: jax.Array, rhs: jax.Array, *, out_sharding: OutSharding, **options: Any) -> jax.Array:
-    left, right, output = parse_subscripts(subscripts, lhs.shape, rhs.shape)
-    lhs, left = _simplified(lhs, left, dict(zip(right, rhs.shape, strict=True)), output)
-    rhs, right = _simplified(rhs, right, dict(zip(left, lhs.shape, strict=True)), output)
-    lhs, left = _simplified(lhs, left, dict(zip(right, rhs.shape, strict=True)), output)
+def quantized_einsum(
+    subscripts: str, x: Tensor, weight: Weight, *, out_sharding: OutSharding, **options: Any
+) -> jax.Array:
+    """The einsum of two checked operands. `options` are those of `dot.quantized_dot`."""
+    left, right, output = parse_subscripts(subscripts, x.shape, weight.shape)
+    x, left = _simplified(x, left, dict(zip(right, weight.shape, strict=True)), output)
+    weight, right = _simplified(weight, right, dict(zip(left, x.shape, strict=True)), output)
+    x, left = _simplified(x, left, dict(zip(right, weight.shape, strict=True)), output)
     batch = [letter for letter in left if letter in right and letter in output]
     contracted = [letter for letter in left if letter in right and letter not in output]
     product = batch + [letter for letter in left + right if letter not in batch + contracted]
-    if (spec := dispatch.out_spec(out_sharding, len(output), (lhs, rhs))) is not None:
+    if (spec := tensors.out_spec(out_sharding, len(output), (x, weight))) is not None:
         out_sharding = jax.P(*(spec[output.index(letter)] or None for letter in product))
     numbers: Any = [
         [[side.index(letter) for letter in group] for side in (left, right)] for group in (contracted, batch)
     ]
-    y = dot.quantized_dot(lhs, rhs, numbers, out_sharding=out_sharding, **options)
+    y = dot.quantized_dot(x, weight, numbers, out_sharding=out_sharding, **options)
     return y.transpose([product.index(letter) for letter in output])
 
 
@@ -150,11 +149,14 @@ def parse_subscripts(subscripts: str, *shapes: Sequence[int]) -> tuple[str, ...]
     return *operands, output
 
 
-def _simplified(x: jax.Array, letters: str, other: dict[str, int], output: str) -> tuple[jax.Array, str]:
+def _simplified(x: Any, letters: str, other: dict[str, int], output: str) -> tuple[Any, str]:
     """Does what involves one operand alone: diagonals, sums, and dimensions of 1 that broadcast."""
     broadcast = [dim for dim, letter in enumerate(letters) if x.shape[dim] == 1 and other.get(letter, 1) != 1]
     left = "".join(letter for dim, letter in enumerate(letters) if dim not in broadcast)
     kept = "".join(letter for letter in dict.fromkeys(left) if letter in other or letter in output)
     if kept == letters:
         return x, kept
-    return jnp.einsum(f"{left}->{kept}", arguments.array(f"The operand {letters!r}", x).squeeze(broadcast)), kept
+    name = f"The operand {letters!r}"
+    array = x.array(name) if isinstance(x, Weight) else arguments.array(name, x)
+    array = jnp.einsum(f"{left}->{kept}", array.squeeze(broadcast))
+    return x.with_master(array) if isinstance(x, Weight) else array, kept

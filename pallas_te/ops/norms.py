@@ -8,8 +8,10 @@ from jax.typing import ArrayLike
 
 from pallas_te.numerics.formulas import Norm
 from pallas_te.numerics.recipe import Quantizer
-from pallas_te.ops import arguments, fusion
-from pallas_te.ops.parts import CastPart, NormPart, Part
+from pallas_te.ops import arguments
+from pallas_te.ops.chain import fusion
+from pallas_te.ops.stages.cast import CastStage
+from pallas_te.ops.stages.elementwise import NormStage
 from pallas_te.sharding.axes import AxesLike, manual_axes
 
 
@@ -81,7 +83,8 @@ def normalize(
     x = arguments.array("x", x)
     dtype = x.dtype if dtype is None else dtype
     features = manual_axes("feature_axes", feature_axes)
-    parts: list[Part] = [NormPart(norm, scale, bias, dtype, features)]
-    if quantizer is not None:
-        parts.append(CastPart(arguments.own_quantizer(quantizer), features, key))
-    return fusion.run(parts, x, amax_axes=amax_axes)
+    stage = NormStage.of(x, norm, scale, bias, dtype, features)
+    if quantizer is None:
+        return fusion.run([stage], x, amax_axes=amax_axes)
+    cast = CastStage.of(stage.result(x), arguments.own_quantizer(quantizer), key, features)
+    return fusion.run([stage, cast], x, amax_axes=amax_axes)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from pallas_te.numerics import history, reports
-from pallas_te.ops.weights import Path, names_of
+from pallas_te.ops.weights.precast import Path, names_of
 
 
 class WithScalingState(NamedTuple):
@@ -45,7 +45,7 @@ def _reported(gradients: Any) -> dict[str, jax.Array]:
                     f"The gradient of {name} is float16, which flushes its report of the amaxes to zero. Leave it out "
                     "when you convert the gradients, or use bfloat16."
                 )
-            found[name] = reports.decode(history.inbox(gradient))
+            found[name] = reports.decode(history.amax_sink(gradient))
     return found
 
 

@@ -5,20 +5,19 @@ They take whole arrays, work on Auto and Explicit meshes alike, and fix the coll
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 from jax.sharding import AbstractMesh, Mesh
 from jax.typing import ArrayLike
 
-from pallas_te.ops import arguments
 from pallas_te.ops.context import INHERIT, RecipeLike
 from pallas_te.ops.dense import TensorLike, dense, norm_mlp
-from pallas_te.ops.dispatch import spec_of
-from pallas_te.ops.precast import partition, partitions, splittable
+from pallas_te.ops.weights.weight import Weight
 from pallas_te.sharding import axes as mesh_axes
 from pallas_te.sharding import nesting
-from pallas_te.sharding.axes import Axes, AxesLike, Spec
+from pallas_te.sharding.axes import Axes, AxesLike, Spec, partition
 
 
 def column_parallel_dense(
@@ -54,20 +53,20 @@ def column_parallel_dense(
       `(batch, ..., *outputs)`.
     """
     x, kernel = _matrices(x=x, kernel=kernel)
-    layout = _Layout.of(mesh, (x, kernel), tensor_axes, data_axes, fsdp_axes, sequence_parallel)
-    outputs = ((),) * (kernel.ndim - 2) + (layout.tensor,)
-    return layout.map(
+    parallelism = _Parallelism.of(mesh, (x, kernel), tensor_axes, data_axes, fsdp_axes, sequence_parallel)
+    outputs = ((),) * (kernel.ndim - 2) + (parallelism.tensor,)
+    return parallelism.map(
         functools.partial(
             dense,
             recipe=recipe,
             key=key,
-            sequence_axes=layout.sequence,
-            fsdp_axes=layout.fsdp,
-            output_axes=layout.tensor,
+            sequence_axes=parallelism.sequence,
+            fsdp_axes=parallelism.fsdp,
+            output_axes=parallelism.tensor,
         ),
-        layout.tokens(x, sequence=False) + outputs,
-        x=(x, (*layout.tokens(x), ())),
-        kernel=(kernel, (layout.fsdp, *outputs)),
+        parallelism.tokens(x, sequence=False) + outputs,
+        x=(x, (*parallelism.tokens(x), ())),
+        kernel=(kernel, (parallelism.fsdp, *outputs)),
         bias=(bias, outputs),
     )
 
@@ -91,13 +90,13 @@ def row_parallel_dense(
     `fsdp_axes` split the kernel's `inputs` further, within `tensor_axes`.
     """
     x, kernel = _matrices(x=x, kernel=kernel)
-    layout = _Layout.of(mesh, (x, kernel), tensor_axes, data_axes, fsdp_axes, sequence_parallel)
+    parallelism = _Parallelism.of(mesh, (x, kernel), tensor_axes, data_axes, fsdp_axes, sequence_parallel)
     outputs = ((),) * (kernel.ndim - 1)
-    return layout.map(
-        functools.partial(dense, recipe=recipe, key=key, **layout.summing),
-        layout.tokens(x) + outputs,
-        x=(x, (*layout.tokens(x, sequence=False), layout.tensor)),
-        kernel=(kernel, (layout.tensor + layout.fsdp, *outputs)),
+    return parallelism.map(
+        functools.partial(dense, recipe=recipe, key=key, **parallelism.summing),
+        parallelism.tokens(x) + outputs,
+        x=(x, (*parallelism.tokens(x, sequence=False), parallelism.tensor)),
+        kernel=(kernel, (parallelism.tensor + parallelism.fsdp, *outputs)),
         bias=(bias, outputs),
     )
 
@@ -124,23 +123,27 @@ def parallel_mlp(
     See `column_parallel_dense` for the axes.
     """
     whole, wi, wo = _matrices(x=x, wi_kernel=wi_kernel, wo_kernel=wo_kernel)
-    layout = _Layout.of(mesh, (whole, wi, wo), tensor_axes, data_axes, fsdp_axes, sequence_parallel)
-    stream = (*layout.tokens(whole), ())
-    return layout.map(
-        functools.partial(norm_mlp, **layout.summing, **options),
+    parallelism = _Parallelism.of(mesh, (whole, wi, wo), tensor_axes, data_axes, fsdp_axes, sequence_parallel)
+    stream = (*parallelism.tokens(whole), ())
+    return parallelism.map(
+        functools.partial(norm_mlp, **parallelism.summing, **options),
         stream,
         x=(whole, stream),
-        wi_kernel=(wi, (layout.fsdp, (), layout.tensor)),
-        wo_kernel=(wo, (layout.tensor, layout.fsdp)),
-        wi_bias=(wi_bias, ((), layout.tensor)),
+        wi_kernel=(wi, (parallelism.fsdp, (), parallelism.tensor)),
+        wo_kernel=(wo, (parallelism.tensor, parallelism.fsdp)),
+        wi_bias=(wi_bias, ((), parallelism.tensor)),
         wo_bias=(wo_bias, ((),)),
         scale=(scale, ((),)),
         norm_bias=(norm_bias, ((),)),
     )
 
 
+def _call(op: Callable[..., jax.Array], operands: dict[str, Weight], key: Any) -> jax.Array:
+    return op(**{name: operand.as_given for name, operand in operands.items()}, key=key)
+
+
 def _matrices(**operands: Any) -> list[Any]:
-    tensors = [arguments.weight(name, value) for name, value in operands.items()]
+    tensors = [Weight.of(name, value) for name, value in operands.items()]
     for name, tensor in zip(operands, tensors, strict=True):
         if tensor.ndim < 2:
             raise ValueError(f"{name} must have at least two dimensions, got shape {tensor.shape}.")
@@ -148,7 +151,7 @@ def _matrices(**operands: Any) -> list[Any]:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Layout:
+class _Parallelism:
     mesh: Any
     tensor: Axes
     batch: Axes
@@ -158,7 +161,7 @@ class _Layout:
     @classmethod
     def of(
         cls, mesh: Any, operands: Any, tensor: AxesLike, data: AxesLike, fsdp: AxesLike, sequence: bool
-    ) -> "_Layout":
+    ) -> "_Parallelism":
         mesh = mesh_axes.mesh_of(operands) if mesh is None else mesh
         tensor, data, fsdp = map(mesh_axes.as_axes, (tensor, data, fsdp))
         available = tuple(axis for axis in mesh.axis_names if axis not in mesh.manual_axes)
@@ -187,22 +190,22 @@ class _Layout:
         for name, (value, spec) in operands.items():
             if value is None:
                 continue
-            value = arguments.weight(name, value)
+            value = Weight.of(name, value)  # It knows how to split every form of operand.
             if value.ndim != len(spec):
                 raise ValueError(f"{name} must have {len(spec)} dimension(s), got shape {value.shape}.")
             mesh_axes.check_divides(name, value.shape, spec, self.mesh)
-            value = splittable(value, spec, self.mesh)
-            values[name], specs[name] = self._resharded(value, spec), partitions(value, spec)
+            value = value.splittable(spec, self.mesh)
+            values[name], specs[name] = self._resharded(value, spec), value.partitions(spec)
         if not manual:
-            return local(**values)
+            return _call(local, values, local.keywords.get("key"))
         if "amax_axes" not in local.keywords:  # In this order, they also say how the tokens are split.
             local = functools.partial(local, amax_axes=jax.sharding.get_abstract_mesh().manual_axes + manual)
-        if (key := local.keywords.get("key")) is not None:
-            values["key"], specs["key"] = key, jax.P()
-        mapped = nesting.shard_map(lambda values: local(**values), (specs,), partition(result), manual, self.mesh)
-        return jax.jit(mapped)(values)
+        key = local.keywords.get("key")
+        on_shards = functools.partial(_call, local)
+        mapped = nesting.shard_map(on_shards, (specs, jax.P()), partition(result), manual, self.mesh)
+        return jax.jit(mapped)(values, key)
 
-    def _resharded(self, value: Any, spec: Spec) -> Any:
+    def _resharded(self, value: Weight, spec: Spec) -> Weight:
         """`shard_map` moves data over Auto axes by itself, but insists on a match over Explicit ones."""
         explicit = set(self.mesh.explicit_axes)
         if not explicit:
@@ -210,6 +213,6 @@ class _Layout:
         merged = tuple(
             tuple(axis for axis in axes if axis in explicit)
             + tuple(a for a in held if a not in self.batch + self.tensor)
-            for axes, held in zip(spec, spec_of(value), strict=True)
+            for axes, held in zip(spec, value.spec, strict=True)
         )
-        return jax.reshard(value, jax.tree.map(lambda p: jax.NamedSharding(self.mesh, p), partitions(value, merged)))
+        return jax.reshard(value, jax.tree.map(lambda p: jax.NamedSharding(self.mesh, p), value.partitions(merged)))

@@ -1,5 +1,7 @@
 """`quantize`: an array to codes and scales."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,8 +11,10 @@ from pallas_te.numerics import fake
 from pallas_te.numerics.formats import Format
 from pallas_te.numerics.recipe import Quantizer
 from pallas_te.numerics.tensor import QuantizedTensor
-from pallas_te.ops import arguments, bounds, dispatch
-from pallas_te.ops.stages import CastStage, Parameters
+from pallas_te.ops import arguments
+from pallas_te.ops.chain import mesh
+from pallas_te.ops.product import bounds
+from pallas_te.ops.stages.cast import CastStage
 from pallas_te.sharding.axes import AxesLike, manual_axes
 
 
@@ -48,17 +52,18 @@ def quantize(
     (4, 3)
     """
     x, quantizer = arguments.array("x", x), arguments.as_quantizer(format)
-    if scale is not None and (quantizer.granularity != "tensor" or quantizer.power_of_two or bound is not None):
+    if scale is not None and (not quantizer.scheme.is_global or quantizer.power_of_two or bound is not None):
         other, advice = (quantizer, "Pass only its format") if bound is None else ("bound", "Pass only one")
         raise ValueError(f"scale gives the tensor one fixed scale, which contradicts {other}. {advice}.")
-    stage = arguments.cast_stage(quantizer, x, x.dtype, axis, manual_axes("contracting_axes", contracting_axes))
-    parameters = arguments.seeds(quantizer, key) | {"scale": None if scale is None else _checked_scale(scale)}
+    stage = CastStage.of(x, quantizer, key, manual_axes("contracting_axes", contracting_axes), axis)
+    if scale is not None:
+        stage = dataclasses.replace(stage, scale=_checked_scale(scale))
     if bound is not None:
-        parameters |= _at_bound(bound, stage, x.shape)
-    return dispatch.run([(stage, parameters)], x, amax_axes=amax_axes)
+        stage = _with_bound(stage, bound, x.shape)
+    return mesh.run([stage], x, amax_axes)
 
 
-def _at_bound(bound: ArrayLike, stage: CastStage, shape: tuple[int, ...]) -> Parameters:
+def _with_bound(stage: CastStage, bound: ArrayLike, shape: tuple[int, ...]) -> CastStage:
     bounds.check_takes("bound", stage.quantizer)
     checked = bounds.checked("bound", bound, shape)
     if not isinstance(bound, jax.core.Tracer) and not bounds.is_known_positive(bound):
@@ -69,7 +74,9 @@ def _at_bound(bound: ArrayLike, stage: CastStage, shape: tuple[int, ...]) -> Par
             f"bound must broadcast to the shape of the scales, {scales}, got shape {np.shape(bound)}. "
             "For a bound a channel, use Quantizer(format, 'row') and the axis that each covers."
         )
-    return {"bound": checked} if stage.tiling else {"scale": fake.scale_for(checked, stage.quantizer)}
+    if stage.tiling is None:
+        return dataclasses.replace(stage, scale=fake.scale_for(checked, stage.quantizer))
+    return dataclasses.replace(stage, bound=checked)
 
 
 def _checked_scale(scale: ArrayLike) -> jax.Array:

@@ -15,10 +15,9 @@ from jax.experimental import multihost_utils
 from jax.sharding import AbstractMesh, NamedSharding
 
 from pallas_te.numerics import frozen
-from pallas_te.ops.precast import partition
 from pallas_te.serving import paths, placement, record
 from pallas_te.serving.placement import is_box, is_frozen
-from pallas_te.sharding.axes import as_spec, flatten
+from pallas_te.sharding.axes import as_spec, flatten, partition
 
 _ARRAYS = "arrays"
 _DRAFT = f"{record.FILE}.partial"  # The record, until the arrays are whole. It marks what is there as this function's.

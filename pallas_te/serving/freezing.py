@@ -1,5 +1,6 @@
 """`freeze`: from a model's float weights to the codes and scales that its products would make of them."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -11,13 +12,13 @@ from jax.sharding import NamedSharding
 from pallas_te.numerics import frozen, history, scaling
 from pallas_te.numerics.frozen import FrozenWeight, Layout
 from pallas_te.numerics.recipe import Quantizer
-from pallas_te.ops import dispatch, precast
-from pallas_te.ops.frozen import is_marking
-from pallas_te.ops.stages import CastStage
-from pallas_te.ops.weights import Path, names_of
+from pallas_te.ops.chain import mesh
+from pallas_te.ops.stages.cast import CastStage
+from pallas_te.ops.weights.frozen import is_marking
+from pallas_te.ops.weights.precast import Path, names_of
 from pallas_te.serving import placement, uses
-
-_KERNEL_ROW = 1  # Of a scaling state.
+from pallas_te.sharding.axes import partition
+from pallas_te.sharding.tensors import spec_of
 
 
 def freeze(
@@ -92,20 +93,20 @@ def _frozen(name: str, weight: Any, use: uses.Use, inputs: list[Any]) -> FrozenW
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _cast(quantizer: Quantizer, layout: Layout, weight: jax.Array, state: jax.Array | None) -> FrozenWeight:
     """With the casts that a product would run, so that the codes are the same on any back end."""
-    tiling, depth = layout.tiling(quantizer.granularity), weight.ndim - len(layout.order)
+    tiling, depth = layout.tiling(quantizer.scheme), weight.ndim - len(layout.order)
     mapped = depth + (layout.batch if tiling else 0)
     x = weight.transpose(layout.stored(tuple(range(weight.ndim))))
-    if any((spec := dispatch.spec_of(x))[:mapped]):  # The ops cannot be mapped over a split dimension.
-        x = jax.reshard(x, jax.typeof(x).sharding.update(spec=precast.partition(((),) * mapped + spec[mapped:])))
+    if any((spec := spec_of(x))[:mapped]):  # The ops cannot be mapped over a split dimension.
+        x = jax.reshard(x, jax.typeof(x).sharding.update(spec=partition(((),) * mapped + spec[mapped:])))
     stage = CastStage(x.dtype, quantizer.without_history(), tiling, ((),) * (x.ndim - mapped))
 
     def cast(x: jax.Array, state: jax.Array | None) -> tuple[jax.Array, jax.Array]:
         scale = None
         if state is not None:
-            expected = history.expected_amax(history.read(state)[_KERNEL_ROW], quantizer)
+            expected = history.expected_amax(history.read(state)[history.WEIGHT], quantizer)
             amax = jnp.where(expected > 0, expected, scaling.amax_of(x))
             scale = scaling.scale_from_amax(amax, quantizer.format, quantizer.power_of_two)
-        tensor = dispatch.run([(stage, {"scale": scale})], x)
+        tensor = mesh.run([dataclasses.replace(stage, scale=scale)], x)
         return tensor.data, tensor.scale_inv
 
     each: Callable[..., Any] = cast

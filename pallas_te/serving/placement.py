@@ -8,12 +8,9 @@ from jax.sharding import NamedSharding
 
 from pallas_te.numerics import frozen
 from pallas_te.numerics.frozen import FrozenWeight
-from pallas_te.ops import precast
-from pallas_te.sharding.axes import as_spec, device_count
-
-
-def is_frozen(node: Any) -> bool:
-    return isinstance(node, FrozenWeight)
+from pallas_te.ops.weights.frozen import partitions
+from pallas_te.ops.weights.weight import is_frozen
+from pallas_te.sharding.axes import as_spec, device_count, partition
 
 
 def is_box(node: Any) -> bool:
@@ -29,7 +26,7 @@ def unboxed(tree: Any) -> Any:
 def placed(weight: FrozenWeight, where: Any) -> Any:
     """For each array of `weight`, what corresponds to the float weight's `PartitionSpec` or sharding."""
     if isinstance(where, jax.P):
-        return precast.partitions(weight, as_spec(where, weight.ndim))
+        return partitions(weight, as_spec(where, weight.ndim))
     if not isinstance(where, NamedSharding):
         return jax.tree.map(lambda _: where, weight)
     specs = placed(weight, where.spec)
@@ -37,7 +34,7 @@ def placed(weight: FrozenWeight, where: Any) -> Any:
     shape = frozen.scale_dims(weight, frozen.natural_shape(weight), 1)
     split = zip(shape, as_spec(specs.scale_inv, len(shape)), strict=True)
     scales = tuple(() if size % device_count(where.mesh, axes) else axes for size, axes in split)
-    specs = dataclasses.replace(specs, scale_inv=precast.partition(scales))
+    specs = dataclasses.replace(specs, scale_inv=partition(scales))
     return jax.tree.map(lambda spec: where.update(spec=spec), specs)
 
 

@@ -17,7 +17,7 @@ from pallas_te.numerics import frozen
 from pallas_te.numerics.formats import E4M3, E5M2, Format, Int, MiniFloat, check_count, check_wide
 from pallas_te.numerics.frozen import FrozenWeight, Layout
 from pallas_te.numerics.recipe import Quantizer
-from pallas_te.numerics.tiling import scale_dtype
+from pallas_te.ops.weights.weight import is_frozen
 
 FILE = "pallas_te_frozen.json"
 VERSION = 1
@@ -61,7 +61,7 @@ def _without_loss(leaf: Any) -> Any:
 
 def describe(leaf: Any) -> tuple[Entry, dict[str, Any]]:
     """A leaf's entry, but for its path and checksums, and its arrays by role."""
-    if isinstance(leaf, FrozenWeight):
+    if is_frozen(leaf):
         how: Entry = {"format": _written(leaf.format), "granularity": leaf.granularity, "order": leaf.layout.order}
         how |= {"batch": leaf.layout.batch, "contracted": leaf.layout.contracted}
         arrays = {"codes": leaf.codes, "scale_inv": frozen.as_tensor(leaf).scale_inv}
@@ -88,7 +88,7 @@ def template(entry: Entry) -> Any:
     codes: Any = jax.ShapeDtypeStruct(layout.stored(shape), quantizer.format.dtype)
     how = {"format": quantizer.format, "granularity": quantizer.granularity, "dtype": check_wide("dtype", dtype)}
     weight = FrozenWeight(codes=codes, scale_inv=codes, layout=layout, **how)
-    scales = codes.update(shape=frozen.natural_shape(weight), dtype=scale_dtype(weight.granularity))
+    scales = codes.update(shape=frozen.natural_shape(weight), dtype=weight.scheme.scale_dtype)
     return dataclasses.replace(weight, scale_inv=scales)
 
 

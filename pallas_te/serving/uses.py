@@ -8,7 +8,7 @@ from jax.extend import core
 
 from pallas_te.numerics.frozen import Layout
 from pallas_te.numerics.recipe import Quantizer
-from pallas_te.ops.frozen import weight_p
+from pallas_te.ops.weights.frozen import weight_p
 
 # What gives its operands back, at most on other devices.
 _IDENTITIES = {"sharding_constraint", "reshard", "pvary", "stop_gradient", "name", "optimization_barrier"}

@@ -67,7 +67,7 @@ def call(
     whole: tuple[str, ...] = (),
     contracted: tuple[str, ...] = (),
     scatterable: tuple[str, ...] = (),
-    pieces: Mapping[str, int] = MappingProxyType({}),
+    max_shards: Mapping[str, int] = MappingProxyType({}),
 ) -> Any:
     """Computes `local(split, *shards)` on every device.
 
@@ -80,7 +80,7 @@ def call(
       whole: Dimensions that must not be split.
       contracted: Dimensions that a product sums over.
       scatterable: Dimensions of its result that `local` can reduce-scatter along.
-      pieces: For some dimensions, a number that the count of their shards has to divide.
+      max_shards: For some dimensions, a number that the count of their shards has to divide.
     """
     mesh = jax.sharding.get_abstract_mesh()
     arrays, structure = jax.tree.flatten(operands)
@@ -101,21 +101,23 @@ def call(
         markers = _markers(mesh)
         marked = names("marker", len(markers))
         inputs = dims[0] + tuple((name,) for name in marked)
-        step = _Step(flat, inputs, dims[1], whole, contracted, scatterable, tuple(pieces.items()), mesh)
-        result = jax.tree.unflatten(jax.tree.structure(result_dims), step(*arrays, *markers))
+        partitioned_call = _PartitionedCall(
+            flat, inputs, dims[1], whole, contracted, scatterable, tuple(max_shards.items()), mesh
+        )
+        result = jax.tree.unflatten(jax.tree.structure(result_dims), partitioned_call(*arrays, *markers))
     # Inside `shard_map`, a kernel's outputs come back typed as equal on every device.
     return mesh_axes.vary(result, mesh_axes.varying(arrays))
 
 
 @dataclasses.dataclass(frozen=True)
-class _Step:
+class _PartitionedCall:
     local: Callable[..., list[jax.Array]]
     operands: tuple[tuple[str, ...], ...]
     results: tuple[tuple[str, ...], ...]
     whole: tuple[str, ...]
     contracted: tuple[str, ...]
     scatterable: tuple[str, ...]
-    pieces: tuple[tuple[str, int], ...]
+    max_shards: tuple[tuple[str, int], ...]
     mesh: AbstractMesh
 
     def __call__(self, *arrays: jax.Array) -> list[jax.Array]:
@@ -135,7 +137,7 @@ class _Step:
     def _vmap(self, size: int, batched: list[bool], *arrays: jax.Array) -> tuple[list[jax.Array], list[bool]]:
         name = (f"v{max(map(len, self.results))}",)  # Each level of `vmap` lengthens the results.
         in_axes = tuple(0 if is_batched else None for is_batched in batched)
-        step = dataclasses.replace(
+        partitioned_call = dataclasses.replace(
             self,
             local=lambda split, *shards: jax.vmap(functools.partial(self.local, _without(split, name[0])), in_axes)(
                 *shards
@@ -143,7 +145,7 @@ class _Step:
             operands=tuple(name * is_batched + dims for dims, is_batched in zip(self.operands, batched, strict=True)),
             results=tuple(name + dims for dims in self.results),
         )
-        return step(*arrays), [True] * len(self.results)
+        return partitioned_call(*arrays), [True] * len(self.results)
 
     def _partition(self, mesh: Any, operands: Any, results: Any) -> Any:
         config = jax.config
@@ -195,7 +197,7 @@ class _Step:
         split = Split()
         for name, axes, size in wishes:
             free = tuple(axis for axis in axes if axis not in split.axes())
-            while dict(self.pieces).get(name, size) % mesh_axes.device_count(mesh, free):
+            while dict(self.max_shards).get(name, size) % mesh_axes.device_count(mesh, free):
                 free = free[:-1]
             if free and name not in split and name not in self.whole:
                 split[name] = free

@@ -25,6 +25,16 @@ def as_spec(spec: Any, ndim: int) -> Spec:
     return entries + ((),) * (ndim - len(entries))
 
 
+def partition(spec: Spec) -> jax.P:
+    """`spec` as JAX spells it."""
+    return jax.P(*(axes or None for axes in spec))
+
+
+def on_dimension(ndim: int, dim: int, axes: Axes) -> Spec:
+    """A spec that has `axes` on one dimension."""
+    return tuple(axes if index == dim % ndim else () for index in range(ndim))
+
+
 def flatten(spec: Iterable[Axes]) -> Axes:
     """Every axis that `spec` names, once."""
     return tuple(dict.fromkeys(axis for axes in spec for axis in axes))

@@ -9,12 +9,12 @@ import numpy as np
 from jax import lax
 
 from pallas_te.kernels import norm as row_kernels
-from pallas_te.kernels.expression import Dims, Expression, Request
+from pallas_te.kernels.expression import Dims, Expression, SweepRequest
 from pallas_te.kernels.norm import Arrays, Normalized, Output
 from pallas_te.kernels.target import Target
 from pallas_te.numerics.formulas import Moment, Norm, NormGradient, NormParameterTerms, NormProjections
 from pallas_te.sharding import amax as amaxes
-from pallas_te.sharding import auto, collectives, steps
+from pallas_te.sharding import auto, cast, collectives
 from pallas_te.sharding.axes import Axes
 
 
@@ -72,7 +72,7 @@ def backward(
 
 
 def _row_means(target: Target, terms: Expression, feature_axes: Axes) -> jax.Array:
-    sums = steps.sweep(target, terms, Request(row_sums=True)).row_sums
+    sums = cast.sweep(target, terms, SweepRequest(row_sums=True)).row_sums
     return collectives.total(sums, feature_axes) / max(terms.shape[-1] * lax.axis_size(feature_axes), 1)
 
 
@@ -89,8 +89,8 @@ def _forward_in_passes(
     stats = stats | {"rstd": lax.rsqrt(variance + norm.epsilon)}
     if isinstance(wanted, str) and wanted == "statistics":
         return Normalized(stats)
-    request = Request(wide=wanted) if isinstance(wanted, np.dtype) else Request(amax=True)
-    results = steps.sweep(target, output(norm, x, parameters, stats), request)
+    request = SweepRequest(wide=wanted) if isinstance(wanted, np.dtype) else SweepRequest(amax=True)
+    results = cast.sweep(target, output(norm, x, parameters, stats), request)
     return Normalized(stats, results.wide, results.amax)
 
 
@@ -102,9 +102,9 @@ def _backward_in_passes(
     means = _row_means(target, Expression(matrices, statistics, scale, NormProjections(norm), dims), feature_axes)
     projections = {name: means[..., index] for index, name in enumerate(("along", "offset")[: means.shape[-1]])}
     gradient = Expression(matrices, statistics | projections, scale, NormGradient(norm), dims)
-    dx = steps.sweep(target, gradient, Request(wide=x.dtype)).wide
+    dx = cast.sweep(target, gradient, SweepRequest(wide=x.dtype)).wide
     if not parameters:
         return dx, {}
     terms = Expression(matrices, statistics, {}, NormParameterTerms(), dims)
-    sums = steps.sweep(target, terms, Request(column_sums=True)).column_sums
+    sums = cast.sweep(target, terms, SweepRequest(column_sums=True)).column_sums
     return dx, {name: sums[index] for index, name in enumerate(("scale", "bias")) if name in parameters}

@@ -6,23 +6,24 @@ from typing import NamedTuple
 from pallas_te.sharding.axes import Axes, Spec, beyond, common_prefix, flatten, nested
 
 
-class Groups(NamedTuple):
+class GemmDims(NamedTuple):
     """A product's dimensions: `lhs` is batch, m, k; `rhs` is batch, k, n; the result is batch, m, n.
 
-    Each field counts dimensions. An operand that is `flipped` has its last two groups swapped.
+    The first four fields count dimensions. With `lhs_mn_major`, lhs is batch, k, m instead, and with `rhs_k_major`,
+    rhs is batch, n, k.
     """
 
     batch: int
     m: int
     k: int
     n: int
-    lhs_flipped: bool = False
-    rhs_flipped: bool = False
+    lhs_mn_major: bool = False
+    rhs_k_major: bool = False
 
     def names(self) -> tuple[tuple[str, ...], ...]:
         """A name for each dimension of lhs, rhs and the result."""
         b, m, k, n = (tuple(f"{group}{i}" for i in range(count)) for group, count in zip("bmkn", self, strict=False))
-        return b + (k + m if self.lhs_flipped else m + k), b + (n + k if self.rhs_flipped else k + n), b + m + n
+        return b + (k + m if self.lhs_mn_major else m + k), b + (n + k if self.rhs_k_major else k + n), b + m + n
 
     def spread(self, split: Spec) -> tuple[Spec, ...]:
         """From an entry for each of the batch, m, k and n dimensions, in that order, to those of each array."""
@@ -47,8 +48,12 @@ class Collectives:
     sum: Axes = ()
 
     @classmethod
-    def none(cls, groups: Groups) -> "Collectives":
-        return cls(*(((),) * len(names) for names in groups.names()))  # type: ignore[arg-type]
+    def none(cls, dims: GemmDims) -> "Collectives":
+        return cls(*(((),) * len(names) for names in dims.names()))  # type: ignore[arg-type]
+
+    @property
+    def are_none(self) -> bool:
+        return not any((*self.gather_lhs, *self.gather_rhs, *self.scatter, self.sum))
 
     @property
     def reduces(self) -> bool:
@@ -60,8 +65,8 @@ class Collectives:
         return Collectives(*gathers, nested(self.scatter, other.scatter), self.sum + other.sum)
 
 
-class Layout(NamedTuple):
-    """The shardings that a product takes and gives, its collectives, and the split that `Groups.spread` takes."""
+class ShardingPlan(NamedTuple):
+    """The shardings that a product takes and gives, its collectives, and the split that `GemmDims.spread` takes."""
 
     lhs: Spec
     rhs: Spec
@@ -71,19 +76,19 @@ class Layout(NamedTuple):
 
 
 def plan(
-    groups: Groups, lhs: Spec, rhs: Spec, wanted: Spec | None, *, may_sum: bool = True, keep_lhs: bool = False
-) -> Layout:
+    dims: GemmDims, lhs: Spec, rhs: Spec, wanted: Spec | None, *, may_sum: bool = True, keep_lhs: bool = False
+) -> ShardingPlan:
     """Gives each mesh axis to one dimension of the product, and gathers it wherever else it appears.
 
     Args:
-      groups: The product's dimensions.
+      dims: The product's dimensions.
       lhs: The left operand's sharding.
       rhs: The right operand's.
       wanted: The sharding asked of the result, if any. It is met where that costs nothing extra.
       may_sum: Whether the result may be a sum of partial products.
       keep_lhs: Whether the left operand has to stay as it is.
     """
-    lhs_names, rhs_names, result_names = groups.names()
+    lhs_names, rhs_names, result_names = dims.names()
     left, right = dict(zip(lhs_names, lhs, strict=True)), dict(zip(rhs_names, rhs, strict=True))
     asked = dict(zip(result_names, wanted, strict=True)) if wanted is not None else {}
     b, m, k, n = ([name for name in left | right if name[0] == group] for group in "bmkn")
@@ -123,4 +128,6 @@ def plan(
         gathers(left), gathers(right), scatter, tuple(a for a in summed if a not in flatten(scatter))
     )
     operands = spec(lhs_names, collectives.gather_lhs), spec(rhs_names, collectives.gather_rhs)
-    return Layout(*operands, spec(result_names, scatter), collectives, tuple(split[name] for name in b + m + k + n))
+    return ShardingPlan(
+        *operands, spec(result_names, scatter), collectives, tuple(split[name] for name in b + m + k + n)
+    )

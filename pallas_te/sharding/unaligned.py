@@ -1,7 +1,7 @@
 """Block scales for a shard that does not fall on block boundaries.
 
-Such a shard holds parts of blocks that continue on other devices. Each part goes into a *frame*:
-128 places, with zeros where the other devices' elements would be. The kernels treat frames as blocks,
+Such a shard holds parts of blocks that continue on other devices. Each part goes into a *padded block*:
+128 places, with zeros where the other devices' elements would be. The kernels treat those as whole blocks,
 and devices exchange the amaxes of the blocks that they share, so every scale is one device's.
 """
 
@@ -13,7 +13,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_te.numerics.scaling import magnitude_bits
-from pallas_te.numerics.tiling import BLOCK, is_aligned
+from pallas_te.numerics.scheme import BLOCK_SIZE
+from pallas_te.numerics.tiling import is_aligned
 from pallas_te.sharding import amax as amaxes
 from pallas_te.sharding import auto
 from pallas_te.sharding import axes as mesh_axes
@@ -63,9 +64,9 @@ class Shard(NamedTuple):
         return math.prod(self.shape[self._outer :])
 
     @property
-    def _frames_per_run(self) -> int:
-        latest_start = BLOCK - math.gcd(self._run, BLOCK)  # Runs start at multiples of their length.
-        return -(-(latest_start + self._run) // BLOCK)
+    def _blocks_per_run(self) -> int:
+        latest_start = BLOCK_SIZE - math.gcd(self._run, BLOCK_SIZE)  # Runs start at multiples of their length.
+        return -(-(latest_start + self._run) // BLOCK_SIZE)
 
     @property
     def _whole(self) -> tuple[int, ...]:
@@ -80,28 +81,28 @@ class Shard(NamedTuple):
             starts = starts[..., None] + indices * math.prod(self._whole[dim + 1 :])
         return starts.reshape(-1, 1)
 
-    def framed(self, x: jax.Array, axis: int) -> jax.Array:
-        """Lays the flattened group, on `axis`, out in frames."""
+    def pad_to_blocks(self, x: jax.Array, axis: int) -> jax.Array:
+        """Lays the flattened group, on `axis`, out in padded blocks."""
         starts, run = self._starts(), self._run
-        within = jnp.arange(self._frames_per_run * BLOCK) - starts % BLOCK
+        within = jnp.arange(self._blocks_per_run * BLOCK_SIZE) - starts % BLOCK_SIZE
         source = jnp.where(
             (within >= 0) & (within < run), within + run * jnp.arange(len(starts))[:, None], x.shape[axis]
         )
         return _take(x, source, axis)
 
-    def unframed(self, x: jax.Array, axis: int) -> jax.Array:
-        """The inverse of `framed`."""
+    def unpad(self, x: jax.Array, axis: int) -> jax.Array:
+        """The inverse of `pad_to_blocks`."""
         starts = self._starts()
-        firsts = starts % BLOCK + self._frames_per_run * BLOCK * jnp.arange(len(starts))[:, None]
+        firsts = starts % BLOCK_SIZE + self._blocks_per_run * BLOCK_SIZE * jnp.arange(len(starts))[:, None]
         return _take(x, firsts + jnp.arange(self._run), axis)
 
-    def share_frames(self, amax: jax.Array, axis: int) -> jax.Array:
-        """From an amax for each frame, on `axis`, to that of the frame's whole block."""
-        return self._share(amax, axis, self._starts() // BLOCK + jnp.arange(self._frames_per_run))
+    def share_blocks(self, amax: jax.Array, axis: int) -> jax.Array:
+        """From an amax for each padded block, on `axis`, to that of the whole block."""
+        return self._share(amax, axis, self._starts() // BLOCK_SIZE + jnp.arange(self._blocks_per_run))
 
     def share_elements(self, amax: jax.Array, axis: int) -> jax.Array:
         """The same from an amax for each element."""
-        return self._share(amax, axis, (self._starts() + jnp.arange(self._run)) // BLOCK)
+        return self._share(amax, axis, (self._starts() + jnp.arange(self._run)) // BLOCK_SIZE)
 
     def _share(self, amax: jax.Array, axis: int, blocks: jax.Array) -> jax.Array:
         bits, run = jnp.moveaxis(magnitude_bits(amax), axis, 0), self._run
@@ -110,9 +111,9 @@ class Shard(NamedTuple):
         local = jnp.cumsum(blocks != jnp.roll(blocks, 1))
         bits = _take(_group_max(bits, local, len(blocks) + 1), local, 0)
         # Only blocks that leave a run go on the wire. No two of them start within one run or block.
-        stride = max(run, BLOCK)
-        slots, firsts = -(-math.prod(self._whole) // stride), blocks * BLOCK
-        is_shared = firsts // run != (firsts + BLOCK - 1) // run
+        stride = max(run, BLOCK_SIZE)
+        slots, firsts = -(-math.prod(self._whole) // stride), blocks * BLOCK_SIZE
+        is_shared = firsts // run != (firsts + BLOCK_SIZE - 1) // run
         slot = jnp.where(is_shared, firsts // stride, slots)
         table = lax.bitcast_convert_type(_group_max(bits, slot, slots), jnp.float32)
         table = amaxes.each_across(table, mesh_axes.flatten(self.split))

@@ -30,7 +30,7 @@ from pallas_te.kernels.memory import round_up
 from pallas_te.kernels.target import Target
 from pallas_te.numerics.formats import E5M2, WIDE_DTYPES
 from pallas_te.numerics.formulas import ACTIVATIONS, Activation
-from pallas_te.numerics.tiling import BLOCK, MX
+from pallas_te.numerics.tiling import BLOCK_SIZE, MX
 
 # The scales' words stay interleaved only along a multiple of 128.
 _WHOLE_SMALL, _WHOLE_LARGE = (128, 256), (16512, 4224)
@@ -56,9 +56,11 @@ def _cast(kind: str, value: Expression, casts: Casts, sums: bool = False) -> Cas
             if value.array is not None:
                 found |= {f"codes {index}": codes, f"scales {index}": words}
                 continue
-            free, k = (parts * columns, rows) if how.over_rows else (rows, parts * columns)
+            free, k = (parts * columns, rows) if how.contracts_rows else (rows, parts * columns)
             along = (
-                codes.reshape(batch, free, k) if how.transposed == how.over_rows else codes.reshape(batch, k, free).mT
+                codes.reshape(batch, free, k)
+                if how.transposed == how.contracts_rows
+                else codes.reshape(batch, k, free).mT
             )
             flat = words.reshape(batch, -1, free)
             found[f"codes {index}"] = along.astype(F32) * mx_scales(flat, k)
@@ -102,11 +104,13 @@ def _activations(on_gpu: bool) -> Iterator[Case]:
         rows, columns = shape = BLOCKS_LARGE if on_gpu else SMALL
         forward, backward = activated(activation, dtype, shape)
         # A gated gradient is cast as it is computed only if no word runs from one part into the next.
-        _, whole = activated(activation, dtype, (rows, round_up(columns, BLOCK) if activation.parts > 1 else columns))
+        _, whole = activated(
+            activation, dtype, (rows, round_up(columns, BLOCK_SIZE) if activation.parts > 1 else columns)
+        )
         yield _cast(f"{name} mx cast", forward, _BOTH)
         yield _cast(f"{name} backward mx cast", whole, _BOTH, sums=True)
         if name == "swiglu":  # These differ from the others only in what does not depend on the formula.
-            _, aligned = activated(activation, dtype, _WHOLE_LARGE if on_gpu else (BLOCK, BLOCK))
+            _, aligned = activated(activation, dtype, _WHOLE_LARGE if on_gpu else (BLOCK_SIZE, BLOCK_SIZE))
             yield _cast(f"{name} one-way mx cast", forward, _BOTH[:1])
             yield _cast(f"{name} mx cast crossed", forward, _CROSSED)
             yield _cast(f"{name} backward mx cast, no sums", aligned, _GRADIENT)

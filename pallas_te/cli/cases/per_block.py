@@ -28,12 +28,15 @@ from pallas_te.kernels.memory import round_up
 from pallas_te.kernels.target import Target
 from pallas_te.numerics.formats import E4M3, E5M2, WIDE_DTYPES
 from pallas_te.numerics.formulas import ACTIVATIONS, Activation
-from pallas_te.numerics.tiling import BLOCK, SQUARE, STRIP
+from pallas_te.numerics.tiling import BLOCK_SIZE, SQUARE, STRIP
 
 # Each ends far into a block. A block of a few values may have only small ones, and magnify a formula's float32 noise.
 BLOCKS_SMALL, BLOCKS_LARGE = (198, 228), (16454, 4196)
 # A gather chooses how codes are stored, whichever way their blocks run.
-_CROSSED = Cast(E5M2, STRIP, over_rows=False, transposed=True), Cast(E4M3, STRIP, over_rows=True, transposed=False)
+_CROSSED = (
+    Cast(E5M2, STRIP, contracts_rows=False, transposed=True),
+    Cast(E4M3, STRIP, contracts_rows=True, transposed=False),
+)
 
 
 def cases(on_gpu: bool) -> list[Case]:
@@ -113,7 +116,9 @@ def _activations(on_gpu: bool) -> Iterator[Case]:
         rows, columns = shape = BLOCKS_LARGE if on_gpu else BLOCKS_SMALL if name == "swiglu" else SMALL
         forward, backward = activated(activation, dtype, shape)
         # A gated gradient is cast as it is computed only if no block runs from one part into the next.
-        _, whole = activated(activation, dtype, (rows, round_up(columns, BLOCK) if activation.parts > 1 else columns))
+        _, whole = activated(
+            activation, dtype, (rows, round_up(columns, BLOCK_SIZE) if activation.parts > 1 else columns)
+        )
         # ReLU is exact. With another formula, noise in an amax could double a power-of-two scale.
         strips = both_ways(STRIP, power_of_two=name == "relu")
         yield cast(f"{name} block cast", forward, strips)

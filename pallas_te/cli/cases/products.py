@@ -53,10 +53,10 @@ def _float32_product(lhs: jax.Array, rhs: jax.Array, scales: list[jax.Array], bi
     return {"y": y if bias is None else y + bias.astype(F32)}
 
 
-def _matmul_reference(k_first: Flags, lhs: jax.Array, rhs: jax.Array, *rest: Any) -> Outputs:
+def _matmul_reference(mn_major: Flags, lhs: jax.Array, rhs: jax.Array, *rest: Any) -> Outputs:
     # Widened in a program of their own. If XLA saw the codes it would hand them to cuBLASLt,
     # which has the same accumulator as the kernel.
-    wide = (x.astype(F32).mT if first else x.astype(F32) for x, first in zip((lhs, rhs), k_first, strict=True))
+    wide = (x.astype(F32).mT if first else x.astype(F32) for x, first in zip((lhs, rhs), mn_major, strict=True))
     return _float32_product(*wide, *rest)
 
 
@@ -65,7 +65,7 @@ def _matmul(on_gpu: bool, chip: Chip, turn: int, problem: Problem, config: tunin
     pairs = [(E4M3, E4M3), (E5M2, E4M3), (E4M3, E5M2), (E5M2, E4M3), (E5M2, E5M2)]
     lhs, rhs = (format.dtype.name for format in ((INT, INT) if mode.int8 else pairs[turn % len(pairs)]))
     out = WIDE_DTYPES[turn % len(WIDE_DTYPES)].name
-    case = tuning.Case(*problem, lhs, rhs, out, mode.accumulation, bool(turn % 2), mode.scaling, *mode.k_first)
+    case = tuning.Case(*problem, lhs, rhs, out, mode.accumulation, bool(turn % 2), mode.scaling, *mode.mn_major)
     return matmul_case(case, config, on_gpu, chip)
 
 
@@ -73,13 +73,13 @@ def matmul_case(case: tuning.Case, choice: tuning.Choice | None, on_gpu: bool, c
     """One matmul, run as `choice` says or else as picked, against a float32 product."""
     batch, m, n, k = case.problem
     formats, dtype = [FORMATS[np.dtype(name)] for name in (case.lhs, case.rhs)], np.dtype(case.out)
-    accumulation, scaling, _, k_first = mode = Mode.of(case)
+    accumulation, scaling, _, mn_major = mode = Mode.of(case)
     operands = [Random.codes((batch, *x), format) for x, format in zip(mode.shapes(m, n, k), formats, strict=True)]
     scales = matmul_scales(case.problem, scaling, [1 / x.deviation for x in operands])
     bias = Random((n,), dtype, deviation=k**0.5) if case.bias else None
 
     def call(target: Target, lhs: jax.Array, rhs: jax.Array, scales: list[jax.Array], bias: Any) -> Outputs:
-        how = dtype, accumulation, choice, scaling, k_first
+        how = dtype, accumulation, choice, scaling, mn_major
         return {"y": matmul.matmul(target, lhs, rhs, scales[0], scales[1], bias, *how)}
 
     codes = "" if mode.int8 else f" {formats[0]}.{formats[1]}"
@@ -87,7 +87,7 @@ def matmul_case(case: tuning.Case, choice: tuning.Choice | None, on_gpu: bool, c
     # On Blackwell the sum leaves the tensor cores only to take float32 block scales.
     summed = "fast" if chip == "blackwell" and scaling not in ("block", "square") else accumulation
     noise = FLOAT32_NOISE + (accumulator_noise(k, summed, chip) if on_gpu and not mode.int8 else 0)
-    reference = functools.partial(_matmul_reference, k_first)
+    reference = functools.partial(_matmul_reference, mn_major)
     return Case(case_name(kind, dtype, case.problem), (*operands, scales, bias), call, {"y": Close(noise)}, reference)
 
 
@@ -108,7 +108,7 @@ def _runs(on_gpu: bool, chip: Chip, modes: tuple[Mode, ...]) -> Iterator[_Run]:
     configs = candidates(small._replace(k=TILE_K), sms=2, chip=chip)
     split = functools.partial(dataclasses.replace, configs[-1])
     # The interpreter takes each configuration once with each scaling and orientation, and the accumulations in turn.
-    by_scaling = [list(group) for _, group in itertools.groupby(modes, lambda mode: (mode.scaling, mode.k_first))]
+    by_scaling = [list(group) for _, group in itertools.groupby(modes, lambda mode: (mode.scaling, mode.mn_major))]
     for index, config in enumerate(configs):
         if on_gpu:
             yield from ((problem, config, mode) for problem in (small, large) for mode in modes)

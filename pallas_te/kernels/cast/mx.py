@@ -6,7 +6,6 @@ The scales of a step's four pieces meet in shared memory, where they become the 
 """
 
 import dataclasses
-import functools
 from typing import Any
 
 import jax
@@ -16,52 +15,41 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_te.kernels import memory, stream
-from pallas_te.kernels.cast.per_block import Cast, Casts, Noises, Results, cast_twin, with_whole_blocks
+from pallas_te.kernels.cast.per_block import with_whole_blocks
 from pallas_te.kernels.cast.quadrants import PIECE, PIECES, PieceReader, Step
 from pallas_te.kernels.cast.reader import COLUMNS, LAYOUT, MAX_BLOCKS_PER_SM, ROWS, Reader
-from pallas_te.kernels.cast.store import store as store_codes
+from pallas_te.kernels.cast.spec import CastResult, CastSpec, CastSpecs, Noises
+from pallas_te.kernels.cast.store import store_codes
 from pallas_te.kernels.expression import Expression
-from pallas_te.kernels.launch import Grid, Pace, Refs, Shapes, launch
+from pallas_te.kernels.launch import Grid, LoopCost, Refs, Shapes, launch
 from pallas_te.kernels.target import Target
 from pallas_te.numerics import microscaling
 from pallas_te.numerics.formulas import Activation, Identity, Norm
 from pallas_te.numerics.microscaling import WIDTH
-from pallas_te.numerics.tiling import BLOCK
+from pallas_te.numerics.scheme import BLOCK_SIZE
 
 _INTERLEAVED = 32, 4  # The words of a step's 128 rows, as they are stored.
 
 
-@functools.partial(jax.jit, static_argnums=(0, 2, 3), inline=True)
-def cast(
-    target: Target, value: Expression, casts: Casts, column_sums: bool = False, noise: Noises | None = None
-) -> Results:
-    """`blocks.cast` for MX blocks, which always find their own amaxes."""
-    if not all(how.power_of_two for how in casts):
-        raise ValueError(f"MX scales are stored as exponents, so every cast needs power_of_two, got {casts}.")
-    if target.backend == "xla" or 0 in value.shape:
-        return cast_twin(value, casts, (None,) * len(casts), column_sums, noise)
-    value = with_whole_blocks(target, value, casts)
-    kernel = MXKernel(*Reader.describe(value), COLUMNS, casts, column_sums, target.sms)
-    operands = kernel.operands(value)
-    for index, how in enumerate(casts):
-        if how.rounding == "stochastic":
-            operands |= kernel.noise_operands(f"codes{index}", (noise or {}).get(index))
-    out, codes, words = launch(kernel, target, **operands), [], []
-    for index, how in enumerate(casts):
-        stored = kernel.unpadded(out[f"codes{index}"], transposed=how.transposed)
-        codes.append(stored.reshape(how.stored(value, value.shape)))
-        found = kernel.unpadded_words(how.over_rows, out[f"words{index}"])
-        words.append(found.reshape(how.tiling(value).scale_shape(value.shape)))
-    return Results(tuple(codes), tuple(words), kernel.total(value, out["column_sums"]) if column_sums else None)
+def cast(target: Target, value: Expression, specs: CastSpecs, noise: Noises, column_sums: bool) -> CastResult:
+    """`kernels.cast.cast` for MX blocks, which always find their own amaxes."""
+    value = with_whole_blocks(target, value, specs)
+    kernel = MXKernel(*Reader.describe(value), COLUMNS, specs, column_sums, target.sms)
+    out = launch(kernel, target, **kernel.operands(value), **kernel.all_noise_operands(specs, noise))
+    codes = []
+    for index, spec in enumerate(specs):
+        data = kernel.unpadded(out[f"codes{index}"], transposed=spec.transposed)
+        codes.append(spec.codes(value, data, kernel.unpadded_words(spec.contracts_rows, out[f"words{index}"])))
+    return CastResult(tuple(codes), column_sums=kernel.total(value, out["column_sums"]) if column_sums else None)
 
 
-def _scaled(how: Cast, tile: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _scaled(spec: CastSpec, tile: jax.Array) -> tuple[jax.Array, jax.Array]:
     """A tile whose blocks run along its rows, times their scales, and each row's two inverse scales in 16 bits."""
     scaled, exponents = [], []
     for start in range(0, COLUMNS, WIDTH):
         block = plgpu.layout_cast(tile[:, start : start + WIDTH], LAYOUT)
         amax = jnp.abs(block).max(axis=1)
-        scale = how.scale(amax)
+        scale = spec.scale(amax)
         scaled.append(block * memory.spread(scale, block.shape, 0))
         # The biased exponents of a power of two and of its inverse add up to 254.
         exponent = 254 - lax.shift_right_logical(lax.bitcast_convert_type(scale, jnp.int32), 23)
@@ -74,7 +62,7 @@ def _scaled(how: Cast, tile: jax.Array) -> tuple[jax.Array, jax.Array]:
 class MXKernel(PieceReader):
     """See the module's docstring. A turn of its loop casts every part of one piece."""
 
-    casts: Casts
+    specs: CastSpecs
     column_sums: bool
     sms: int
 
@@ -88,7 +76,7 @@ class MXKernel(PieceReader):
 
     @property
     def _needs_transpose(self) -> bool:
-        return self.column_sums or any(how.over_rows for how in self.casts)
+        return self.column_sums or any(spec.contracts_rows for spec in self.specs)
 
     @property
     def _computes_twice(self) -> bool:
@@ -98,7 +86,7 @@ class MXKernel(PieceReader):
     @property
     def _copies(self) -> int:
         """How many pieces of codes a turn stores."""
-        return self.extents[2] * len(self.casts)
+        return self.extents[2] * len(self.specs)
 
     @property
     def _depth(self) -> int:
@@ -110,32 +98,32 @@ class MXKernel(PieceReader):
         """As many as registers allow: the loop fills most issue slots, and more warps hide its barriers."""
         if isinstance(self.formula, Identity):
             return 4  # Up to 128 registers a thread.
-        to_nearest = all(how.rounding == "nearest" for how in self.casts)
+        to_nearest = all(spec.rounding == "nearest" for spec in self.specs)
         is_light = isinstance(self.formula, Norm) or (isinstance(self.formula, Activation) and to_nearest)
         return 3 if is_light else MAX_BLOCKS_PER_SM  # Up to 168, or any number.
 
     @property
     def ring(self) -> stream.Ring:
         turned = self._needs_transpose and not self._computes_twice
-        other_bytes = (self._depth * self._copies + 4 * turned) * ROWS * COLUMNS + self._copies * 2 * BLOCK * 4
+        other_bytes = (self._depth * self._copies + 4 * turned) * ROWS * COLUMNS + self._copies * 2 * BLOCK_SIZE * 4
         ring = stream.plan_ring(self.stage_bytes, other_bytes, self._max_blocks_per_sm)
         assert ring is not None  # A piece of the largest formula takes 48 KiB.
         return ring
 
     @property
-    def pace(self) -> Pace:
-        return self.ring.pace(self._copies * (ROWS * COLUMNS + ROWS * COLUMNS // WIDTH))
+    def loop_cost(self) -> LoopCost:
+        return self.ring.loop_cost(self._copies * (ROWS * COLUMNS + ROWS * COLUMNS // WIDTH))
 
     @property
     def grid(self) -> Grid:
         return Grid(min(self.steps, self.sms * self.ring.blocks_per_sm))
 
-    def unpadded_words(self, over_rows: bool, words: jax.Array) -> jax.Array:
+    def unpadded_words(self, contracts_rows: bool, words: jax.Array) -> jax.Array:
         """The words that the kernel wrote, as `microscaling` keeps those of the value without its padding."""
-        words = words.reshape(self.vectors(over_rows).shape)
-        if self.extents[3 if over_rows else 1] % microscaling.ROWS == 0:
+        words = words.reshape(self.vectors(contracts_rows).shape)
+        if self.extents[3 if contracts_rows else 1] % microscaling.ROWS == 0:
             return words
-        plain = self.unpadded_vectors(over_rows, microscaling.interleaved(words, 1, undo=True))
+        plain = self.unpadded_vectors(contracts_rows, microscaling.interleaved(words, 1, undo=True))
         return microscaling.interleaved(plain, plain.ndim - 2)
 
     def outputs(self) -> Shapes:
@@ -143,10 +131,12 @@ class MXKernel(PieceReader):
         if self.column_sums:
             batch, _, width = self.vectors(True).shape
             outputs["column_sums"] = jax.ShapeDtypeStruct((batch, self.row_tiles, width), jnp.float32)
-        for index, how in enumerate(self.casts):
-            outputs[f"codes{index}"] = self.matrix_output(how.format.dtype, transposed=how.transposed)
-            *lead, free = self.vectors(how.over_rows).shape
-            outputs[f"words{index}"] = jax.ShapeDtypeStruct((*lead, free // BLOCK, *_INTERLEAVED), microscaling.WORD)
+        for index, spec in enumerate(self.specs):
+            outputs[f"codes{index}"] = self.matrix_output(spec.format.dtype, transposed=spec.transposed)
+            *lead, free = self.vectors(spec.contracts_rows).shape
+            outputs[f"words{index}"] = jax.ShapeDtypeStruct(
+                (*lead, free // BLOCK_SIZE, *_INTERLEAVED), microscaling.WORD
+            )
         return outputs
 
     def scratch(self) -> dict[str, Any]:
@@ -155,10 +145,10 @@ class MXKernel(PieceReader):
             # With rows of 32 bytes, neither the transposed store nor the load needs selects to avoid bank conflicts.
             transforms = plgpu.TilingTransform((8, 8)), plgpu.SwizzleTransform(32)  # type: ignore[abstract]
             buffers["turned"] = plgpu.SMEM(PIECE, jnp.float32, transforms=transforms)
-        for index, how in enumerate(self.casts):
-            buffers[f"codes{index}_smem"] = memory.swizzled((self._depth * parts, *PIECE), how.format.dtype)
+        for index, spec in enumerate(self.specs):
+            buffers[f"codes{index}_smem"] = memory.swizzled((self._depth * parts, *PIECE), spec.format.dtype)
             # For each part, the low and the high halves of a step's words.
-            buffers[f"halves{index}"] = plgpu.SMEM((parts, 2, BLOCK), jnp.int32)
+            buffers[f"halves{index}"] = plgpu.SMEM((parts, 2, BLOCK_SIZE), jnp.int32)
         return buffers
 
     def body(self, refs: Refs) -> None:
@@ -185,7 +175,7 @@ class MXKernel(PieceReader):
             value = self.without_padding(position, value)
             if part == 0:
                 stream.wait_for_flush((self._depth - 1) * self._copies)
-            self._encode(refs, step, piece, part, value, over_rows=False)
+            self._encode(refs, step, piece, part, value, contracts_rows=False)
             if not self._needs_transpose:
                 continue
             if self._computes_twice:
@@ -199,26 +189,29 @@ class MXKernel(PieceReader):
             if self.column_sums:
                 columns = self.window(position, part)[1]
                 memory.store(refs.column_sums.at[step.batch, position.row, columns], value.sum(axis=1))
-            self._encode(refs, step, piece, part, value, over_rows=True)
+            self._encode(refs, step, piece, part, value, contracts_rows=True)
 
-    def _encode(self, refs: Refs, step: Step, piece: jax.Array, part: int, tile: jax.Array, over_rows: bool) -> None:
+    def _encode(
+        self, refs: Refs, step: Step, piece: jax.Array, part: int, tile: jax.Array, contracts_rows: bool
+    ) -> None:
         """Makes the casts of one direction, from a tile whose rows run in it."""
-        free, contracted = (lax.div(piece, 2), lax.rem(piece, 2))[:: -1 if over_rows else 1]
-        for index, how in enumerate(self.casts):
-            if how.over_rows != over_rows:
+        free, contracted = (lax.div(piece, 2), lax.rem(piece, 2))[:: -1 if contracts_rows else 1]
+        for index, spec in enumerate(self.specs):
+            if spec.contracts_rows != contracts_rows:
                 continue
             noise = None
-            if how.rounding == "stochastic":
-                noise = self.load_noise(refs, f"codes{index}", step.piece(piece), part, transposed=over_rows)
-            scaled, halves = _scaled(how, tile)
+            if spec.is_stochastic:
+                noise = self.load_noise(refs, f"codes{index}", step.piece(piece), part, transposed=contracts_rows)
+            scaled, halves = _scaled(spec, tile)
             buffer = self._codes(refs, index, piece, part)
-            store_codes(buffer, scaled, how.format, how.rounding, noise, transposed=how.transposed != over_rows)
+            # A tile whose blocks run over rows is transposed already.
+            store_codes(buffer, scaled, spec._replace(transposed=spec.transposed != contracts_rows), noise)
             memory.store(getattr(refs, f"halves{index}").at[part, contracted, pl.ds(free * ROWS, ROWS)], halves)
 
     def _flush(self, refs: Refs, step: Step, piece: jax.Array) -> None:
         for part in range(self.extents[2]):
-            for index, how in enumerate(self.casts):
-                window = self.window(step.piece(piece), part)[:: -1 if how.transposed else 1]
+            for index, spec in enumerate(self.specs):
+                window = self.window(step.piece(piece), part)[:: -1 if spec.transposed else 1]
                 codes = getattr(refs, f"codes{index}").at[step.batch, *window]
                 plgpu.copy_smem_to_gmem(self._codes(refs, index, piece, part), codes)
         pl.when(piece == PIECES - 1)(lambda: self._store_words(refs, step))
@@ -227,9 +220,9 @@ class MXKernel(PieceReader):
         """Each thread joins the halves of one word, and stores it in its interleaved place."""
         plain = _INTERLEAVED[::-1]
         for part in range(self.extents[2]):
-            for index, how in enumerate(self.casts):
-                halves, layout = getattr(refs, f"halves{index}"), plgpu.Layout.WG_STRIDED((BLOCK,), vec_size=1)
+            for index, spec in enumerate(self.specs):
+                halves, layout = getattr(refs, f"halves{index}"), plgpu.Layout.WG_STRIDED((BLOCK_SIZE,), vec_size=1)
                 low, high = (memory.load(halves.at[part, half], layout, jnp.int32) for half in range(2))
-                place = self.place(step._replace(part=part), how.over_rows)
+                place = self.place(step._replace(part=part), spec.contracts_rows)
                 words = getattr(refs, f"words{index}").at[step.batch, *place]
                 memory.store(words.transpose((1, 0)), (low + high * 65536).reshape(plain))

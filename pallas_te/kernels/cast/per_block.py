@@ -21,164 +21,78 @@ from pallas_te.kernels import memory, stream
 from pallas_te.kernels.cast import per_tensor
 from pallas_te.kernels.cast.quadrants import PIECE, PIECES, PieceReader, Step
 from pallas_te.kernels.cast.reader import COLUMNS, LAYOUT, MAX_BLOCKS_PER_SM, ROWS, Reader
-from pallas_te.kernels.cast.store import store as store_codes
-from pallas_te.kernels.expression import Dims, Expression, Request
-from pallas_te.kernels.launch import Grid, Pace, Refs, Shapes, launch
+from pallas_te.kernels.cast.spec import Amaxes, CastResult, CastSpec, CastSpecs, Noises
+from pallas_te.kernels.cast.store import store_codes
+from pallas_te.kernels.expression import Dims, Expression, SweepRequest
+from pallas_te.kernels.launch import Grid, LoopCost, Refs, Shapes, launch
 from pallas_te.kernels.memory import resize
 from pallas_te.kernels.target import Target
 from pallas_te.numerics import scaling
-from pallas_te.numerics.formats import INT8, Format
-from pallas_te.numerics.rounding import Noise, Rounding, nudge
-from pallas_te.numerics.tensor import rotate
-from pallas_te.numerics.tiling import BLOCK, SQUARE, Granularity, Tiling
+from pallas_te.numerics.formats import INT8
+from pallas_te.numerics.rounding import Noise
+from pallas_te.numerics.scheme import BLOCK_SIZE
 
 
-class Cast(NamedTuple):
-    """One set of codes to make.
-
-    Attributes:
-      format: Their format.
-      granularity: `"row"` or a block shape.
-      over_rows: Whether the product that reads them sums over the rows.
-      transposed: Whether they are stored with the columns before the rows.
-      power_of_two: Whether scales are rounded down to one.
-      rounding: How the codes are rounded.
-    """
-
-    format: Format
-    granularity: Granularity
-    over_rows: bool
-    transposed: bool
-    power_of_two: bool = False
-    rounding: Rounding = "nearest"
-
-    def tiling(self, value: Expression) -> Tiling:
-        """Describes the scales. A parts axis counts as a column dimension."""
-        batch, rows, _ = value.dims
-        return Tiling(self.granularity, rows, len(value.shape) - batch - rows, self.over_rows)
-
-    def stored[T](self, value: Expression, dims: tuple[T, ...]) -> tuple[T, ...]:
-        """One entry per dimension of the value, in the order of the codes'."""
-        return rotate(dims, value.dims.batch, value.dims.rows) if self.transposed else dims
-
-    def scale(self, amax: jax.Array) -> jax.Array:
-        return scaling.scale_from_amax(amax, self.format, self.power_of_two)
-
-
-type Casts = tuple[Cast, ...]
-type Amaxes = tuple[jax.Array | None, ...]
-type Noises = dict[int, Noise]
-
-
-class Results(NamedTuple):
-    """Codes and inverse scales (laid out as `Tiling` says) for each cast, and perhaps column sums."""
-
-    codes: tuple[Any, ...]
-    scales_inv: tuple[Any, ...]
-    column_sums: Any = None
-
-
-def measure_twin(value: Expression, casts: Casts) -> tuple[jax.Array, ...]:
-    """`measure` in plain `jnp`."""
-    x = value.evaluate()
-    return tuple(how.tiling(value).amax(x) for how in casts)
-
-
-def cast_twin(
-    value: Expression, casts: Casts, amaxes: Amaxes, column_sums: bool = False, noise: Noises | None = None
-) -> Results:
-    """`cast` in plain `jnp`."""
-    x, codes, scales_inv = value.evaluate(), [], []
-    for index, (how, given) in enumerate(zip(casts, amaxes, strict=True)):
-        amax = how.tiling(value).amax(x) if given is None else given
-        tiling, scale = how.tiling(value), how.scale(amax)
-        bits = noise[index].bits() if noise and index in noise else None
-        plain = how.format.encode(
-            nudge(how.format, how.rounding, x * tiling.spread(tiling.packed(scale), x.shape), bits)
-        )
-        codes.append(plain.transpose(how.stored(value, tuple(range(x.ndim)))))
-        scales_inv.append(tiling.packed(scaling.invert(scale, amax)))
-    sums = x.sum(tuple(range(value.dims.batch + value.dims.rows))) if column_sums else None
-    return Results(tuple(codes), tuple(scales_inv), sums)
-
-
-@functools.partial(jax.jit, static_argnums=(0, 2), inline=True)
-def measure(target: Target, value: Expression, casts: Casts) -> tuple[jax.Array, ...]:
-    """Reads `value`'s arrays once, and returns the amaxes that each cast's scales would come from."""
-    if target.backend == "xla" or 0 in value.shape:
-        return measure_twin(value, casts)
-    value = with_whole_blocks(target, value, casts)
-    kernel = BlockKernel(*Reader.describe(value), COLUMNS, casts, (False,) * len(casts), False, False, target.sms)
+def measure(target: Target, value: Expression, specs: CastSpecs) -> tuple[jax.Array, ...]:
+    """`kernels.cast.measure`."""
+    value = with_whole_blocks(target, value, specs)
+    kernel = BlockKernel(*Reader.describe(value), COLUMNS, specs, (False,) * len(specs), False, False, target.sms)
     out, amaxes = launch(kernel, target, **kernel.operands(value)), []
-    for index, how in enumerate(casts):
-        amax = kernel.unpadded_vectors(how.over_rows, out[f"amax{index}"])
-        if how.granularity == "row":
+    for index, spec in enumerate(specs):
+        amax = kernel.unpadded_vectors(spec.contracts_rows, out[f"amax{index}"])
+        if spec.scheme.is_per_row:
             amax = scaling.amax_of(amax, axis=1)
-        amaxes.append(amax.reshape(how.tiling(value).scale_shape(value.shape)))
+        amaxes.append(amax.reshape(spec.tiling(value).scale_shape(value.shape)))
     return tuple(amaxes)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 2, 4), inline=True)
 def cast(
-    target: Target,
-    value: Expression,
-    casts: Casts,
-    amaxes: Amaxes,
-    column_sums: bool = False,
-    noise: Noises | None = None,
-) -> Results:
-    """Reads `value`'s arrays once and makes every cast.
-
-    Args:
-      target: What runs.
-      value: The tensor.
-      casts: The codes to make.
-      amaxes: For each cast, its amaxes as `measure` lays them out. Blocks may have `None`, to find their own.
-      column_sums: Also sum the value over batch and rows, as a bias gradient does.
-      noise: That of each cast that rounds stochastically, by its index.
-    """
-    if target.backend == "xla" or 0 in value.shape:
-        return cast_twin(value, casts, amaxes, column_sums, noise)
-    value = with_whole_blocks(target, value, casts)
-    # Squares leave no registers for anything else. The presets use them only for FP8 weights, which fit.
-    is_busy = value.array is None or column_sums or len({how.granularity for how in casts}) > 1
-    is_busy |= any(how.rounding == "stochastic" or how.format.dtype == INT8 for how in casts)
-    if is_busy and any(how.granularity == SQUARE and amax is None for how, amax in zip(casts, amaxes, strict=True)):
-        found = measure(target, value, casts)
+    target: Target, value: Expression, specs: CastSpecs, amaxes: Amaxes, noise: Noises, column_sums: bool
+) -> CastResult:
+    """`kernels.cast.cast` for rows, and for blocks with float32 scales."""
+    value = with_whole_blocks(target, value, specs)
+    if _squares_would_spill(value, specs, amaxes, column_sums):
+        found = measure(target, value, specs)
         amaxes = tuple(own if amax is None else amax for own, amax in zip(found, amaxes, strict=True))
-    scales = {index: casts[index].scale(amax) for index, amax in enumerate(amaxes) if amax is not None}
+    scales = {index: specs[index].scale(amax) for index, amax in enumerate(amaxes) if amax is not None}
     given = tuple(amax is not None for amax in amaxes)
-    kernel = BlockKernel(*Reader.describe(value), COLUMNS, casts, given, True, column_sums, target.sms)
-    padded = {f"scale{index}": kernel.padded_vectors(casts[index], scale) for index, scale in scales.items()}
-    for index, how in enumerate(casts):
-        if how.rounding == "stochastic":
-            padded |= kernel.noise_operands(f"codes{index}", (noise or {}).get(index))
-    out, codes, scales_inv = launch(kernel, target, **kernel.operands(value), **padded), [], []
-    for index, (how, amax) in enumerate(zip(casts, amaxes, strict=True)):
-        stored = kernel.unpadded(out[f"codes{index}"], transposed=how.transposed)
-        codes.append(stored.reshape(how.stored(value, value.shape)))
+    kernel = BlockKernel(*Reader.describe(value), COLUMNS, specs, given, True, column_sums, target.sms)
+    vectors = {f"scale{index}": kernel.padded_vectors(specs[index], scale) for index, scale in scales.items()}
+    vectors |= kernel.all_noise_operands(specs, noise)
+    out = launch(kernel, target, **kernel.operands(value), **vectors)
+
+    codes = []
+    for index, (spec, amax) in enumerate(zip(specs, amaxes, strict=True)):
+        data = kernel.unpadded(out[f"codes{index}"], transposed=spec.transposed)
         if amax is None:
-            found = kernel.unpadded_vectors(how.over_rows, out[f"scale_inv{index}"])
-            scales_inv.append(found.reshape(how.tiling(value).scale_shape(value.shape)))
+            scale_inv = kernel.unpadded_vectors(spec.contracts_rows, out[f"scale_inv{index}"])
         else:
-            scales_inv.append(scaling.invert(scales[index], amax))
-    sums = kernel.total(value, out["column_sums"]) if column_sums else None
-    return Results(tuple(codes), tuple(scales_inv), sums)
+            scale_inv = scaling.invert(scales[index], amax)
+        codes.append(spec.codes(value, data, scale_inv))
+    return CastResult(tuple(codes), column_sums=kernel.total(value, out["column_sums"]) if column_sums else None)
 
 
-def with_whole_blocks(target: Target, value: Expression, casts: Casts) -> Expression:
+def _squares_would_spill(value: Expression, specs: CastSpecs, amaxes: Amaxes, column_sums: bool) -> bool:
+    """A square that finds its own amax leaves no registers for anything else. The presets' FP8 weights fit."""
+    if not any(spec.scheme.is_2d and amax is None for spec, amax in zip(specs, amaxes, strict=True)):
+        return False
+    has_costly_codes = any(spec.is_stochastic or spec.format.dtype == INT8 for spec in specs)
+    return has_costly_codes or value.array is None or column_sums or len({spec.scheme for spec in specs}) > 1
+
+
+def with_whole_blocks(target: Target, value: Expression, specs: CastSpecs) -> Expression:
     """A block that runs from one part into the next spans two steps, so that value is written out first."""
     _, _, parts, columns = value.extents
-    along_columns = any(how.granularity == SQUARE or (how.granularity != "row" and not how.over_rows) for how in casts)
-    if parts == 1 or columns % BLOCK == 0 or not along_columns:
+    along_columns = any(spec.scheme.is_2d or (spec.scheme.has_blocks and not spec.contracts_rows) for spec in specs)
+    if parts == 1 or columns % BLOCK_SIZE == 0 or not along_columns:
         return value
-    wide = per_tensor.sweep(target, value, Request(wide=jnp.dtype(jnp.float32))).wide
+    wide = per_tensor.sweep(target, value, SweepRequest(wide=jnp.dtype(jnp.float32))).wide
     return Expression.of(wide, Dims(value.dims.batch, value.dims.rows, value.dims.columns + 1))
 
 
-def _halves(over_rows: bool) -> tuple[tuple[int, int], ...]:
+def _halves(contracts_rows: bool) -> tuple[tuple[int, int], ...]:
     """For each half of a step's free dimension, the two pieces that its blocks run through."""
-    return ((0, 2), (1, 3)) if over_rows else ((0, 1), (2, 3))
+    return ((0, 2), (1, 3)) if contracts_rows else ((0, 1), (2, 3))
 
 
 class _Piece(NamedTuple):
@@ -197,7 +111,7 @@ class BlockKernel(PieceReader):
     grid, so the inputs that both read come from DRAM once and then from L2.
     """
 
-    casts: Casts
+    specs: CastSpecs
     given: tuple[bool, ...]
     writes_codes: bool
     column_sums: bool
@@ -205,7 +119,7 @@ class BlockKernel(PieceReader):
 
     @property
     def name(self) -> str:
-        kind = "row" if all(how.granularity == "row" for how in self.casts) else "block"
+        kind = "row" if all(spec.scheme.is_per_row for spec in self.specs) else "block"
         words = self.formula.name, kind, "cast" if self.writes_codes else "amax", "column_sums" * self.column_sums
         return "_".join(filter(None, words))
 
@@ -215,7 +129,7 @@ class BlockKernel(PieceReader):
 
     @property
     def _bytes_written(self) -> int:
-        return self.writes_codes * len(self.casts) * BLOCK * BLOCK
+        return self.writes_codes * len(self.specs) * BLOCK_SIZE * BLOCK_SIZE
 
     @property
     def _reduction_bytes(self) -> int:
@@ -225,7 +139,7 @@ class BlockKernel(PieceReader):
     @property
     def _parks(self) -> bool:
         """Whether piece 1, which waits longest, waits in shared memory. A formula of several inputs would spill."""
-        down_columns = (how.over_rows and not given for how, given in zip(self.casts, self.given, strict=True))
+        down_columns = (spec.contracts_rows and not given for spec, given in zip(self.specs, self.given, strict=True))
         return self.writes_codes and self.loads > 1 and (self.column_sums or any(down_columns))
 
     @property
@@ -236,18 +150,18 @@ class BlockKernel(PieceReader):
         return ring
 
     @property
-    def pace(self) -> Pace:
-        in_flight, moved, *_ = self.ring.pace(self._bytes_written * self.extents[2] // PIECES)
-        return Pace(in_flight, moved * PIECES / self.extents[2])
+    def loop_cost(self) -> LoopCost:
+        in_flight, moved, *_ = self.ring.loop_cost(self._bytes_written * self.extents[2] // PIECES)
+        return LoopCost(in_flight, moved * PIECES / self.extents[2])
 
     @property
     def grid(self) -> Grid:
         return Grid(min(self.steps, self.sms * self.ring.blocks_per_sm), reduction_bytes=self._reduction_bytes)
 
-    def padded_vectors(self, how: Cast, scales: jax.Array) -> jax.Array:
+    def padded_vectors(self, spec: CastSpec, scales: jax.Array) -> jax.Array:
         """Scales in `Tiling`'s layout, as the kernel reads them. Rows have one vector for all blocks."""
         batch, rows, parts, columns = self.extents
-        if not how.over_rows:
+        if not spec.contracts_rows:
             scales = scales.reshape(batch, -1, rows)
             return resize(scales, (*scales.shape[:2], self.tiled_rows))
         scales = scales.reshape(batch, -1, parts, columns)
@@ -255,17 +169,17 @@ class BlockKernel(PieceReader):
 
     def outputs(self) -> Shapes:
         outputs = {"column_sums": self.vectors(True)} if self.column_sums else {}
-        for index, how in enumerate(self.casts):
+        for index, spec in enumerate(self.specs):
             if self.writes_codes:
-                outputs[f"codes{index}"] = self.matrix_output(how.format.dtype, transposed=how.transposed)
+                outputs[f"codes{index}"] = self.matrix_output(spec.format.dtype, transposed=spec.transposed)
             if not self.given[index]:
-                outputs[f"{'scale_inv' if self.writes_codes else 'amax'}{index}"] = self.vectors(how.over_rows)
+                outputs[f"{'scale_inv' if self.writes_codes else 'amax'}{index}"] = self.vectors(spec.contracts_rows)
         return outputs
 
     def scratch(self) -> dict[str, Any]:
         buffers = {
-            f"codes{index}_smem": memory.swizzled((PIECES, *PIECE), how.format.dtype)
-            for index, how in enumerate(self.casts)
+            f"codes{index}_smem": memory.swizzled((PIECES, *PIECE), spec.format.dtype)
+            for index, spec in enumerate(self.specs)
             if self.writes_codes
         }
         if self._parks:
@@ -289,11 +203,11 @@ class BlockKernel(PieceReader):
 
     def _read(self, refs: Refs, step: Step, piece: int, slot: jax.Array) -> _Piece:
         position, scales, noise = step.piece(piece), {}, {}
-        for index, how in enumerate(self.casts):
+        for index, spec in enumerate(self.specs):
             if self.given[index]:  # They come straight from global memory, so ask for them before waiting.
-                half = piece % 2 if how.over_rows else piece // 2
-                vector = self._half(getattr(refs, f"scale{index}"), step, how.over_rows, half)
-                scales[index] = memory.load(vector, LAYOUT.reduce(0 if how.over_rows else 1))
+                half = piece % 2 if spec.contracts_rows else piece // 2
+                vector = self._half(getattr(refs, f"scale{index}"), step, spec.contracts_rows, half)
+                scales[index] = memory.load(vector, LAYOUT.reduce(0 if spec.contracts_rows else 1))
                 if self.loads < 3:  # Three inputs leave no registers to hold the noise meanwhile.
                     noise[index] = self._noise(refs, step, index, piece)
         value, *others = self.evaluate(refs, position, slot)
@@ -303,21 +217,21 @@ class BlockKernel(PieceReader):
         return _Piece(lax.optimization_barrier(self.without_padding(position, value)), scales, noise)
 
     def _noise(self, refs: Refs, step: Step, index: int, piece: int) -> Noise | None:
-        is_stochastic = self.casts[index].rounding == "stochastic"
+        is_stochastic = self.specs[index].is_stochastic
         return self.load_noise(refs, f"codes{index}", step.piece(piece), step.part) if is_stochastic else None
 
-    def _half(self, ref: Any, step: Step, over_rows: bool, half: int) -> Any:
+    def _half(self, ref: Any, step: Step, contracts_rows: bool, half: int) -> Any:
         """The 64 entries of a vector that belong to one half of the step's free dimension."""
-        along, free = self.place(step, over_rows)
-        return ref.at[step.batch, along if ref.shape[1] > 1 else 0, pl.ds(free * BLOCK + half * ROWS, ROWS)]
+        along, free = self.place(step, contracts_rows)
+        return ref.at[step.batch, along if ref.shape[1] > 1 else 0, pl.ds(free * BLOCK_SIZE + half * ROWS, ROWS)]
 
     def _use(self, refs: Refs, step: Step, so_far: list[_Piece]) -> None:
         """Does all that the newest piece completes, so that registers never hold all four unless for a square."""
         newest, pieces = len(so_far) - 1, [piece.value for piece in so_far]
 
-        def strip_amax(over_rows: bool, half: int) -> jax.Array:
-            first, second = (jnp.abs(pieces[index]) for index in _halves(over_rows)[half])
-            return jnp.maximum(first, second).max(axis=0 if over_rows else 1)
+        def strip_amax(contracts_rows: bool, half: int) -> jax.Array:
+            first, second = (jnp.abs(pieces[index]) for index in _halves(contracts_rows)[half])
+            return jnp.maximum(first, second).max(axis=0 if contracts_rows else 1)
 
         @functools.cache
         def square_amax() -> jax.Array:
@@ -333,37 +247,37 @@ class BlockKernel(PieceReader):
         for half, (first, last) in enumerate(_halves(True)):
             if self.column_sums and last == newest:
                 memory.store(self._half(refs.column_sums, step, True, half), (pieces[first] + pieces[last]).sum(axis=0))
-        for index, how in enumerate(self.casts):
+        for index, spec in enumerate(self.specs):
             if self.given[index]:
-                scale = memory.spread(so_far[-1].scales[index], PIECE, int(how.over_rows))
+                scale = memory.spread(so_far[-1].scales[index], PIECE, int(spec.contracts_rows))
                 noise = so_far[-1].noise.get(index) or self._noise(refs, step, index, newest)
                 self._encode(refs, index, newest, pieces[newest] * scale, noise)
                 continue
             # A square's scale is the same everywhere, so it may as well be held as one a row.
-            is_square = how.granularity == SQUARE
-            for half, pair in enumerate(_halves(how.over_rows)):
+            is_square = spec.scheme.is_2d
+            for half, pair in enumerate(_halves(spec.contracts_rows)):
                 if newest != (PIECES - 1 if is_square else pair[1]):
                     continue
-                amax = square_amax() if is_square else strip_amax(how.over_rows, half)
+                amax = square_amax() if is_square else strip_amax(spec.contracts_rows, half)
                 if not self.writes_codes:
-                    memory.store(self._half(getattr(refs, f"amax{index}"), step, how.over_rows, half), amax)
+                    memory.store(self._half(getattr(refs, f"amax{index}"), step, spec.contracts_rows, half), amax)
                     continue
                 scale, vector = (
-                    how.scale(amax),
-                    self._half(getattr(refs, f"scale_inv{index}"), step, how.over_rows, half),
+                    spec.scale(amax),
+                    self._half(getattr(refs, f"scale_inv{index}"), step, spec.contracts_rows, half),
                 )
                 memory.store(vector, scaling.invert(scale, amax))
-                scale = memory.spread(scale, PIECE, 1 if how.over_rows and not is_square else 0)
+                scale = memory.spread(scale, PIECE, 1 if spec.contracts_rows and not is_square else 0)
                 for piece in pair:
                     self._encode(refs, index, piece, pieces[piece] * scale, self._noise(refs, step, index, piece))
 
     def _encode(self, refs: Refs, index: int, piece: int, scaled: jax.Array, noise: Noise | None) -> None:
-        how, buffer = self.casts[index], getattr(refs, f"codes{index}_smem").at[piece]
-        store_codes(buffer, scaled, how.format, how.rounding, noise, transposed=how.transposed)
+        spec, buffer = self.specs[index], getattr(refs, f"codes{index}_smem").at[piece]
+        store_codes(buffer, scaled, spec, noise)
 
     def _flush(self, refs: Refs, step: Step) -> None:
-        for index, how in enumerate(self.casts if self.writes_codes else ()):
+        for index, spec in enumerate(self.specs if self.writes_codes else ()):
             for piece in range(PIECES):
-                window = self.window(step.piece(piece), step.part)[:: -1 if how.transposed else 1]
+                window = self.window(step.piece(piece), step.part)[:: -1 if spec.transposed else 1]
                 buffer = getattr(refs, f"codes{index}_smem").at[piece]
                 plgpu.copy_smem_to_gmem(buffer, getattr(refs, f"codes{index}").at[step.batch, *window])

@@ -1,11 +1,10 @@
-"""The tile kernel: one pass over an `Expression` that casts, transposes and reduces it.
+"""The tile kernel: one pass over an `Expression` that casts it with one scale, transposes it and reduces it.
 
 Every per-tensor amax and cast, every activation and every transpose of codes is a variant of this kernel.
 """
 
 import dataclasses
 import functools
-import math
 from typing import Any
 
 import jax
@@ -16,125 +15,122 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_te.kernels import memory, stream
-from pallas_te.kernels.cast import store as codes
 from pallas_te.kernels.cast.reader import COLUMNS, LAYOUT, MAX_BLOCKS_PER_SM, ROWS, Position, Reader
-from pallas_te.kernels.expression import Dims, Expression, Request, Results, result_dims
-from pallas_te.kernels.launch import BLOCK, Grid, Pace, Refs, Shapes, launch
+from pallas_te.kernels.cast.spec import CastResult, CastSpec, CastSpecs, Noises
+from pallas_te.kernels.cast.store import store_codes
+from pallas_te.kernels.expression import Dims, Expression, SweepRequest, SweepResults
+from pallas_te.kernels.launch import BLOCK_AXIS, Grid, LoopCost, Refs, Shapes, launch
 from pallas_te.kernels.memory import TMA_ROWS, resize, round_up
 from pallas_te.kernels.target import Target
 from pallas_te.numerics import scaling
 from pallas_te.numerics.formats import FORMATS
-from pallas_te.numerics.rounding import Noise, nudge
-from pallas_te.numerics.tensor import rotate
+from pallas_te.numerics.rounding import Noise
 
-type Noises = dict[str, Noise]
-
-
-def sweep_twin(
-    value: Expression,
-    request: Request,
-    *,
-    amax: jax.Array | None = None,
-    scale: jax.Array | None = None,
-    noise: Noises | None = None,
-) -> Results:
-    """`sweep` in plain `jnp`."""
-    x, dims = value.evaluate(), value.dims
-    results: dict[str, jax.Array] = {}
-    if request.wide is not None:
-        results["wide"] = x.astype(request.wide)
-    if request.amax:
-        results["amax"] = scaling.amax_of(x)[None]
-    if request.format is not None:
-        if amax is not None:
-            amax = scaling.amax_of(amax)
-            scale = scaling.scale_from_amax(amax, request.format)
-            results["scale_inv"] = scaling.invert(scale, amax)
-        scaled = x if scale is None else x * scale
-        for name in request.orientations:
-            bits = noise[name].bits() if noise else None
-            results[name] = request.format.encode(nudge(request.format, request.rounding, scaled, bits))
-        if request.transposed:
-            results["transposed"] = results["transposed"].transpose(rotate(tuple(range(x.ndim)), dims.batch, dims.rows))
-    if request.column_sums:
-        results["column_sums"] = x.sum(tuple(range(dims.batch + dims.rows)))
-    if request.row_sums:
-        results["row_sums"] = x.sum(tuple(range(x.ndim - dims.columns, x.ndim)))
-    return Results(**results)
+type Arrays = dict[str, jax.Array]
 
 
-@functools.partial(jax.jit, static_argnums=(0, 2), inline=True)
-def sweep(
+def _output_name(spec: CastSpec) -> str:
+    return "transposed" if spec.transposed else "plain"
+
+
+def cast(
     target: Target,
     value: Expression,
-    request: Request,
-    *,
-    amax: jax.Array | None = None,
-    scale: jax.Array | None = None,
-    noise: Noises | None = None,
-) -> Results:
-    """Reads `value`'s arrays once and produces everything in `request`.
-
-    Args:
-      target: What runs.
-      value: The tensor.
-      request: What to produce.
-      amax: For a cast: a vector of partial amaxes, from which the kernel derives the scale.
-      scale: For a cast, in place of `amax`: the float32 multiplier. With neither, it is 1.
-      noise: For stochastic rounding: that of `plain` and that of `transposed`, by name.
-    """
-    if target.backend == "xla" or not math.prod(value.shape):  # An empty tensor leaves nothing to launch.
-        return sweep_twin(value, request, amax=amax, scale=scale, noise=noise)
-    scalars = {"amax_in": amax} if amax is not None else {} if scale is None else {"scale_in": scale.reshape(1)}
-    needs_shape = request.transposed or request.column_sums or request.row_sums or request.stochastic
-    if value.array is not None and not needs_shape:
-        return _sweep_flat(target, value.array, request, scalars)
-    return _sweep(target, value, request, scalars, noise or {})
+    specs: CastSpecs,
+    amax: jax.Array | None,
+    scale: jax.Array | None,
+    noise: Noises,
+    find_amax: bool,
+    column_sums: bool,
+) -> CastResult:
+    """`kernels.cast.cast` for a global scale."""
+    scalars = {}
+    if amax is not None:
+        scalars["amax_in"] = amax
+    elif scale is not None:
+        scalars["scale_in"] = scale.reshape(1)
+    request = SweepRequest(amax=find_amax, column_sums=column_sums)
+    # The kernel does not care which way codes will be summed, so leave that out of its identity.
+    outputs = tuple(sorted((spec._replace(contracts_rows=False) for spec in specs), key=_output_name))
+    out = _run(target, value, request, outputs, scalars, dict(zip(map(_output_name, specs), noise, strict=True)))
+    codes = tuple(spec.codes(value, out[_output_name(spec)], out.get("scale_inv")) for spec in specs)
+    return CastResult(codes, out.get("amax"), out.get("column_sums"))
 
 
-def _sweep_flat(target: Target, x: jax.Array, request: Request, scalars: dict[str, jax.Array]) -> Results:
-    """Refolds an array whose shape does not matter, so that tiles are contiguous and none is half empty."""
-    width = 2 * COLUMNS
+def sweep(target: Target, value: Expression, request: SweepRequest) -> SweepResults:
+    """`kernels.cast.sweep`."""
+    return SweepResults(**_run(target, value, request, (), {}, {}))
+
+
+def _run(
+    target: Target,
+    value: Expression,
+    request: SweepRequest,
+    specs: CastSpecs,
+    scalars: Arrays,
+    noise: dict[str, Noise | None],
+) -> Arrays:
+    needs_shape = request.column_sums or request.row_sums or any(s.transposed or s.is_stochastic for s in specs)
+    if value.array is None or needs_shape:
+        return _launch(target, value, request, specs, scalars, noise)
+    # Refolded, an array's tiles are contiguous and none is half empty.
+    x, width = value.array, 2 * COLUMNS
     folded = resize(x.ravel(), (round_up(x.size, TMA_ROWS * width),)).reshape(-1, width)
-    results = _sweep(target, Expression.of(folded, Dims(0, 1, 1)), request, scalars, {})
-    wide, plain = jax.tree.map(lambda y: resize(y.ravel(), (x.size,)).reshape(x.shape), (results.wide, results.plain))
-    return results._replace(wide=wide, plain=plain)
+    out = _launch(target, Expression.of(folded, Dims(0, 1, 1)), request, specs, scalars, noise)
+    for name in ("wide", "plain"):
+        if name in out:
+            out[name] = resize(out[name].ravel(), (x.size,)).reshape(x.shape)
+    return out
 
 
-def _sweep(
-    target: Target, value: Expression, request: Request, scalars: dict[str, jax.Array], noise: Noises
-) -> Results:
-    kernel = TileKernel.plan(target, value, request, tuple(scalars))
-    batch, rows, parts, columns = value.extents
+def _launch(
+    target: Target,
+    value: Expression,
+    request: SweepRequest,
+    specs: CastSpecs,
+    scalars: Arrays,
+    noise: dict[str, Noise | None],
+) -> Arrays:
+    kernel = TileKernel.plan(target, value, request, specs, tuple(scalars))
     operands = scalars | kernel.operands(value)
-    for name in request.stochastic:
-        operands |= kernel.noise_operands(name, noise.get(name))
+    for name in kernel.noisy_outputs:
+        operands |= kernel.noise_operands(name, noise[name])
     out = launch(kernel, target, **operands)
-    for name in {"wide", "plain", "transposed"} & out.keys():
-        out[name] = kernel.unpadded(out[name], transposed=name == "transposed")
+
+    batch, rows, parts, columns = value.extents
+    batch_shape, row_shape, parts_shape, column_shape = value.dims.split(value.shape)
+    for name in ("wide", "plain"):
+        if name in out:
+            out[name] = kernel.unpadded(out[name]).reshape(value.shape)
+    if "transposed" in out:
+        out["transposed"] = kernel.unpadded(out["transposed"], transposed=True)
     if request.column_sums:
-        out["column_sums"] = resize(out["column_sums"].sum((0, 1)), (parts, columns))
+        sums = resize(out["column_sums"].sum((0, 1)), (parts, columns))
+        out["column_sums"] = sums.reshape(parts_shape + column_shape)
     if request.row_sums:
-        out["row_sums"] = resize(out["row_sums"].sum(2), (batch, parts, rows)).swapaxes(1, 2)
-    shapes = result_dims(value.dims, value.shape)
-    return Results(**{name: x.reshape(shapes.get(name, x.shape)) for name, x in out.items()})
+        sums = resize(out["row_sums"].sum(2), (batch, parts, rows)).swapaxes(1, 2)
+        out["row_sums"] = sums.reshape(batch_shape + row_shape + parts_shape)
+    return out
 
 
 @dataclasses.dataclass(frozen=True)
 class TileKernel(Reader):
     """Walks tiles of `ROWS` by `tile_columns` in row-major order, so that neighbours share DRAM pages."""
 
-    request: Request
+    request: SweepRequest
+    specs: CastSpecs
     scalars: tuple[str, ...]
     sms: int
 
     @classmethod
-    def plan(cls, target: Target, value: Expression, request: Request, scalars: tuple[str, ...]) -> "TileKernel":
+    def plan(
+        cls, target: Target, value: Expression, request: SweepRequest, specs: CastSpecs, scalars: tuple[str, ...]
+    ) -> "TileKernel":
         """Takes the wider tile where it divides the columns and costs no resident block."""
-        narrow = cls(*Reader.describe(value), COLUMNS, request, scalars, target.sms)
+        narrow = cls(*Reader.describe(value), COLUMNS, request, specs, scalars, target.sms)
         wide = dataclasses.replace(narrow, tile_columns=2 * COLUMNS)
         # Each input costs a register for every 2 columns of the tile, and so does noise: more would risk a spill.
-        fits = narrow.loads == 1 and not request.stochastic and wide.padded_columns == narrow.padded_columns
+        fits = narrow.loads == 1 and not narrow.noisy_outputs and wide.padded_columns == narrow.padded_columns
         return wide if fits and wide._ring is not None and wide.ring.blocks_per_sm == MAX_BLOCKS_PER_SM else narrow
 
     @property
@@ -145,8 +141,8 @@ class TileKernel(Reader):
             self.formula.name: self.formula.name,
             "convert": not self.formula.name and request.wide is not None,
             "amax": request.amax,
-            "cast": request.format is not None and not is_transpose,
-            "transpose": request.transposed,
+            "cast": bool(self.specs) and not is_transpose,
+            "transpose": any(spec.transposed for spec in self.specs),
             "column_sums": request.column_sums,
             "row_sums": request.row_sums,
         }
@@ -159,20 +155,20 @@ class TileKernel(Reader):
     @property
     def _stored(self) -> dict[str, np.dtype]:
         """The outputs that go out through shared memory."""
-        request, stored = self.request, {}
-        if request.wide is not None:
-            stored["wide"] = request.wide
-        if request.format is not None:
-            stored |= dict.fromkeys(request.orientations, request.format.dtype)
-        return stored
+        wide = {} if self.request.wide is None else {"wide": self.request.wide}
+        return wide | {_output_name(spec): spec.format.dtype for spec in self.specs}
+
+    @property
+    def noisy_outputs(self) -> list[str]:
+        return [_output_name(spec) for spec in self.specs if spec.is_stochastic]
 
     @property
     def _bytes_written(self) -> int:
         return sum(dtype.itemsize for dtype in self._stored.values()) * self.extents[2] * ROWS * self.tile_columns
 
     @property
-    def pace(self) -> Pace:
-        return self.ring.pace(self._bytes_written)
+    def loop_cost(self) -> LoopCost:
+        return self.ring.loop_cost(self._bytes_written)
 
     @property
     def _ring(self) -> stream.Ring | None:
@@ -218,7 +214,7 @@ class TileKernel(Reader):
             scale, row_amax = carry
             position = self._position(step)
             noise = [  # Asked for before the wait for the tile.
-                {name: self.load_noise(refs, name, position, part) for name in self.request.stochastic}
+                {name: self.load_noise(refs, name, position, part) for name in self.noisy_outputs}
                 for part in range(self.extents[2])
             ]
             parts = self.evaluate(refs, position, slot)
@@ -245,28 +241,28 @@ class TileKernel(Reader):
     def _scale(self, refs: Refs) -> jax.Array | None:
         if "amax_in" not in self.scalars:
             return refs.scale_in[0] if self.scalars else None
-        assert self.request.format is not None
         amax = stream.read_amax(refs.amax_in)
-        scale = scaling.scale_from_amax(amax, self.request.format)
+        scale = self.specs[0].scale(amax)
 
-        @pl.when(lax.axis_index(BLOCK) == 0)
+        @pl.when(lax.axis_index(BLOCK_AXIS) == 0)
         def _() -> None:
             refs.scale_inv[0] = scaling.invert(scale, amax)
 
         return scale
 
-    def _store(self, refs: Refs, parts: tuple[jax.Array, ...], scale: jax.Array | None, noise: list[Noises]) -> None:
-        format, rounding = self.request.format, self.request.rounding
+    def _store(
+        self, refs: Refs, parts: tuple[jax.Array, ...], scale: jax.Array | None, noise: list[dict[str, Noise]]
+    ) -> None:
         if self._stored:
             stream.wait_for_flush()
         for part, value in enumerate(parts):
             scaled = value if scale is None else value * scale
             if "wide" in self._stored:
                 refs.wide_smem[part] = value.astype(refs.wide.dtype)
-            for name in self.request.orientations:
-                assert format is not None
+            for spec in self.specs:
+                name = _output_name(spec)
                 buffer = getattr(refs, f"{name}_smem").at[part]
-                codes.store(buffer, scaled, format, rounding, noise[part].get(name), transposed=name == "transposed")
+                store_codes(buffer, scaled, spec, noise[part].get(name))
 
     def _reduce(self, refs: Refs, position: Position, parts: tuple[jax.Array, ...], row_amax: Any) -> Any:
         rows, columns = self.window(position)

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_te.kernels.cast.reader import COLUMNS, ROWS, Position, Reader
+from pallas_te.kernels.cast.spec import CastSpecs, Noises
 from pallas_te.kernels.expression import Expression
 from pallas_te.kernels.memory import resize
-from pallas_te.numerics.tiling import BLOCK
+from pallas_te.numerics.scheme import BLOCK_SIZE
 
 PIECES = 4  # Piece `p` lies in half `p // 2` of the step's rows and half `p % 2` of its columns.
 PIECE = ROWS, COLUMNS
@@ -38,12 +39,12 @@ class PieceReader(Reader):
 
     @property
     def span(self) -> tuple[int, int]:
-        return BLOCK, BLOCK
+        return BLOCK_SIZE, BLOCK_SIZE
 
     @property
     def blocks(self) -> tuple[int, int]:
         """How many steps one part has, down and across."""
-        return self.tiled_rows // BLOCK, self.padded_columns // BLOCK
+        return self.tiled_rows // BLOCK_SIZE, self.padded_columns // BLOCK_SIZE
 
     def locate(self, step: jax.Array, parts: int) -> Step:
         """Where a step lies, if `parts` neighbouring ones cover the parts of the same rows and columns."""
@@ -51,22 +52,30 @@ class PieceReader(Reader):
         band = lax.div(block, across)
         return Step(lax.div(band, down), lax.rem(band, down), lax.rem(block, across), lax.rem(step, parts))
 
-    def vectors(self, over_rows: bool) -> jax.ShapeDtypeStruct:
+    def all_noise_operands(self, specs: CastSpecs, noise: Noises) -> dict[str, jax.Array]:
+        """`noise_operands` for each output `codes{index}` that is rounded stochastically."""
+        operands: dict[str, jax.Array] = {}
+        for index, spec in enumerate(specs):
+            if spec.is_stochastic:
+                operands |= self.noise_operands(f"codes{index}", noise[index])
+        return operands
+
+    def vectors(self, contracts_rows: bool) -> jax.ShapeDtypeStruct:
         """The shape of the vectors for a sum over rows, or over columns."""
         batch, _, parts, _ = self.extents
         down, across = self.blocks
-        shape = (down, parts * self.padded_columns) if over_rows else (parts * across, self.tiled_rows)
+        shape = (down, parts * self.padded_columns) if contracts_rows else (parts * across, self.tiled_rows)
         return jax.ShapeDtypeStruct((batch, *shape), jnp.float32)
 
-    def place(self, step: Step, over_rows: bool) -> tuple[jax.Array, jax.Array]:
+    def place(self, step: Step, contracts_rows: bool) -> tuple[jax.Array, jax.Array]:
         """A step's block in the vectors: along the contraction, and along the free dimension."""
         column = step.part * self.blocks[1] + step.column
-        return (step.row, column) if over_rows else (column, step.row)
+        return (step.row, column) if contracts_rows else (column, step.row)
 
-    def unpadded_vectors(self, over_rows: bool, x: jax.Array) -> jax.Array:
+    def unpadded_vectors(self, contracts_rows: bool, x: jax.Array) -> jax.Array:
         """Vectors that the kernel wrote, without their padding."""
         _, rows, parts, columns = self.extents
-        if not over_rows:
+        if not contracts_rows:
             return resize(x, (*x.shape[:2], rows))
         return resize(x.reshape(*x.shape[:2], parts, -1), (*x.shape[:2], parts, columns))
 

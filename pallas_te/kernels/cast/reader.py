@@ -111,8 +111,7 @@ class Reader:
 
     def noise_operands(self, name: str, noise: Noise | None) -> dict[str, jax.Array]:
         """The words for the output `name`, flattened and padded as the value is."""
-        if noise is None:
-            raise ValueError(f"{name} is rounded stochastically, and was given no noise.")
+        assert noise is not None
         batch, rows, parts, columns = self.extents
         return {
             f"{name}_row_words": resize(noise.rows.reshape(batch, rows), (batch, self.tiled_rows)),

@@ -11,17 +11,18 @@ from jax import lax
 from pallas_te.kernels.launch import launch
 from pallas_te.kernels.matmul import cublaslt
 from pallas_te.kernels.matmul.blackwell import MX_TILE, BlackwellMatmul
-from pallas_te.kernels.matmul.config import TILE_K, Flags, MatmulConfig, Problem, Scaling, can_run, pick
+from pallas_te.kernels.matmul.config import TILE_K, Flags, MatmulConfig, Problem, can_run, pick
 from pallas_te.kernels.matmul.cublaslt import K_MAJOR
 from pallas_te.kernels.matmul.hopper import HopperMatmul
-from pallas_te.kernels.matmul.tuning import CUBLASLT, Case, Choice
+from pallas_te.kernels.matmul.tuning import CUBLASLT, Choice, GemmKey
 from pallas_te.kernels.memory import TMA_ROWS, resize, round_up
 from pallas_te.kernels.target import Target
 from pallas_te.numerics import microscaling
 from pallas_te.numerics.formats import INT8, are_float8
 from pallas_te.numerics.recipe import Accumulation
 from pallas_te.numerics.scaling import rescale
-from pallas_te.numerics.tiling import MX, STRIP, Tiling
+from pallas_te.numerics.scheme import TENSOR, ScaleScheme
+from pallas_te.numerics.tiling import Tiling
 
 MatmulKernel = HopperMatmul | BlackwellMatmul
 
@@ -41,33 +42,33 @@ def matmul_twin(
     bias: jax.Array | None,
     dtype: np.dtype,
     accumulation: Accumulation,
-    scaling: Scaling = "tensor",
-    k_first: Flags = (False, False),
+    scheme: ScaleScheme = TENSOR,
+    mn_major: Flags = (False, False),
 ) -> jax.Array:
     """`matmul` in plain `jnp`. It sums in float32 under either accumulation."""
-    lhs, rhs = map(_k_last, (lhs, rhs), k_first)
-    if scaling in ("block", "square", "mx"):
-        spread = Tiling(MX if scaling == "mx" else STRIP, 1, 1, over_rows=False).spread
+    lhs, rhs = map(_k_last, (lhs, rhs), mn_major)
+    if scheme.has_blocks:
+        spread = Tiling(scheme, 1, 1, contracts_rows=False).spread
         operands = (lhs, lhs_scale_inv), (rhs, rhs_scale_inv)
         lhs, rhs = (codes.astype(jnp.float32) * spread(scales, codes.shape) for codes, scales in operands)
-        if scaling == "mx":  # bf16 holds any FP8 code times a power of two, and a GPU multiplies it far faster.
+        if scheme.is_packed:  # bf16 holds any FP8 code times a power of two, and a GPU multiplies it far faster.
             lhs, rhs = lhs.astype(jnp.bfloat16), rhs.astype(jnp.bfloat16)
         return add_bias(lax.dot_general(lhs, rhs, K_MAJOR, lax.Precision.HIGHEST, jnp.float32), bias, dtype)
-    scales = _against_result(lhs_scale_inv, rhs_scale_inv, scaling)
+    scales = _against_result(lhs_scale_inv, rhs_scale_inv, scheme)
     return add_bias(rescale(_product_of_codes(lhs, rhs), *scales), bias, dtype)
 
 
 def _against_result(
-    lhs_scale_inv: jax.Array, rhs_scale_inv: jax.Array, scaling: Scaling
+    lhs_scale_inv: jax.Array, rhs_scale_inv: jax.Array, scheme: ScaleScheme
 ) -> tuple[jax.Array, jax.Array]:
     """Tensor or row scales, in shapes that broadcast against the result."""
-    if scaling == "row":
+    if scheme.is_per_row:
         return lhs_scale_inv[:, :, None], rhs_scale_inv[:, None, :]
     return lhs_scale_inv, rhs_scale_inv
 
 
-def _k_last(codes: jax.Array, k_first: bool) -> jax.Array:
-    return codes.mT if k_first else codes
+def _k_last(codes: jax.Array, mn_major: bool) -> jax.Array:
+    return codes.mT if mn_major else codes
 
 
 def _product_of_codes(lhs: jax.Array, rhs: jax.Array) -> jax.Array:
@@ -90,20 +91,20 @@ def _warn_of_wide_e5m2() -> None:
     )
 
 
-def choose(target: Target, case: Case) -> Choice:
-    """cuBLASLt if the target says so, or else what was tuned for `case`, or else the estimate's favourite."""
+def choose(target: Target, key: GemmKey) -> Choice:
+    """cuBLASLt if the target says so, or else what was tuned for `key`, or else the estimate's favourite."""
     if target.cublaslt:
-        if not case.suits_cublaslt:
-            if case.scaling in ("block", "square", "mx"):
+        if not key.suits_cublaslt:
+            if key.scheme.has_blocks:
                 raise ValueError("XLA cannot give cuBLASLt block scales. Use matmul='pallas', or another recipe.")
             raise ValueError("cuBLASLt cannot multiply E5M2 by E5M2. Use matmul='pallas', or E4M3 for one operand.")
         return CUBLASLT
-    tuned = dict(target.tuned).get(case)
-    if isinstance(tuned, MatmulConfig) and not can_run(tuned, case.problem, target.chip):
-        warnings.warn(f"Ignoring the tuned {tuned} for {case}: {target.chip} has no such kernel.", stacklevel=2)
+    tuned = dict(target.tuned).get(key)
+    if isinstance(tuned, MatmulConfig) and not can_run(tuned, key.problem, target.chip):
+        warnings.warn(f"Ignoring the tuned {tuned} for {key}: {target.chip} has no such kernel.", stacklevel=2)
         tuned = None
     if tuned is None or (isinstance(tuned, MatmulConfig) and tuned.cluster > target.sms):
-        return pick(case.problem, target.sms, target.chip)
+        return pick(key.problem, target.sms, target.chip)
     return tuned
 
 
@@ -118,8 +119,8 @@ def matmul(
     dtype: np.dtype,
     accumulation: Accumulation,
     config: Choice | None = None,
-    scaling: Scaling = "tensor",
-    k_first: Flags = (False, False),
+    scheme: ScaleScheme = TENSOR,
+    mn_major: Flags = (False, False),
 ) -> jax.Array:
     """Computes `(lhs @ rhs.mT) * lhs_scale_inv * rhs_scale_inv + bias`, all batches in one launch.
 
@@ -127,75 +128,76 @@ def matmul(
       target: What runs.
       lhs: FP8 or int8 codes, `(batch, m, k)`.
       rhs: Codes, `(batch, n, k)`: int8 if `lhs` is, and otherwise in either FP8 format.
-      lhs_scale_inv: Float32, in the shape that `scaling` says.
+      lhs_scale_inv: In `Tiling`'s kernel layout for `scheme`: a scalar, `(batch, m)` or `(batch, k / 128, m)`.
       rhs_scale_inv: The same.
       bias: `(n,)` or `None`.
       dtype: The result's dtype.
       accumulation: See `Matmul`. Integers ignore it, and so does Blackwell's kernel, whose accumulator is float32.
       config: Overrides the target's choice of configuration, or of cuBLASLt.
-      scaling: See `Scaling`. Blocks need precise accumulation.
-      k_first: Whether each operand is `(batch, k, m or n)` instead. Unless the target `reads_either_way`,
+      scheme: That of the right operand. With square blocks there, the left one has 1 x 128 blocks.
+        Blocks need precise accumulation.
+      mn_major: Whether each operand is `(batch, k, m or n)` instead. Unless the target `reads_mn_major`,
         XLA transposes it.
 
     Returns:
       `(batch, m, n)`.
     """
-    if not target.reads_either_way:
-        (lhs, rhs), k_first = map(_k_last, (lhs, rhs), k_first), (False, False)
+    if not target.reads_mn_major:
+        (lhs, rhs), mn_major = map(_k_last, (lhs, rhs), mn_major), (False, False)
     # These views are dead code unless the twin or cuBLASLt runs.
-    views = _k_last(lhs, k_first[0]), _k_last(rhs, k_first[1])
+    views = _k_last(lhs, mn_major[0]), _k_last(rhs, mn_major[1])
     problem = batch, m, n, _ = Problem(*views[0].shape[:2], *views[1].shape[1:])
     arguments = *views, lhs_scale_inv, rhs_scale_inv, bias, dtype, accumulation
     if 0 in problem or (target.backend == "xla" and not (target.cublaslt and are_float8(lhs.dtype, rhs.dtype))):
-        return matmul_twin(*arguments, scaling)
+        return matmul_twin(*arguments, scheme)
     if not (lhs.dtype == rhs.dtype == INT8 or are_float8(lhs.dtype, rhs.dtype)):
         raise TypeError(
             f"Tensor cores multiply FP8 by FP8 or int8 by int8, got codes in {lhs.dtype} and {rhs.dtype}. "
             "Give both operands one kind of format, or use backend 'xla'."
         )
     dtypes = lhs.dtype.name, rhs.dtype.name, np.dtype(dtype).name
-    case = Case(*problem, *dtypes, accumulation, bias is not None, scaling, *k_first)
-    if target.backend == "xla" and not case.suits_cublaslt:
-        if scaling in ("tensor", "row"):
+    key = GemmKey(*problem, *dtypes, accumulation, bias is not None, scheme.name, *mn_major)
+    if target.backend == "xla" and not key.suits_cublaslt:
+        if not scheme.has_blocks:
             _warn_of_wide_e5m2()
-        return matmul_twin(*arguments, scaling)
-    config = config or choose(target, case)
+        return matmul_twin(*arguments, scheme)
+    config = config or choose(target, key)
     if isinstance(config, str):
         if lhs.dtype == INT8:
-            return matmul_twin(*arguments, scaling)
-        scales = _against_result(lhs_scale_inv, rhs_scale_inv, scaling)
+            return matmul_twin(*arguments, scheme)
+        scales = _against_result(lhs_scale_inv, rhs_scale_inv, scheme)
         return cublaslt.matmul(*views, *scales, bias, dtype, accumulation)
-    if scaling == "mx" and (target.chip != "blackwell" or lhs.dtype == INT8):
+    if scheme.is_packed and (target.chip != "blackwell" or lhs.dtype == INT8):
         raise ValueError(f"Tensor cores apply MX scales only to FP8 on Blackwell, got {lhs.dtype} on {target.chip}.")
     if not can_run(config, problem, target.chip) and target.chip == "blackwell":
         raise ValueError(f"Blackwell's kernel cannot run {config} on {problem}.")
     whole = config.split_k == 1
     fused_bias = {"bias": resize(bias, (round_up(n, config.tile_n),))} if whole and bias is not None else {}
     stored = lhs.dtype, rhs.dtype, np.dtype(dtype if whole else jnp.float32)
-    promotes = _must_promote(problem, config, scaling, lhs.dtype)
+    promotes = _must_promote(problem, config, scheme, lhs.dtype)
     kernel: MatmulKernel
     if target.chip == "blackwell":
-        kernel = BlackwellMatmul(problem, config, stored, promotes, bool(fused_bias), target.sms, scaling, k_first)
+        kernel = BlackwellMatmul(problem, config, stored, promotes, bool(fused_bias), target.sms, scheme, mn_major)
     else:
         if lhs.dtype == INT8:
             accumulation = "precise" if promotes else "fast"
-        kernel = HopperMatmul(problem, config, stored, accumulation, bool(fused_bias), target.sms, scaling)
+        kernel = HopperMatmul(problem, config, stored, accumulation, bool(fused_bias), target.sms, scheme)
     y = launch(
         kernel,
         target,
         lhs=_padded_codes(lhs),
         rhs=_padded_codes(rhs),
-        lhs_scale_inv=_padded_scales(lhs_scale_inv, scaling, config.tile_m * config.cluster),
-        rhs_scale_inv=_padded_scales(rhs_scale_inv, scaling, config.tile_n),
+        lhs_scale_inv=_padded_scales(lhs_scale_inv, scheme, config.tile_m * config.cluster),
+        rhs_scale_inv=_padded_scales(rhs_scale_inv, scheme, config.tile_n),
         **fused_bias,
     )["out"]
     y = resize(y, (batch * config.split_k, m, n))
     return y if whole else add_bias(y.reshape(batch, config.split_k, m, n).sum(1), bias, dtype)
 
 
-def _must_promote(problem: Problem, config: MatmulConfig, scaling: Scaling, codes: np.dtype) -> bool:
+def _must_promote(problem: Problem, config: MatmulConfig, scheme: ScaleScheme, codes: np.dtype) -> bool:
     """Whether each slice of K has to move to a float32 total: to take block scales, or before an int32 overflows."""
-    return scaling in ("block", "square") or (codes == INT8 and config.steps(problem) * TILE_K > MAX_INT8_TERMS)
+    return scheme.needs_promotion or (codes == INT8 and config.steps(problem) * TILE_K > MAX_INT8_TERMS)
 
 
 def _padded_codes(codes: jax.Array) -> jax.Array:
@@ -204,11 +206,11 @@ def _padded_codes(codes: jax.Array) -> jax.Array:
     return resize(codes, (batch, round_up(rows, TMA_ROWS), round_up(columns, TILE_K)))
 
 
-def _padded_scales(scales: jax.Array, scaling: Scaling, tile: int) -> jax.Array:
-    if scaling == "tensor":
+def _padded_scales(scales: jax.Array, scheme: ScaleScheme, tile: int) -> jax.Array:
+    if scheme.is_global:
         return scales.reshape(1)
     *lead, rows = scales.shape
-    if scaling != "mx":
+    if not scheme.is_packed:
         return resize(scales, (*lead, round_up(rows, tile)))
     if rows % microscaling.ROWS:  # A zero byte is a finite scale, here and where TMA fills.
         scales = microscaling.interleaved(resize(scales, (*lead, round_up(rows, microscaling.ROWS))), 1)

@@ -28,12 +28,13 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_te.kernels import memory
-from pallas_te.kernels.launch import CLUSTER, WARPGROUP_AXIS, Grid, Pace, Refs, Shapes
-from pallas_te.kernels.matmul.config import TILE_K, Flags, MatmulConfig, Problem, Scaling, blackwell_stages
+from pallas_te.kernels.launch import CLUSTER_AXIS, WARPGROUP_AXIS, Grid, LoopCost, Refs, Shapes
+from pallas_te.kernels.matmul.config import TILE_K, Flags, MatmulConfig, Problem, blackwell_stages
 from pallas_te.kernels.matmul.epilogue import Epilogue
 from pallas_te.kernels.matmul.schedule import Schedule
 from pallas_te.numerics import microscaling, scaling
 from pallas_te.numerics.formats import INT8
+from pallas_te.numerics.scheme import TENSOR, ScaleScheme
 
 _LAYOUT = plgpu.Layout.TCGEN05
 _SIDES = "lhs", "rhs"
@@ -55,13 +56,15 @@ class BlackwellMatmul:
     promotes: bool
     has_bias: bool
     sms: int
-    scaling: Scaling = "tensor"
-    k_first: Flags = (False, False)
+    scheme: ScaleScheme = TENSOR
+    mn_major: Flags = (False, False)
 
     @property
     def name(self) -> str:
-        parts = ["int8"] * (self.dtypes[0] == INT8) + [self.scaling] * (self.scaling != "tensor")
-        parts += [f"{side}t" for side, k_first in zip(_SIDES, self.k_first, strict=True) if k_first]
+        parts = ["int8"] if self.dtypes[0] == INT8 else []
+        if not self.scheme.is_global:
+            parts.append(self.scheme.name)
+        parts += [f"{side}t" for side, mn_major in zip(_SIDES, self.mn_major, strict=True) if mn_major]
         return "_".join(["matmul", *parts, "tcgen05", f"{self.config.tile_m}x{self.config.tile_n}"])
 
     @property
@@ -70,17 +73,17 @@ class BlackwellMatmul:
 
     @property
     def stages(self) -> int:
-        return blackwell_stages(self.config, self.scaling, self.consumers)
+        return blackwell_stages(self.config, self.scheme, self.consumers)
 
     @property
     def grid(self) -> Grid:
         return Grid(self._schedule.clusters, self.config.cluster, self.consumers + 1, reduction_bytes=0)
 
     @property
-    def pace(self) -> Pace:
+    def loop_cost(self) -> LoopCost:
         held = 2 if self._has_blocks else 1  # One stage is being multiplied, and one promoted.
         in_flight = (self.stages - held) * self.config.blackwell_stage_bytes
-        return Pace(in_flight, macs=self.config.step_macs, warpgroups=self.consumers)
+        return LoopCost(in_flight, macs=self.config.step_macs, warpgroups=self.consumers)
 
     @property
     def _schedule(self) -> Schedule:
@@ -88,15 +91,15 @@ class BlackwellMatmul:
 
     @property
     def _epilogue(self) -> Epilogue:
-        return Epilogue(self.dtypes[2], self.scaling, self.has_bias, self.config.tile_m, _LAYOUT)
+        return Epilogue(self.dtypes[2], self.scheme, self.has_bias, self.config.tile_m, _LAYOUT)
 
     @property
     def _has_blocks(self) -> bool:
-        return self.scaling in ("block", "square")
+        return self.scheme.needs_promotion
 
     @property
     def _pair(self) -> str | None:
-        return CLUSTER if self.config.cluster > 1 else None
+        return CLUSTER_AXIS if self.config.cluster > 1 else None
 
     @property
     def _buffers(self) -> int:
@@ -108,7 +111,7 @@ class BlackwellMatmul:
 
         The consumer reads that piece first, so the next tile waits for one load and not for the epilogue.
         """
-        return self._epilogue.width if self.scaling == "mx" and 2 * self.config.tile_n == _TMEM_COLUMNS else 0
+        return self._epilogue.width if self.scheme.is_packed and 2 * self.config.tile_n == _TMEM_COLUMNS else 0
 
     def outputs(self) -> Shapes:
         return self._epilogue.outputs(self.problem, self.config.split_k)
@@ -119,8 +122,8 @@ class BlackwellMatmul:
         tiles = dict(zip(_SIDES, (config.tile_m, config.tile_n), strict=True))
         held = config.tile_m, config.tile_n // config.cluster
         scratch = {
-            f"{side}_smem": memory.swizzled((stages, TILE_K, size) if k_first else (stages, size, TILE_K), dtype)
-            for side, size, k_first, dtype in zip(_SIDES, held, self.k_first, self.dtypes[:2], strict=True)
+            f"{side}_smem": memory.swizzled((stages, TILE_K, size) if mn_major else (stages, size, TILE_K), dtype)
+            for side, size, mn_major, dtype in zip(_SIDES, held, self.mn_major, self.dtypes[:2], strict=True)
         }
         scratch |= self._epilogue.scratch(self.consumers)
         columns = buffers * config.tile_n - self._overlap
@@ -128,7 +131,7 @@ class BlackwellMatmul:
         for side, size in tiles.items():
             if self._has_blocks:
                 scratch[f"{side}_scale_smem"] = plgpu.SMEM((stages, size), jnp.float32)
-            elif self.scaling == "mx":
+            elif self.scheme.is_packed:
                 scratch[f"{side}_scale_smem"] = plgpu.SMEM(
                     (stages, size // microscaling.ROWS, *MX_TILE), microscaling.E8M0
                 )
@@ -140,12 +143,12 @@ class BlackwellMatmul:
         released = (
             plgpu.Barrier
             if config.cluster == 1
-            else functools.partial(plgpu.ClusterBarrier, collective_axes=(CLUSTER,), leader_tracked=True)
+            else functools.partial(plgpu.ClusterBarrier, collective_axes=(CLUSTER_AXIS,), leader_tracked=True)
         )
         readers = 1 + self.consumers * self._has_blocks
         return scratch | {
             # It must not order the tensor core: jax 0.11 miscounts TMA's arrivals on a barrier that does.
-            "full": plgpu.Barrier(num_arrivals=4 if self.scaling == "mx" else 2, num_barriers=stages),
+            "full": plgpu.Barrier(num_arrivals=4 if self.scheme.is_packed else 2, num_barriers=stages),
             "empty": plgpu.Barrier(num_arrivals=readers, num_barriers=stages, orders_tensor_core=True),
             "ready": plgpu.Barrier(num_barriers=buffers, orders_tensor_core=True),
             "drained": released(num_arrivals=self.consumers, num_barriers=buffers, orders_tensor_core=True),
@@ -160,7 +163,7 @@ class BlackwellMatmul:
     def _issue(self, refs: Refs, jobs: jax.Array) -> None:
         if self.consumers == 2:
             plgpu.set_max_registers(_ISSUER_REGISTERS, action="decrease")
-        rank = lax.axis_index(CLUSTER) if self._pair else jnp.int32(0)
+        rank = lax.axis_index(CLUSTER_AXIS) if self._pair else jnp.int32(0)
 
         @plgpu.warp_map
         def _(warp: jax.Array) -> None:
@@ -170,7 +173,7 @@ class BlackwellMatmul:
     def _fetch(self, source: Any, destination: Any, barrier: Any, axis: int | None) -> None:
         """Gives each block its half of `source` along `axis`, or all of it, and tells the first block's barrier."""
         how = plgpu.CopyPartition.REPLICATED if axis is None else plgpu.CopyPartition.PARTITIONED(axis)
-        options: dict[str, Any] = {"collective_axes": CLUSTER, "leader_tracked": how} if self._pair else {}
+        options: dict[str, Any] = {"collective_axes": CLUSTER_AXIS, "leader_tracked": how} if self._pair else {}
         plgpu.copy_gmem_to_smem(source, destination, barrier, **options)
 
     def _load(self, refs: Refs, jobs: jax.Array, rank: jax.Array) -> None:
@@ -187,11 +190,11 @@ class BlackwellMatmul:
                 slot, k = lax.rem(count, stages), pl.ds((job.first + step) * TILE_K, TILE_K)
                 pl.when(count >= stages)(lambda: plgpu.barrier_wait(refs.empty.at[slot]))
                 full = refs.full.at[slot]
-                for side, (start, size), k_first in zip(_SIDES, windows, self.k_first, strict=True):
-                    window = (k, pl.ds(start, size)) if k_first else (pl.ds(start, size), k)
+                for side, (start, size), mn_major in zip(_SIDES, windows, self.mn_major, strict=True):
+                    window = (k, pl.ds(start, size)) if mn_major else (pl.ds(start, size), k)
                     codes = getattr(refs, side).at[job.batch, *window]
-                    self._fetch(codes, getattr(refs, f"{side}_smem").at[slot], full, int(k_first))
-                    if self.scaling in ("tensor", "row"):
+                    self._fetch(codes, getattr(refs, f"{side}_smem").at[slot], full, int(mn_major))
+                    if not self.scheme.has_blocks:
                         continue
                     scales, staged = getattr(refs, f"{side}_scale_inv"), getattr(refs, f"{side}_scale_smem").at[slot]
                     if self._has_blocks:
@@ -234,8 +237,8 @@ class BlackwellMatmul:
                 lhs, rhs = refs.lhs_smem.at[slot], refs.rhs_smem.at[slot]
                 plgpu.tcgen05_mma(
                     self._accumulator(refs, turn, 0, self.config.tile_n),
-                    lhs.transpose((1, 0)) if self.k_first[0] else lhs,
-                    rhs if self.k_first[1] else rhs.transpose((1, 0)),
+                    lhs.transpose((1, 0)) if self.mn_major[0] else lhs,
+                    rhs if self.mn_major[1] else rhs.transpose((1, 0)),
                     accumulate=step > 0,
                     collective_axis=self._pair,
                     **self._mx_scales(refs, slot),
@@ -251,7 +254,7 @@ class BlackwellMatmul:
 
         One place serves, as in CUTLASS. So a copy has to wait for the MMA before it, which PTX does not promise.
         """
-        if self.scaling != "mx":
+        if not self.scheme.is_packed:
             return {}
         for side in _SIDES:
             staged, tmem = getattr(refs, f"{side}_scale_smem").at[slot], getattr(refs, f"{side}_scale_tmem")
@@ -305,14 +308,14 @@ class BlackwellMatmul:
             if self._has_blocks:
                 plgpu.barrier_wait(refs.scaled.at[slot])
                 per_row = memory.load(refs.lhs_scale_smem.at[slot], _LAYOUT.reduce(1))
-            if self.scaling == "square":
+            if self.scheme.is_2d:
                 both = scaling.safe_factors(per_row, refs.rhs_scale_smem[slot, left])
                 factors = [memory.spread(factor, shape, 0) for factor in both]
             plgpu.barrier_wait(refs.ready.at[lax.rem(turn, self._buffers)])
             for piece in range(pieces):
                 offset = left + piece * width
                 product = self._read(refs, turn, offset, width, piece == pieces - 1)
-                if self.scaling == "block":
+                if self._has_blocks and not self.scheme.is_2d:
                     per_column = memory.load(refs.rhs_scale_smem.at[slot, pl.ds(offset, width)], _LAYOUT.reduce(0))
                     factors = [memory.spread(per_row, shape, 0), memory.spread(per_column, shape, 1)]
                 totals[piece] += functools.reduce(operator.mul, factors, product)

@@ -3,11 +3,12 @@
 import dataclasses
 import functools
 import math
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from jax.experimental import pallas as pl
 
 from pallas_te.kernels.target import CARDS, SMEM_PER_SM, SMEM_RESERVED_PER_BLOCK, Chip
+from pallas_te.numerics.scheme import TENSOR, ScaleScheme
 
 TILE_K = 128  # One 128-byte swizzle span, and the interval of precise accumulation.
 WARPGROUP_ROWS = 64
@@ -30,12 +31,6 @@ _L2_BYTES_PER_CLOCK: dict[Chip, int] = {"hopper": 4096, "blackwell": 8192}  # Wh
 _SM_BYTES_PER_CLOCK = 64  # What one SM can take.
 _LAUNCH_CLOCKS = 5000
 
-
-# How a matmul's inverse scales are given. "tensor": two scalars. "row": `(batch, m)` and `(batch, n)`.
-# "block": `(batch, k / 128, m)` and `(batch, k / 128, n)`. "square": the same, with the right operand's
-# equal over each 128 of n. "mx": the shapes of "block", holding the words of `numerics.microscaling`.
-type Scaling = Literal["tensor", "row", "block", "square", "mx"]
-SCALINGS = ("tensor", "row", "block", "square", "mx")
 
 type Flags = tuple[bool, bool]  # One for each operand.
 
@@ -78,14 +73,16 @@ class MatmulConfig:
         """There a block holds only its share of the right operand."""
         return (self.tile_m + self.tile_n // self.cluster) * TILE_K
 
-    def staged_scales(self, scaling: Scaling) -> dict[str, int]:
+    def staged_scales(self, scheme: ScaleScheme) -> dict[str, int]:
         """How many of each operand's scales travel through the ring with a slice of K."""
-        return {"block": {"lhs": self.tile_m, "rhs": self.tile_n}, "square": {"lhs": self.tile_m}}.get(scaling, {})
+        if not scheme.needs_promotion:
+            return {}
+        return {"lhs": self.tile_m} if scheme.is_2d else {"lhs": self.tile_m, "rhs": self.tile_n}
 
-    def stages(self, scaling: Scaling = "tensor") -> int:
+    def stages(self, scheme: ScaleScheme = TENSOR) -> int:
         """As many as shared memory holds, on Hopper."""
         stores = self.tile_m * STORE_BUFFERS * STORE_ROW_BYTES
-        stage = self.stage_bytes + 4 * sum(self.staged_scales(scaling).values())
+        stage = self.stage_bytes + 4 * sum(self.staged_scales(scheme).values())
         return (_USABLE_SMEM - stores) // stage
 
     @property
@@ -110,10 +107,10 @@ class MatmulConfig:
         return f"{self.tile_m}x{self.tile_n} cluster {self.cluster} split {self.split_k}"
 
 
-def blackwell_stages(config: MatmulConfig, scaling: Scaling, consumers: int) -> int:
+def blackwell_stages(config: MatmulConfig, scheme: ScaleScheme, consumers: int) -> int:
     """As many as shared memory holds. Block and MX scales both take four bytes a row."""
     stores = consumers * config.tile_m * STORE_BUFFERS * STORE_ROW_BYTES
-    scales = 0 if scaling in ("tensor", "row") else 4 * (config.tile_m + config.tile_n)
+    scales = 4 * (config.tile_m + config.tile_n) if scheme.has_blocks else 0
     return (_USABLE_SMEM - stores) // (config.blackwell_stage_bytes + scales)
 
 

@@ -11,10 +11,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_te.kernels import memory
 from pallas_te.kernels.launch import Refs, Shapes
-from pallas_te.kernels.matmul.config import STORE_BUFFERS, STORE_ROW_BYTES, Problem, Scaling
+from pallas_te.kernels.matmul.config import STORE_BUFFERS, STORE_ROW_BYTES, Problem
 from pallas_te.kernels.matmul.schedule import Job
 from pallas_te.kernels.memory import TMA_ROWS, round_up
 from pallas_te.numerics import scaling
+from pallas_te.numerics.scheme import ScaleScheme
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Epilogue:
     """Stores pieces of `rows` by `width`, which a consumer warpgroup holds in `layout`."""
 
     dtype: np.dtype
-    scaling: Scaling
+    scheme: ScaleScheme
     has_bias: bool
     rows: int
     layout: Any
@@ -43,7 +44,7 @@ class Epilogue:
 
     def tensor_factors(self, refs: Refs) -> tuple[jax.Array, ...]:
         """What every tile is multiplied by, in turn."""
-        return scaling.safe_factors(refs.lhs_scale_inv[0], refs.rhs_scale_inv[0]) if self.scaling == "tensor" else ()
+        return scaling.safe_factors(refs.lhs_scale_inv[0], refs.rhs_scale_inv[0]) if self.scheme.is_global else ()
 
     def store(
         self,
@@ -57,13 +58,13 @@ class Epilogue:
         """Stores `product(i)` at `offsets[i]` columns from the corner of `job`, for each `i` in order."""
         rows, shape = pl.ds(job.row, self.rows), (self.rows, self.width)
         columns = [pl.ds(job.column + offset, self.width) for offset in offsets]
-        vectors = {"scale": refs.rhs_scale_inv.at[job.batch]} if self.scaling == "row" else {}
+        vectors = {"scale": refs.rhs_scale_inv.at[job.batch]} if self.scheme.is_per_row else {}
         vectors |= {"bias": refs.bias} if self.has_bias else {}
 
         def load(piece: int) -> dict[str, jax.Array]:
             return {name: memory.load(ref.at[columns[piece]], self.layout.reduce(0)) for name, ref in vectors.items()}
 
-        if self.scaling == "row":
+        if self.scheme.is_per_row:
             per_row = memory.load(refs.lhs_scale_inv.at[job.batch, rows], self.layout.reduce(1))
             before, after = (memory.spread(factor, shape, 0) for factor in scaling.split_factor(per_row))
         ahead = load(0)
@@ -74,7 +75,7 @@ class Epilogue:
             value = product(piece)
             for factor in factors:
                 value *= factor
-            if self.scaling == "row":
+            if self.scheme.is_per_row:
                 value = value * before * memory.spread(loaded["scale"], shape, 1) * after
             if self.has_bias:
                 value += memory.spread(loaded["bias"], shape, 1)

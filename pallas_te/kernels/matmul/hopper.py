@@ -27,13 +27,14 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_te.kernels import memory
-from pallas_te.kernels.launch import CLUSTER, WARPGROUP_AXIS, Grid, Pace, Refs, Shapes
-from pallas_te.kernels.matmul.config import TILE_K, WARPGROUP_ROWS, MatmulConfig, Problem, Scaling
+from pallas_te.kernels.launch import CLUSTER_AXIS, WARPGROUP_AXIS, Grid, LoopCost, Refs, Shapes
+from pallas_te.kernels.matmul.config import TILE_K, WARPGROUP_ROWS, MatmulConfig, Problem
 from pallas_te.kernels.matmul.epilogue import Epilogue
 from pallas_te.kernels.matmul.schedule import Job, Schedule
 from pallas_te.numerics import scaling
 from pallas_te.numerics.formats import INT8
 from pallas_te.numerics.recipe import Accumulation
+from pallas_te.numerics.scheme import TENSOR, ScaleScheme
 
 _LAYOUT = plgpu.Layout.WGMMA
 # Three warpgroups start with 168 registers a thread. The producer gives up most of its share.
@@ -54,33 +55,33 @@ class HopperMatmul:
     accumulation: Accumulation
     has_bias: bool
     sms: int
-    scaling: Scaling = "tensor"
+    scheme: ScaleScheme = TENSOR
 
     @property
     def name(self) -> str:
-        scaling = "" if self.scaling == "tensor" else f"{self.scaling}_"
+        scales = "" if self.scheme.is_global else f"{self.scheme.name}_"
         codes = "int8_" if self.dtypes[0] == INT8 else ""
-        return f"matmul_{codes}{scaling}{self.accumulation}_{self.config.tile_m}x{self.config.tile_n}"
+        return f"matmul_{codes}{scales}{self.accumulation}_{self.config.tile_m}x{self.config.tile_n}"
 
     def _accumulator(self, shape: tuple[int, int]) -> Any:
         return plgpu.ACC(shape, jnp.int32 if self.dtypes[0] == INT8 else jnp.float32)
 
     @property
     def stages(self) -> int:
-        return self.config.stages(self.scaling)
+        return self.config.stages(self.scheme)
 
     @property
     def _staged_scales(self) -> dict[str, int]:
-        return self.config.staged_scales(self.scaling)
+        return self.config.staged_scales(self.scheme)
 
     @property
     def grid(self) -> Grid:
         return Grid(self._schedule.clusters, self.config.cluster, self.config.consumers + 1, reduction_bytes=0)
 
     @property
-    def pace(self) -> Pace:
+    def loop_cost(self) -> LoopCost:
         config = self.config  # The consumers hold up to two stages: one being read, one in flight.
-        return Pace((self.stages - 2) * config.stage_bytes, macs=config.step_macs, warpgroups=config.consumers)
+        return LoopCost((self.stages - 2) * config.stage_bytes, macs=config.step_macs, warpgroups=config.consumers)
 
     @property
     def _schedule(self) -> Schedule:
@@ -88,7 +89,7 @@ class HopperMatmul:
 
     @property
     def _epilogue(self) -> Epilogue:
-        return Epilogue(self.dtypes[2], self.scaling, self.has_bias, WARPGROUP_ROWS, _LAYOUT)
+        return Epilogue(self.dtypes[2], self.scheme, self.has_bias, WARPGROUP_ROWS, _LAYOUT)
 
     @property
     def _takes_turns(self) -> bool:
@@ -102,7 +103,7 @@ class HopperMatmul:
         released = (
             plgpu.Barrier
             if config.cluster == 1
-            else functools.partial(plgpu.ClusterBarrier, collective_axes=(CLUSTER,))
+            else functools.partial(plgpu.ClusterBarrier, collective_axes=(CLUSTER_AXIS,))
         )
         scratch = {
             "lhs_smem": memory.swizzled((self.stages, config.tile_m, TILE_K), lhs),
@@ -151,7 +152,7 @@ class HopperMatmul:
                     refs.rhs.at[batch, columns, k],
                     refs.rhs_smem.at[slot],
                     full,
-                    collective_axes=CLUSTER if config.cluster > 1 else None,
+                    collective_axes=CLUSTER_AXIS if config.cluster > 1 else None,
                 )
                 for side in self._staged_scales:
                     window = rows if side == "lhs" else columns
@@ -211,7 +212,7 @@ class HopperMatmul:
     def _accumulate_precisely(
         self, refs: Refs, consumer: jax.Array, start: jax.Array, index: jax.Array
     ) -> list[jax.Array]:
-        job, steps = self._schedule.job(index) if self.scaling == "square" else None, self.config.steps(self.problem)
+        job, steps = self._schedule.job(index) if self.scheme.is_2d else None, self.config.steps(self.problem)
 
         def panel_product(slot: jax.Array, panel: int, acc: Any) -> jax.Array:
             # Consumers issue strictly in turn, so one adds to its total while the other's MMAs run.
@@ -236,9 +237,9 @@ class HopperMatmul:
             for panel in range(len(totals)):
                 product = pl.run_scoped(functools.partial(panel_product, slot, panel), self._accumulator(_PANEL))
                 factors = []
-                if self.scaling == "square":
+                if self.scheme.is_2d:
                     factors = [memory.spread(x, _PANEL, 0) for x in scaling.safe_factors(per_row, squares[panel])]
-                elif self.scaling == "block":
+                elif self.scheme.has_blocks:
                     columns = pl.ds(panel * _PRECISE_COLUMNS, _PRECISE_COLUMNS)
                     per_column = memory.load(refs.rhs_scale_smem.at[slot, columns], _LAYOUT.reduce(0))
                     factors = [memory.spread(per_row, _PANEL, 0), memory.spread(per_column, _PANEL, 1)]

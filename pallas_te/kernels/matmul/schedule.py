@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_te.kernels import stream
-from pallas_te.kernels.launch import BLOCK, CLUSTER
+from pallas_te.kernels.launch import BLOCK_AXIS, CLUSTER_AXIS
 from pallas_te.kernels.matmul.config import MatmulConfig, Problem
 
 # Tiles are walked down bands of this many rows. A wave of 132 or 148 tiles of 128 x 256 then covers
@@ -50,13 +50,13 @@ class Schedule:
         """This block's job number `index`, or that of the block with `rank` in its cluster."""
         config = self.config
         m_tiles, n_tiles = config.tiles(self.problem)
-        job = lax.axis_index(BLOCK) + index * self.clusters
+        job = lax.axis_index(BLOCK_AXIS) + index * self.clusters
         plane, tile = lax.div(job, m_tiles * n_tiles), lax.rem(job, m_tiles * n_tiles)
         band = _BAND_ROWS // (config.tile_m * config.cluster)
         top, within = lax.div(tile, band * n_tiles) * band, lax.rem(tile, band * n_tiles)
         height = jnp.minimum(band, m_tiles - top)
         row = top + lax.rem(within, height)
         if config.cluster > 1:
-            row = row * config.cluster + (lax.axis_index(CLUSTER) if rank is None else rank)
+            row = row * config.cluster + (lax.axis_index(CLUSTER_AXIS) if rank is None else rank)
         batch, first = lax.div(plane, config.split_k), lax.rem(plane, config.split_k) * self.steps
         return Job(plane, row * config.tile_m, lax.div(within, height) * config.tile_n, batch, first)

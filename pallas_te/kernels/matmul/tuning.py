@@ -4,7 +4,7 @@ Format, version 1, in JSON:
 
     {"format": "pallas_te tuning", "version": 1, "devices": {"<device kind>": [<entry>, ...]}}
 
-An entry has the fields of `Case`, and `choice`: `"cublaslt"` or the fields of `MatmulConfig`.
+An entry has the fields of `GemmKey`, and `choice`: `"cublaslt"` or the fields of `MatmulConfig`.
 Without `scaling` it is for tensor scales, and without `lhs_k_first` or `rhs_k_first` for an operand
 whose contracted dimension is last. Readers ignore any other field.
 """
@@ -18,8 +18,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from pallas_te.kernels.matmul.config import SCALINGS, Flags, MatmulConfig, Problem, can_run
+from pallas_te.kernels.matmul.config import Flags, MatmulConfig, Problem, can_run
 from pallas_te.kernels.target import CARDS, Chip
+from pallas_te.numerics.scheme import SCHEMES, ScaleScheme
 
 FORMAT, VERSION = "pallas_te tuning", 1
 CUBLASLT: Literal["cublaslt"] = "cublaslt"
@@ -27,8 +28,11 @@ CUBLASLT: Literal["cublaslt"] = "cublaslt"
 type Choice = MatmulConfig | Literal["cublaslt"]
 
 
-class Case(NamedTuple):
-    """One device's matmul. `lhs`, `rhs` and `out` name dtypes, and `scaling` is a `Scaling`."""
+class GemmKey(NamedTuple):
+    """One device's matmul. `lhs`, `rhs` and `out` name dtypes, and `scaling` a `ScaleScheme`.
+
+    The names of these fields are the file's keys.
+    """
 
     batch: int
     m: int
@@ -48,16 +52,20 @@ class Case(NamedTuple):
         return Problem(self.batch, self.m, self.n, self.k)
 
     @property
-    def k_first(self) -> Flags:
+    def scheme(self) -> ScaleScheme:
+        return SCHEMES[self.scaling]
+
+    @property
+    def mn_major(self) -> Flags:
         return self.lhs_k_first, self.rhs_k_first
 
     @property
     def suits_cublaslt(self) -> bool:
         """XLA gives cuBLASLt no block or MX scales and no E5M2 by E5M2. It would quietly widen the operands."""
-        return self.scaling in ("tensor", "row") and not self.lhs == self.rhs == "float8_e5m2"
+        return not self.scheme.has_blocks and not self.lhs == self.rhs == "float8_e5m2"
 
 
-type Table = dict[Case, Choice]
+type Table = dict[GemmKey, Choice]
 
 
 def default_path() -> Path:
@@ -65,24 +73,24 @@ def default_path() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "pallas_te" / "tuning.json"
 
 
-def _entry(fields: Mapping[str, Any]) -> tuple[Case, Choice]:
-    fields = {**Case._field_defaults, **fields}
-    case = Case(*(fields[name] for name in Case._fields))
-    if any(type(value) is not kind for value, kind in zip(case, Case.__annotations__.values(), strict=True)):
+def _entry(fields: Mapping[str, Any]) -> tuple[GemmKey, Choice]:
+    fields = {**GemmKey._field_defaults, **fields}
+    key = GemmKey(*(fields[name] for name in GemmKey._fields))
+    if any(type(value) is not kind for value, kind in zip(key, GemmKey.__annotations__.values(), strict=True)):
         raise ValueError(f"an entry has a field of the wrong type: {dict(fields)}")
-    if case.scaling not in SCALINGS:
-        raise ValueError(f"an entry has the unknown scaling {case.scaling!r}")
+    if key.scaling not in SCHEMES:
+        raise ValueError(f"an entry has the unknown scaling {key.scaling!r}")
     if fields["choice"] == CUBLASLT:
-        if not case.suits_cublaslt:
-            raise ValueError(f"cuBLASLt cannot run {case}")
-        return case, CUBLASLT
+        if not key.suits_cublaslt:
+            raise ValueError(f"cuBLASLt cannot run {key}")
+        return key, CUBLASLT
     config = MatmulConfig(**fields["choice"])
     # The file does not name the chip, so `matmul.choose` checks again for the one that runs.
-    chips: list[Chip] = ["blackwell"] if case.scaling == "mx" or any(case.k_first) else list(CARDS)
+    chips: list[Chip] = ["blackwell"] if key.scheme.is_packed or any(key.mn_major) else list(CARDS)
     are_integers = all(type(value) is int for value in dataclasses.astuple(config))
-    if not (are_integers and any(can_run(config, case.problem, chip) for chip in chips)):
-        raise ValueError(f"the kernel cannot run {config} on {case.problem}")
-    return case, config
+    if not (are_integers and any(can_run(config, key.problem, chip) for chip in chips)):
+        raise ValueError(f"the kernel cannot run {config} on {key.problem}")
+    return key, config
 
 
 def read(path: Path) -> dict[str, Table]:
@@ -132,8 +140,8 @@ def store(path: Path, device: str, winners: Table) -> Path | None:
     tables[device] = tables.get(device, {}) | winners
     devices = {
         name: [
-            case._asdict() | {"choice": choice if isinstance(choice, str) else dataclasses.asdict(choice)}
-            for case, choice in sorted(table.items())
+            key._asdict() | {"choice": choice if isinstance(choice, str) else dataclasses.asdict(choice)}
+            for key, choice in sorted(table.items())
         ]
         for name, table in tables.items()
     }

@@ -14,14 +14,14 @@ from jax.typing import ArrayLike, DTypeLike
 
 from pallas_te.layers import _sequential, _shared
 from pallas_te.layers._shared import KERNEL_INIT, ROUNDING, ZEROS, Initializer, ManualAxes, Sizes
-from pallas_te.numerics.frozen import FrozenWeight
 from pallas_te.numerics.recipe import Quantizer
-from pallas_te.ops.arguments import LATER, NormName
+from pallas_te.ops.arguments import NormName
 from pallas_te.ops.context import INHERIT, DTypeArgument, RecipeLike
-from pallas_te.ops.dispatch import OutSharding
-from pallas_te.ops.parts import Part
-from pallas_te.ops.precast import partition
-from pallas_te.sharding.axes import AxesLike, as_axes, manual_axes
+from pallas_te.ops.stages.base import Stage
+from pallas_te.ops.stages.noise import NoKeyYet
+from pallas_te.ops.weights.weight import is_frozen
+from pallas_te.sharding.axes import AxesLike, as_axes, manual_axes, partition
+from pallas_te.sharding.tensors import OutSharding
 
 COLLECTION = "scaling"
 
@@ -44,14 +44,16 @@ def declare(layer: Any, parameters: _shared.Parameters, fsdp_axes: AxesLike = No
             parameter = parameter._replace(shape=tuple(shape))
         values[name] = param(layer, name, parameter.shape, parameter.initialize, layer.param_dtype)
     states = _shared.scaling_states(layer, parameters)
-    values = _shared.tracked(values, {name: scaling_state(layer, name, initial) for name, initial in states.items()})
+    values = _shared.with_states(
+        values, {name: scaling_state(layer, name, initial) for name, initial in states.items()}
+    )
     return _shared.with_keys(layer, values, functools.partial(rounding_key, layer))
 
 
 def param(layer: Any, name: str, shape: tuple[int, ...], init: Initializer, *args: Any) -> Any:
     """`layer.param`. Flax would check a frozen weight by the shape of its codes, which are transposed."""
     stored = layer.get_variable("params", name)
-    if not isinstance(stored, FrozenWeight):
+    if not is_frozen(stored):
         return layer.param(name, init if stored is not None else lambda *args: _placed(init(*args)), *args)
     if stored.shape != tuple(shape):
         raise errors.ScopeParamShapeError(name, layer.scope.path_text, stored.shape, shape)
@@ -72,9 +74,9 @@ def _placed(value: Any) -> Any:
 
 def rounding_key(layer: Any) -> Any:
     """A key from the layer's stream. `init` needs none, and nor may a call that is not differentiated."""
-    return (
-        layer.make_rng(ROUNDING) if layer.has_rng(ROUNDING) else jax.random.key(0) if layer.is_initializing() else LATER
-    )
+    if layer.has_rng(ROUNDING):
+        return layer.make_rng(ROUNDING)
+    return jax.random.key(0) if layer.is_initializing() else NoKeyYet()
 
 
 def scaling_state(layer: Any, name: str, initial: Callable[[], jax.Array]) -> jax.Array | None:
@@ -112,8 +114,8 @@ class LayerNorm(nn.Module):
         return _shared.apply_norm(self, "layer", x, self._values(x), feature_axes)
 
     @nn.compact
-    def _parts(self, x: Any) -> list[Part]:
-        return _sequential.norm_parts(self, "layer", x, self._values(x))
+    def _stages(self, x: Any) -> list[Stage]:
+        return _sequential.norm_stages(self, "layer", x, self._values(x))
 
     @nn.nowrap
     def _values(self, x: Any) -> _shared.Values:
@@ -136,8 +138,8 @@ class RMSNorm(nn.Module):
         return _shared.apply_norm(self, "rms", x, self._values(x), feature_axes)
 
     @nn.compact
-    def _parts(self, x: Any) -> list[Part]:
-        return _sequential.norm_parts(self, "rms", x, self._values(x))
+    def _stages(self, x: Any) -> list[Stage]:
+        return _sequential.norm_stages(self, "rms", x, self._values(x))
 
     @nn.nowrap
     def _values(self, x: Any) -> _shared.Values:
@@ -173,8 +175,8 @@ class Dense(nn.Module):
         return _shared.apply_dense(self, x, values, out_sharding, quantizer=self.quantizer, lhs_bound=lhs_bound, **axes)
 
     @nn.compact
-    def _parts(self, x: Any) -> list[Part]:
-        return _sequential.dense_parts(self, x, self._values(x))
+    def _stages(self, x: Any) -> list[Stage]:
+        return _sequential.dense_stages(self, x, self._values(x))
 
     @nn.nowrap
     def _values(self, x: Any, fsdp_axes: AxesLike = None) -> _shared.Values:
@@ -210,8 +212,8 @@ class DenseGeneral(nn.Module):
         )
 
     @nn.compact
-    def _parts(self, x: Any) -> list[Part]:
-        return _sequential.dense_parts(self, x, self._values(x), self.axis)
+    def _stages(self, x: Any) -> list[Stage]:
+        return _sequential.dense_stages(self, x, self._values(x), self.axis)
 
     @nn.nowrap
     def _values(self, x: Any, fsdp_axes: AxesLike = None) -> _shared.Values:

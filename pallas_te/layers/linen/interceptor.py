@@ -17,9 +17,10 @@ from flax import linen as nn
 from pallas_te.layers import _conversion_table, _rules, _shared, _stock
 from pallas_te.layers._rules import Choice, Path, Plan
 from pallas_te.layers.linen import basic
-from pallas_te.numerics.frozen import FrozenWeight, refuse
+from pallas_te.numerics.frozen import refuse
 from pallas_te.numerics.recipe import Recipe
 from pallas_te.ops.context import resolve_recipe
+from pallas_te.ops.weights.weight import is_frozen
 
 MARK = "pallas_te.mark"
 # While a table is made, the list of the paths seen so far. As it grows, it keeps `nn.jit` from skipping a module.
@@ -141,7 +142,7 @@ def _check_jit_twins(layer: Any, mark: Mark) -> None:
 @contextlib.contextmanager
 def _promoting_for_autocast(layer: Any) -> Iterator[None]:
     """Lets Flax's own code run with `autocast`'s dtype, and with a kernel that has codes."""
-    if isinstance(layer.get_variable("params", "kernel"), FrozenWeight):  # Flax would object to its shape first.
+    if is_frozen(layer.get_variable("params", "kernel")):  # Flax would object to its shape first.
         refuse(f"The kernel of {'/'.join(layer.path)!r}, which has no recipe,")
     stock = layer.promote_dtype
 
@@ -163,7 +164,9 @@ def _declare(layer: Any, recipe: Recipe, parameters: dict[str, tuple[Callable[..
         values[name] = basic.param(layer, name, shape, init, shape, layer.param_dtype)
     options = SimpleNamespace(recipe=recipe)
     states = _shared.scaling_states(options, values)
-    values = _shared.tracked(values, {name: basic.scaling_state(layer, name, make) for name, make in states.items()})
+    values = _shared.with_states(
+        values, {name: basic.scaling_state(layer, name, make) for name, make in states.items()}
+    )
     return _shared.with_keys(options, values, lambda: basic.rounding_key(layer))
 
 

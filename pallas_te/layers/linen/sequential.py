@@ -11,9 +11,9 @@ from pallas_te.layers import _sequential, _shared
 from pallas_te.layers._shared import ZEROS, Initializer, Sizes
 from pallas_te.layers.linen.basic import Dense, DenseGeneral, LayerNorm, RMSNorm, declare, features_of, rounding_key
 from pallas_te.ops.context import INHERIT, RecipeLike
-from pallas_te.ops.dispatch import OutSharding
-from pallas_te.ops.parts import Part
+from pallas_te.ops.stages.base import Stage
 from pallas_te.sharding.axes import AxesLike
+from pallas_te.sharding.tensors import OutSharding
 
 
 class Activation(nn.Module):
@@ -31,8 +31,8 @@ class Activation(nn.Module):
         return _sequential.apply_run([self], x)
 
     @nn.nowrap
-    def _parts(self, x: Any) -> list[Part]:
-        return _sequential.activation_parts(self)
+    def _stages(self, x: Any) -> list[Stage]:
+        return _sequential.activation_stages(self, x)
 
 
 class Bias(nn.Module):
@@ -46,9 +46,9 @@ class Bias(nn.Module):
         return _sequential.apply_run([self], x)
 
     @nn.compact
-    def _parts(self, x: Any) -> list[Part]:
+    def _stages(self, x: Any) -> list[Stage]:
         shape = _shared.as_tuple(features_of(x) if self.features is None else self.features)
-        return _sequential.bias_parts(declare(self, {"bias": _shared.Parameter(shape, self.bias_init)}))
+        return _sequential.bias_stages(x, declare(self, {"bias": _shared.Parameter(shape, self.bias_init)}))
 
 
 class Quantize(nn.Module):
@@ -69,8 +69,8 @@ class Quantize(nn.Module):
     def __call__(self, x: Any, *, amax_axes: AxesLike = None) -> Any:
         return _sequential.apply_run([self], x, amax_axes=amax_axes)
 
-    def _parts(self, x: Any) -> list[Part]:
-        return _sequential.quantize_parts(self, lambda: rounding_key(self))
+    def _stages(self, x: Any) -> list[Stage]:
+        return _sequential.quantize_stages(self, x, lambda: rounding_key(self))
 
 
 class Sequential(nn.Sequential):

@@ -12,11 +12,12 @@ from jax.typing import ArrayLike, DTypeLike
 from pallas_te.layers import _sequential, _shared
 from pallas_te.layers._shared import KERNEL_INIT, ROUNDING, ZEROS, Initializer, ManualAxes, Sizes
 from pallas_te.numerics.recipe import Quantizer
-from pallas_te.ops.arguments import LATER, NormName
+from pallas_te.ops.arguments import NormName
 from pallas_te.ops.context import INHERIT, DTypeArgument, RecipeLike
-from pallas_te.ops.dispatch import OutSharding
-from pallas_te.ops.parts import Part
+from pallas_te.ops.stages.base import Stage
+from pallas_te.ops.stages.noise import NoKeyYet
 from pallas_te.sharding.axes import AxesLike
+from pallas_te.sharding.tensors import OutSharding
 
 type Metadata = Mapping[str, Any]
 _NONE: Mapping[Any, Any] = MappingProxyType({})
@@ -33,12 +34,12 @@ TRAINED = nnx.Any(nnx.Param, ScalingState)
 
 def rounding_key(layer: Any) -> Any:
     """A key from the layer's stream. Without one, a call that is not differentiated may still do."""
-    return getattr(layer, ROUNDING)() if hasattr(layer, ROUNDING) else LATER
+    return getattr(layer, ROUNDING)() if hasattr(layer, ROUNDING) else NoKeyYet()
 
 
 def with_state(layer: Any, values: _shared.Values) -> _shared.Values:
     """Pairs each kernel with its scaling state and its key, if it has any."""
-    values = _shared.tracked(values, {name: getattr(layer, name).get_value() for name in layer._states})
+    values = _shared.with_states(values, {name: getattr(layer, name).get_value() for name in layer._states})
     return _shared.with_keys(layer, values, lambda: rounding_key(layer))
 
 
@@ -94,8 +95,8 @@ class LayerNorm(Layer):
     def __call__(self, x: jax.Array, *, feature_axes: AxesLike = None) -> jax.Array:
         return _shared.apply_norm(self, "layer", x, self._values(), feature_axes)
 
-    def _parts(self, x: Any) -> list[Part]:
-        return _sequential.norm_parts(self, "layer", x, self._values())
+    def _stages(self, x: Any) -> list[Stage]:
+        return _sequential.norm_stages(self, "layer", x, self._values())
 
 
 class RMSNorm(Layer):
@@ -121,8 +122,8 @@ class RMSNorm(Layer):
     def __call__(self, x: jax.Array, *, feature_axes: AxesLike = None) -> jax.Array:
         return _shared.apply_norm(self, "rms", x, self._values(), feature_axes)
 
-    def _parts(self, x: Any) -> list[Part]:
-        return _sequential.norm_parts(self, "rms", x, self._values())
+    def _stages(self, x: Any) -> list[Stage]:
+        return _sequential.norm_stages(self, "rms", x, self._values())
 
 
 class DenseGeneral(Layer):
@@ -175,8 +176,8 @@ class DenseGeneral(Layer):
             self, x, self._values(), out_sharding, self.axis, self.batch_dims, self.quantizer, lhs_bound, **axes
         )
 
-    def _parts(self, x: Any) -> list[Part]:
-        return _sequential.dense_parts(self, x, self._values(), self.axis)
+    def _stages(self, x: Any) -> list[Stage]:
+        return _sequential.dense_stages(self, x, self._values(), self.axis)
 
 
 class Dense(DenseGeneral):

@@ -16,7 +16,7 @@ from pallas_te.layers._shared import ROUNDING
 from pallas_te.layers.nnx import basic
 from pallas_te.numerics import history
 from pallas_te.ops.context import INHERIT, RecipeLike, resolve_recipe
-from pallas_te.ops.dispatch import OutSharding
+from pallas_te.sharding.tensors import OutSharding
 
 
 class Converted(nnx.Module):

@@ -9,10 +9,11 @@ from jax.typing import DTypeLike
 from pallas_te.layers import _sequential, _shared
 from pallas_te.layers._shared import ROUNDING, ZEROS, Initializer, Sizes
 from pallas_te.layers.nnx.basic import Dense, DenseGeneral, Layer, LayerNorm, RMSNorm, rounding_key
+from pallas_te.numerics import formulas
 from pallas_te.ops.context import INHERIT, RecipeLike
-from pallas_te.ops.dispatch import OutSharding
-from pallas_te.ops.parts import Part
+from pallas_te.ops.stages.base import Stage
 from pallas_te.sharding.axes import AxesLike
+from pallas_te.sharding.tensors import OutSharding
 
 
 class Activation(nnx.Module):
@@ -25,13 +26,13 @@ class Activation(nnx.Module):
 
     def __init__(self, activation: str, *, stacked: bool = False) -> None:
         self.activation, self.stacked = activation, stacked
-        _sequential.activation_parts(self)
+        formulas.Activation(activation)  # Checks the name.
 
     def __call__(self, x: Any) -> Any:
         return _sequential.apply_run([self], x)
 
-    def _parts(self, x: Any) -> list[Part]:
-        return _sequential.activation_parts(self)
+    def _stages(self, x: Any) -> list[Stage]:
+        return _sequential.activation_stages(self, x)
 
 
 class Bias(Layer):
@@ -45,8 +46,8 @@ class Bias(Layer):
     def __call__(self, x: Any) -> Any:
         return _sequential.apply_run([self], x)
 
-    def _parts(self, x: Any) -> list[Part]:
-        return _sequential.bias_parts(self._values())
+    def _stages(self, x: Any) -> list[Stage]:
+        return _sequential.bias_stages(x, self._values())
 
 
 class Quantize(nnx.Module):
@@ -70,15 +71,15 @@ class Quantize(nnx.Module):
         rngs: nnx.Rngs | None = None,
     ) -> None:
         self.forward, self.backward, self.recipe = forward, backward, recipe
-        _sequential.quantize_parts(self, lambda: None)
+        _sequential.check_quantize(self)
         if rngs is not None and _shared.rounds_stochastically(self):
             setattr(self, ROUNDING, nnx.RngStream(rngs[ROUNDING](), tag=ROUNDING))
 
     def __call__(self, x: Any, *, amax_axes: AxesLike = None) -> Any:
         return _sequential.apply_run([self], x, amax_axes=amax_axes)
 
-    def _parts(self, x: Any) -> list[Part]:
-        return _sequential.quantize_parts(self, lambda: rounding_key(self))
+    def _stages(self, x: Any) -> list[Stage]:
+        return _sequential.quantize_stages(self, x, lambda: rounding_key(self))
 
 
 class Sequential(nnx.Sequential):

@@ -13,10 +13,12 @@ from pallas_te.numerics.formats import Format, MiniFloat
 from pallas_te.numerics.modes import default_modes
 from pallas_te.numerics.recipe import Quantizer
 from pallas_te.numerics.tensor import straight_through
-from pallas_te.ops import arguments, bounds, noise
+from pallas_te.ops import arguments
+from pallas_te.ops.product import bounds
 from pallas_te.ops.quantize import quantize
+from pallas_te.ops.stages import noise
 from pallas_te.sharding import amax as amaxes
-from pallas_te.sharding.axes import AxesLike, manual_axes
+from pallas_te.sharding.axes import AxesLike, manual_axes, on_dimension
 
 
 @default_modes()
@@ -56,12 +58,12 @@ def fake_quantize(
         options: dict[str, Any] = {"axis": axis, "contracting_axes": contracting_axes, "amax_axes": amax_axes}
         return quantize(x, quantizer, key=key, **options).dequantize()
     summed, wide = manual_axes("contracting_axes", contracting_axes), lax.stop_gradient(x).astype(jnp.float32)
-    dims = _dimensions(axis, x.ndim) if quantizer.granularity == "row" or summed else ()
+    dims = arguments.dimensions(axis, x.ndim) if quantizer.scheme.is_per_row or summed else ()
     if bound is not None:
         limit = bounds.checked("bound", bound, x.shape)
     elif isinstance(quantizer.format, MiniFloat) and not quantizer.format.scaled:
         limit = jnp.float32(1)
-    elif quantizer.granularity == "row":
+    elif quantizer.scheme.is_per_row:
         limit = amaxes.each_across(lax.expand_dims(scaling.amax_of(wide, dims), dims), summed)
     else:
         limit = amaxes.global_amax(wide, amax_axes)
@@ -71,18 +73,10 @@ def fake_quantize(
         shared = (
             jax.sharding.get_abstract_mesh().manual_axes if amax_axes is None else manual_axes("amax_axes", amax_axes)
         )
-        split = arguments.on_dimension(x.ndim, min(dims, default=0), summed)
+        split = on_dimension(x.ndim, min(dims, default=0), summed)
         split = noise.with_rest_on_first(split, x, shared)
         bits = noise.of_shard(noise.seeds_from(key)[0], x.shape, max(x.ndim - 1, 0), split).bits()
     rounded = fake.rounded(wide, quantizer, limit, bits)
     if quantizer.clip_gradient:
         x = jnp.where(fake.is_clipped(wide, quantizer.format, rounded.scale_inv) & (limit >= 0), 0, x)
-    return straight_through(rounded.value().astype(x.dtype), x)
-
-
-def _dimensions(axis: int | Sequence[int], ndim: int) -> tuple[int, ...]:
-    given = tuple(axis) if isinstance(axis, Sequence) else (axis,)
-    dims = {dim % ndim for dim in given if isinstance(dim, int) and -ndim <= dim < ndim}
-    if len(dims) != len(given):
-        raise ValueError(f"axis must name distinct dimensions of x, which has {ndim}, got {axis!r}.")
-    return tuple(sorted(dims))
+    return straight_through(rounded.dequantize().astype(x.dtype), x)

@@ -5,7 +5,6 @@ They are plain `jnp` on every back end. Gradients pass straight through each rou
 
 import functools
 import math
-import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -43,7 +42,7 @@ def sum(x: ArrayLike, accumulator: MiniFloat | None, *, axis: Axis = -1, keepdim
     if accumulator is not None:
         _check_format("accumulator", accumulator, x.dtype)
     check_flag("keepdims", keepdims)
-    dims = _dimensions(axis, x.ndim)
+    dims = arguments.dimensions(axis, x.ndim)
     total = _sum(_widened(x), accumulator, dims).astype(x.dtype)
     return total if keepdims else total.squeeze(dims)
 
@@ -65,7 +64,7 @@ def softmax(x: ArrayLike, format: MiniFloat, *, accumulator: MiniFloat | None = 
     """
     x = arguments.array("x", x)
     _check_formats(format, accumulator, x.dtype)
-    return _softmax(_widened(x), format, accumulator, _dimensions(axis, x.ndim)).astype(x.dtype)
+    return _softmax(_widened(x), format, accumulator, arguments.dimensions(axis, x.ndim)).astype(x.dtype)
 
 
 def layer_norm(
@@ -97,7 +96,7 @@ def layer_norm(
     """
     x = arguments.array("x", x)
     _check_formats(format, accumulator, x.dtype)
-    epsilon, dims = arguments.make_norm("layer", epsilon, False).epsilon, _dimensions(axis, x.ndim)
+    epsilon, dims = arguments.make_norm("layer", epsilon, False).epsilon, arguments.dimensions(axis, x.ndim)
     shape, others = tuple(x.shape[dim] for dim in dims), [dim for dim in range(x.ndim) if dim not in dims]
     scale, bias = (
         None if value is None else lax.expand_dims(_widened(arguments.array(name, value, shape)), others)
@@ -196,11 +195,3 @@ def _check_format(name: str, format: Any, dtype: np.dtype) -> None:
     finest = format.exp_min - format.sig_bits
     if format.sig_bits > info.nmant or format.exp_max >= info.maxexp or finest < info.minexp - info.nmant:
         raise TypeError(f"The result has x's dtype, {dtype}, which cannot hold {name} {format}. Convert x to float32.")
-
-
-def _dimensions(axis: Axis, ndim: int) -> Dims:
-    given = range(ndim) if axis is None else tuple(axis) if isinstance(axis, Sequence) else (axis,)
-    dims = {int(dim) % ndim for dim in given if isinstance(dim, numbers.Integral) and -ndim <= int(dim) < ndim}
-    if len(dims) != len(given):
-        raise ValueError(f"axis must name distinct dimensions of x, which has {ndim}, got {axis!r}.")
-    return tuple(sorted(dims))

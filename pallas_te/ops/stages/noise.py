@@ -1,5 +1,6 @@
 """From a key to the noise of one device's shard, which is its part of the whole tensor's."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_te.numerics import rounding
+from pallas_te.numerics.recipe import Quantizer, Recipe
 from pallas_te.numerics.rounding import Noise
 from pallas_te.sharding import axes as mesh_axes
 from pallas_te.sharding.axes import Axes, Spec
@@ -16,6 +18,12 @@ NO_KEY = (
     "Stochastic rounding needs random numbers. Pass key= to an op, or give a layer a 'rounding' stream: "
     "in Linen apply(..., rngs={'rounding': key}), and in NNX by building or converting it with the recipe."
 )
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class NoKeyYet:
+    """A layer's key when it has none. A forward pass may well need none, so only a cast that does will object."""
 
 
 def _checked(key: Any) -> jax.Array:
@@ -31,6 +39,13 @@ def _checked(key: Any) -> jax.Array:
 def split(key: Any, count: int) -> tuple[jax.Array, ...]:
     """A key for each of several products."""
     return tuple(jax.random.split(_checked(key), count))
+
+
+def seeds_for(how: Quantizer | Recipe | None, key: Any) -> jax.Array | None:
+    """`seeds_from(key)`, if `how` rounds stochastically."""
+    if how is None or not how.is_stochastic or isinstance(key, NoKeyYet):
+        return None
+    return seeds_from(key)
 
 
 def seeds_from(key: Any) -> jax.Array:

@@ -10,9 +10,12 @@ import jax
 import jax.numpy as jnp
 
 from pallas_te.numerics.formats import check_count
-from pallas_te.numerics.tensor import CastWeight, QuantizedTensor
-from pallas_te.ops import arguments, dispatch
+from pallas_te.numerics.tensor import QuantizedTensor
+from pallas_te.ops import arguments
+from pallas_te.ops.chain import mesh
 from pallas_te.ops.context import INHERIT, RecipeLike, resolve_recipe
+from pallas_te.ops.stages.cast import CastStage
+from pallas_te.ops.weights.weight import CastWeight
 from pallas_te.sharding.axes import AxesLike
 
 type Path = tuple[str, ...]
@@ -69,8 +72,8 @@ def cast_weights(
         )
 
     def cast_one(weight: jax.Array) -> QuantizedTensor:
-        stage = arguments.cast_stage(quantizer, weight, weight.dtype, -1, (), transposed=weight.ndim > 1)
-        return dataclasses.replace(dispatch.run([(stage, {})], weight, amax_axes=amax_axes), carrier=None)
+        stage = CastStage.of(weight, quantizer, transposed=weight.ndim > 1)
+        return dataclasses.replace(mesh.run([stage], weight, amax_axes), carrier=None)
 
     for path, leaf in chosen.items():
         weight = arguments.array("/".join(path), leaf)

@@ -1,4 +1,4 @@
-"""Products with frozen weights, and the mark by which `freeze` finds the weights that could be."""
+"""What `Weight` does with a frozen weight, and the mark by which `freeze` finds the weights that could be."""
 
 import dataclasses
 import functools
@@ -12,17 +12,12 @@ from jax.interpreters import batching
 
 from pallas_te.numerics import frozen
 from pallas_te.numerics.frozen import FrozenWeight, Layout
-from pallas_te.numerics.recipe import Recipe
+from pallas_te.numerics.recipe import Quantizer
 from pallas_te.numerics.tensor import QuantizedTensor
-from pallas_te.numerics.tiling import scale_dtype
-from pallas_te.ops.bounds import Bounds
-from pallas_te.ops.delayed import Tracked
-from pallas_te.ops.operands import Side
-from pallas_te.ops.product import DenseStage
-from pallas_te.ops.sources import Copy, Pass, Source
-from pallas_te.sharding.planning import Groups
+from pallas_te.sharding import tensors
+from pallas_te.sharding.axes import Spec, partition
 
-_NO_GRADIENT = (
+NO_GRADIENT = (
     "A frozen weight is for serving: no gradient goes to it or through its product. Differentiate the parameters "
     "that it was frozen from, or put jax.lax.stop_gradient on the frozen parameters and their result."
 )
@@ -42,24 +37,18 @@ def _batched(_: Any, operands: Any, dims: Any, **params: Any) -> tuple[jax.Array
 batching.fancy_primitive_batchers[weight_p] = _batched
 
 
-def marked(kernel: Any, recipe: Recipe | None, layout: Layout, bounds: Bounds, x_contracted: tuple[int, ...]) -> Any:
-    """`kernel`, with a mark while `freeze` traces, if its codes depend on nothing but itself and its history."""
-    weight, state = (kernel.weight, kernel.state) if isinstance(kernel, Tracked) else (kernel, None)
-    forward = recipe and recipe.forward
-    if not is_marking.value or not isinstance(weight, jax.Array) or not forward or forward.rhs is None:
-        return kernel
-    is_folded = bounds.lhs is not None and bounds.lhs.ndim and any(bounds.lhs.shape[dim] > 1 for dim in x_contracted)
-    if bounds.rhs is not None or (is_folded and forward.multiplies_codes):
-        return kernel
-    states = [state] if forward.rhs.history and state is not None else []
-    weight = weight_p.bind(weight, *states, quantizer=forward.rhs, layout=layout)
-    return dataclasses.replace(kernel, weight=weight) if isinstance(kernel, Tracked) else weight
+def marked(master: jax.Array, state: jax.Array | None, quantizer: Quantizer, layout: Layout) -> jax.Array:
+    """`master`, with a mark while `freeze` traces."""
+    if not is_marking.value:
+        return master
+    states = [state] if quantizer.history and state is not None else []
+    return weight_p.bind(master, *states, quantizer=quantizer, layout=layout)
 
 
 def checked(name: str, weight: FrozenWeight) -> FrozenWeight:
     """Raises unless the arrays are those of one weight, as `freeze` made them."""
     codes, scale_inv = weight.codes, weight.scale_inv
-    if (codes.dtype, scale_inv.dtype) != (weight.format.dtype, wanted := scale_dtype(weight.granularity)):
+    if (codes.dtype, scale_inv.dtype) != (weight.format.dtype, wanted := weight.scheme.scale_dtype):
         raise TypeError(
             f"{name} must have {weight.format} codes and {wanted} scales, got {codes.dtype} and {scale_inv.dtype}. "
             "Convert dtypes before freezing, not after."
@@ -77,16 +66,13 @@ def checked(name: str, weight: FrozenWeight) -> FrozenWeight:
     return weight
 
 
-def operand(name: str, weight: FrozenWeight, groups: Groups, recipe: Recipe) -> QuantizedTensor:
+def operand(name: str, weight: FrozenWeight, wanted: Quantizer | None, layout: Layout) -> QuantizedTensor:
     """The transposed weight, if it was frozen for a product like this."""
-    wanted = recipe.forward.rhs if recipe.forward else None
-    if wanted is None or (wanted.format, wanted.granularity) != (weight.format, weight.granularity):
+    if wanted is None or (wanted.format, wanted.scheme) != (weight.format, weight.scheme):
         raise ValueError(
             f"{name} is frozen as {weight.format} with granularity {weight.granularity!r}, but the recipe in force "
             f"{f'needs {wanted}' if wanted else 'does not quantize it'}. Serve it under the recipe it was frozen with."
         )
-    start = groups.batch + groups.n * groups.rhs_flipped
-    layout = Layout.of(weight.ndim, range(groups.batch), range(start, start + groups.k))
     if weight.layout != layout:
         raise ValueError(
             f"{name}, of shape {weight.shape}, was frozen for a product over other dimensions: it has "
@@ -104,19 +90,39 @@ def _constant(weight: FrozenWeight) -> FrozenWeight:
 @functools.partial(_constant.defjvp, symbolic_zeros=True)
 def _constant_jvp(primals: Any, tangents: Any) -> Any:
     if not all(isinstance(tangent, SymbolicZero) for tangent in jax.tree.leaves(tangents)):
-        raise ValueError(_NO_GRADIENT)
+        raise ValueError(NO_GRADIENT)
     return primals[0], tangents[0]
 
 
-@dataclasses.dataclass(frozen=True)
-class FrozenStage(DenseStage):
-    """A product whose kernel is from `operand`. Its scales are those of the whole weight, however that is split."""
+def spec_of(weight: FrozenWeight) -> Spec:
+    """How Explicit mesh axes split the weight's own dimensions."""
+    return weight.layout.original(tensors.spec_of(weight.codes))
 
-    def _prepare(self, run: Pass, index: int, source: Source, bound: jax.Array | None, saved: Any) -> Side:
-        if run.saves:
-            raise ValueError(_NO_GRADIENT)
-        role, use, tensor = self.operands[index], self.uses[index][0], source.value
-        if not index or not isinstance(tensor, QuantizedTensor) or role.cuts_blocks(tensor.shape, use):
-            return super()._prepare(run, index, source, bound, saved)
-        scale_inv = tensor.tiling.from_natural(tensor.scale_inv, tensor.shape) if tensor.tiling else tensor.scale_inv
-        return role.side(role.gathered(Copy(tensor.data, scale_inv, granularity=tensor.granularity), use), use)
+
+def partitions(weight: FrozenWeight, spec: Spec) -> FrozenWeight:
+    """A `PartitionSpec` for each of its arrays, given how the float weight would be split."""
+    spec = weight.layout.stored(spec)
+    if weight.tiling is None:
+        scales = spec[: weight.ndim - len(weight.layout.order)]
+    else:
+        scales = weight.tiling.natural_dims(weight.codes.shape, spec, ())
+    arrays: dict[str, Any] = {"codes": partition(spec), "scale_inv": partition(frozen.scale_dims(weight, scales, ()))}
+    return dataclasses.replace(weight, **arrays)
+
+
+def is_splittable(weight: FrozenWeight, spec: Spec, mesh: Any) -> bool:
+    """`tensors.is_splittable`, given how the float weight would be split."""
+    return tensors.is_splittable(frozen.as_tensor(weight), weight.layout.stored(spec), mesh)
+
+
+def split_last(weight: FrozenWeight, parts: int) -> FrozenWeight:
+    """`tensors.split_last`, for a matrix."""
+    if weight.layout != Layout.of(2, (), (0,)):
+        raise ValueError(
+            f"A kernel before an activation is summed over its rows, but it was frozen with {weight.layout}."
+        )
+    layout = Layout.of(3, (), (0,))
+    shape, spec = tensors.with_parts_axis(weight.shape, spec_of(weight), parts)
+    codes = tensors.reshape(weight.codes, layout.stored(shape), layout.stored(spec))
+    split = dataclasses.replace(weight, layout=layout, codes=codes)
+    return frozen.with_scales(split, tensors.reshape(weight.scale_inv, frozen.natural_shape(split), ()))

@@ -1,0 +1,55 @@
+"""The cast kernels in plain `jnp`, for every `ScaleScheme`."""
+
+import jax
+
+from pallas_te.kernels.cast.spec import Amaxes, CastResult, CastSpecs, Noises
+from pallas_te.kernels.expression import Expression, SweepRequest, SweepResults
+from pallas_te.numerics import scaling
+from pallas_te.numerics.rounding import nudge
+
+
+def cast(
+    value: Expression,
+    specs: CastSpecs,
+    amaxes: Amaxes,
+    scale: jax.Array | None,
+    noise: Noises,
+    find_amax: bool,
+    column_sums: bool,
+) -> CastResult:
+    """See `kernels.cast.cast`."""
+    x, made = value.evaluate(), []
+    for spec, given, words in zip(specs, amaxes, noise, strict=True):
+        tiling = spec.tiling(value)
+        if spec.scheme.is_global and given is None:
+            scaled, scale_inv = x if scale is None else x * scale, None
+        else:
+            amax = tiling.amax(x) if given is None else scaling.amax_of(given) if spec.scheme.is_global else given
+            own_scale = spec.scale(amax)
+            scaled = x * tiling.spread(tiling.packed(own_scale), x.shape)
+            scale_inv = tiling.packed(scaling.invert(own_scale, amax))
+        data = spec.format.encode(nudge(spec.format, spec.rounding, scaled, words and words.bits()))
+        made.append(spec.codes(value, data.transpose(spec.stored(value, tuple(range(x.ndim)))), scale_inv))
+    reduced = _reduce(x, value, SweepRequest(amax=find_amax, column_sums=column_sums))
+    return CastResult(tuple(made), reduced.amax, reduced.column_sums)
+
+
+def measure(value: Expression, specs: CastSpecs) -> tuple[jax.Array, ...]:
+    """See `kernels.cast.measure`."""
+    x = value.evaluate()
+    return tuple(spec.tiling(value).amax(x) for spec in specs)
+
+
+def sweep(value: Expression, request: SweepRequest) -> SweepResults:
+    """See `kernels.cast.sweep`."""
+    return _reduce(value.evaluate(), value, request)
+
+
+def _reduce(x: jax.Array, value: Expression, request: SweepRequest) -> SweepResults:
+    batch, rows, _, columns = value.dims.split(tuple(range(x.ndim)))
+    return SweepResults(
+        wide=None if request.wide is None else x.astype(request.wide),
+        amax=scaling.amax_of(x)[None] if request.amax else None,
+        column_sums=x.sum(batch + rows) if request.column_sums else None,
+        row_sums=x.sum(columns) if request.row_sums else None,
+    )

@@ -1,0 +1,96 @@
+"""Runs a list of stages as few chains. The ops and `Sequential` all come here.
+
+Within a chain, a norm or an activation is computed by the cast that follows it, and an activation's
+gradient by the cast of the product before it. Neither is rounded to the compute dtype or written out.
+"""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+
+from pallas_te.kernels.matmul import add_bias
+from pallas_te.numerics.tensor import QuantizedTensor
+from pallas_te.ops.chain import bounded, mesh
+from pallas_te.ops.product.stage import DenseStage
+from pallas_te.ops.stages.base import Stage
+from pallas_te.ops.stages.cast import CastStage, GradientCastStage
+from pallas_te.ops.stages.elementwise import ActivationStage, BiasStage
+from pallas_te.sharding import axes as mesh_axes
+from pallas_te.sharding import tensors
+from pallas_te.sharding.axes import AxesLike
+from pallas_te.sharding.tensors import OutSharding, Tensor
+
+
+def run(stages: Sequence[Stage], x: Tensor, *, out_sharding: OutSharding = None, amax_axes: AxesLike = None) -> Any:
+    """Applies each stage in turn."""
+    chains = list(_chains(_merged(stages)))
+    if not chains:
+        return tensors.resharded(x, out_sharding)
+    for chain in chains[:-1]:
+        x = _run_chain(chain, x, None, amax_axes)
+    return _run_chain(chains[-1], x, out_sharding, amax_axes)
+
+
+def _merged(stages: Sequence[Stage]) -> list[Stage]:
+    """Moves biases into the product before them, and leaves a cast to a product that would make the same one."""
+    merged: list[Stage] = []
+    for stage in stages:
+        match merged[-1:], stage:
+            case [DenseStage() as dense], BiasStage(bias=bias) if (
+                not dense.placement.dims.batch and bias.shape == dense.features
+            ):
+                total = bias if dense.bias is None else add_bias(dense.bias, bias, jnp.dtype(jnp.float32))
+                merged[-1] = dataclasses.replace(dense, bias=total)
+            case [CastStage() as cast], DenseStage() if (
+                stage.casts_features and stage.input_quantizer == cast.quantizer
+            ):
+                merged[-1] = stage  # The product's own cast also writes the codes that its gradient needs.
+            case _:
+                merged.append(stage)
+    return merged
+
+
+def _chains(stages: list[Stage]) -> Iterator[list[Stage]]:
+    while stages:
+        length = 1 + stages[0].absorbs(stages[1:])
+        yield stages[:length]
+        stages = stages[length:]
+
+
+def _run_chain(chain: list[Stage], x: Tensor, out_sharding: OutSharding, amax_axes: AxesLike) -> Tensor:
+    if isinstance(x, QuantizedTensor) and isinstance(chain[0], GradientCastStage):
+        carrier: Any = None if x.carrier is None else _run_chain(chain, x.carrier, None, amax_axes)
+        return tensors.resharded(dataclasses.replace(x, carrier=carrier), out_sharding)
+    if isinstance(x, QuantizedTensor) and not isinstance(chain[0], DenseStage):
+        x = x.dequantize()
+    x, chain = _with_parts_stacked(x, chain)
+    stages: list[Stage] = []
+    result: Any = x
+    for stage in chain:
+        stages.append(stage.for_input(result))
+        result = stages[-1].result(result)
+
+    last, out_spec = stages[-1], tensors.out_spec(out_sharding, result.ndim, (x, stages))
+    if len(stages) == 1 and (y := last.in_plain_jax(x)) is not None:
+        return tensors.resharded(y, out_sharding if mesh_axes.mesh_of(y).explicit_axes else None)
+    if not isinstance(last, DenseStage):
+        return tensors.resharded(mesh.run(stages, x, amax_axes), out_sharding)
+    if last.bounds.are_given:  # Only a product that stands alone is given any.
+        return bounded.run_product(lambda stage, x: mesh.run([stage], x, amax_axes, out_spec), last, x)
+    return mesh.run(stages, x, amax_axes, out_spec)
+
+
+def _with_parts_stacked(x: Tensor, chain: list[Stage]) -> tuple[Tensor, list[Stage]]:
+    """The kernels take an activation's parts along a dimension of their own."""
+    chain = list(chain)
+    for index, stage in enumerate(chain):
+        if not isinstance(stage, ActivationStage) or stage.stacked:
+            continue
+        chain[index] = dataclasses.replace(stage, stacked=True)
+        if index and isinstance(before := chain[index - 1], DenseStage):
+            chain[index - 1] = before.with_outputs_split(stage.activation.parts)
+        else:
+            x = tensors.split_last(x, stage.activation.parts)
+    return x, chain

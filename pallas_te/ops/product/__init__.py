@@ -1,0 +1,1 @@
+"""The dense stage. `gemms` has its three products, and the other modules serve that one."""

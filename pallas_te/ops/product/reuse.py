@@ -1,0 +1,37 @@
+"""A backward GEMM that reads an operand's forward codes in place of the operand.
+
+The codes' scales run along that GEMM's sum, so they are multiplied into the incoming gradient first.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_te.numerics.codes import Codes
+from pallas_te.ops.product.operand import Gemm, Operand
+from pallas_te.ops.stages.lazy import LazyTensor, TraceContext
+from pallas_te.sharding import collectives
+
+
+def operands(ctx: TraceContext, gemm: Gemm, dy: LazyTensor, saved: Codes) -> tuple[Codes, Codes]:
+    """The scaled gradient and the saved codes, each gathered and then cast as `gemm` says."""
+    layout, dy_layout = gemm.rhs.layout, gemm.lhs.layout
+    data, scale_inv = saved.data, saved.spread_scales()
+    scale_sizes = dict(zip(layout.names, scale_inv.shape, strict=False))
+    if any(size > 1 and name not in dy_layout.names for name, size in scale_sizes.items()):
+        data, scale_inv = saved.dequantize(), jnp.float32(1)  # Only fake quantization has scales that dy cannot take.
+    if scale_inv.ndim:
+        shared = [name in dy_layout.names for name in layout.names]
+        shape = [size if is_shared else 1 for size, is_shared in zip(data.shape, shared, strict=True)]
+        spec = tuple(axes if is_shared else () for axes, is_shared in zip(layout.gather, shared, strict=True))
+        scale_inv = collectives.gather(jnp.broadcast_to(scale_inv, shape), spec)
+        sizes = dict(zip(layout.names, scale_inv.shape, strict=True))
+        scale_inv = scale_inv.reshape([sizes.get(name, 1) for name in dy_layout.names])
+    values = collectives.gather(data, layout.gather).astype(jnp.bfloat16 if data.dtype.itemsize == 1 else jnp.float32)
+    gradient = collectives.gather(ctx.materialize(dy, np.dtype(jnp.float32)), dy_layout.gather) * scale_inv
+
+    def cast(operand: Operand, array: jax.Array) -> Codes:
+        x = LazyTensor.of(array).with_dims(operand.layout.dims)._replace(seeds=dy.seeds)
+        return operand.after_gather().cast(ctx, x, gemm.compute_dtype)
+
+    return cast(gemm.lhs, gradient), cast(gemm.rhs, values)

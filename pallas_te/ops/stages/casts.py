@@ -1,0 +1,210 @@
+"""Where a cast's scales come from: an amax pass, a history, a bound or other devices. Each function then casts."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from pallas_te.kernels.cast.spec import CastResult, CastSpec, CastSpecs, Noises
+from pallas_te.kernels.devices import Capability, chip_of
+from pallas_te.kernels.expression import Dims, Expression, SweepRequest
+from pallas_te.numerics import history, scaling
+from pallas_te.numerics.codes import Codes
+from pallas_te.numerics.recipe import Quantizer
+from pallas_te.numerics.rounding import Noise
+from pallas_te.numerics.tiling import Tiling
+from pallas_te.ops.stages.lazy import LazyTensor, TraceContext
+from pallas_te.sharding import amax as global_amaxes
+from pallas_te.sharding import axes as mesh_axes
+from pallas_te.sharding import cast
+from pallas_te.sharding.axes import Spec
+from pallas_te.sharding.unaligned import Shard
+
+
+def without_kernel(quantizer: Quantizer, capability: Capability) -> str | None:
+    """Names the cast, if such a GPU has no kernel for it."""
+    if not quantizer.format.has_kernels:
+        return f"a cast to {quantizer.format}"
+    return "MXFP8 on Hopper" if quantizer.scheme.is_packed and chip_of(capability) == "hopper" else None
+
+
+def spec_for(quantizer: Quantizer, *, contracts_rows: bool, transposed: bool) -> CastSpec:
+    """A quantizer, as the kernels take it."""
+    format, scheme, rounding = quantizer.format, quantizer.scheme, quantizer.rounding
+    return CastSpec(format, scheme, contracts_rows, transposed, quantizer.power_of_two, rounding)
+
+
+def per_tensor(
+    ctx: TraceContext, x: LazyTensor, quantizer: Quantizer, specs: CastSpecs, noise: Noises, sums_dtype: np.dtype | None
+) -> CastResult:
+    """Casts a GEMM's operand with one scale: from its history, or else from the amax that `x` has."""
+    if quantizer.history:
+        scale = specs[0].scale(_expected_amax(ctx, x, quantizer))
+        return at_given_scale(ctx, x.expression, specs, noise, scale, sums_dtype)
+    if quantizer.power_of_two:  # Mosaic cannot take a scalar's bits.
+        return at_own_scale(ctx, x, specs, noise, sums_dtype)
+    assert x.amax is not None
+    amaxes = (x.amax(),) * len(specs)
+    return cast.cast(ctx.target, x.expression, specs, amaxes=amaxes, noise=noise, sums_dtype=sums_dtype)
+
+
+def at_given_scale(
+    ctx: TraceContext,
+    value: Expression,
+    specs: CastSpecs,
+    noise: Noises,
+    scale: jax.Array,
+    sums_dtype: np.dtype | None = None,
+) -> CastResult:
+    """The global amax is needed only afterwards, to flag an overflow and for the history, so the cast finds it."""
+    result = cast.cast(ctx.target, value, specs, scale=scale, noise=noise, find_amax=True, sums_dtype=sums_dtype)
+    amax = scaling.amax_of(ctx.amaxes.add(result.amax)())
+    return _with_fields(result, scale_inv=scaling.invert(scale, amax), amax=amax)
+
+
+def at_own_scale(
+    ctx: TraceContext, x: LazyTensor, specs: CastSpecs, noise: Noises, sums_dtype: np.dtype | None = None
+) -> CastResult:
+    """XLA, rather than the kernel, derives the scale from the amax that `x` has."""
+    assert x.amax is not None
+    amax = scaling.amax_of(x.amax())
+    scale = specs[0].scale(amax)
+    result = cast.cast(ctx.target, x.expression, specs, scale=scale, noise=noise, sums_dtype=sums_dtype)
+    return _with_fields(result, scale_inv=scaling.invert(scale, amax))
+
+
+def _with_fields(result: CastResult, scale_inv: jax.Array, amax: jax.Array | None = None) -> CastResult:
+    codes = tuple(dataclasses.replace(codes, scale_inv=scale_inv, amax=amax) for codes in result.codes)
+    return result._replace(codes=codes)
+
+
+def _expected_amax(ctx: TraceContext, x: LazyTensor, quantizer: Quantizer) -> jax.Array:
+    """The history's amax or, while the history is empty, the tensor's own."""
+    assert x.history is not None
+    expected = history.expected_amax(x.history, quantizer)
+    # Both branches must be typed as varying over the same mesh axes.
+    axes = tuple(axis for axis in mesh_axes.varying((x.expression, expected)) if axis not in ctx.amax_axes)
+    axes += mesh_axes.varying(expected)
+
+    def measure() -> jax.Array:
+        partials = cast.sweep(ctx.target, x.expression, SweepRequest(amax=True)).amax
+        return mesh_axes.vary(scaling.amax_of(global_amaxes.AmaxPool(ctx.amax_axes).add(partials)()), axes)
+
+    return lax.cond(expected > 0, lambda: mesh_axes.vary(expected, axes), measure)
+
+
+def per_row_or_block(
+    ctx: TraceContext,
+    value: Expression,
+    specs: CastSpecs,
+    noise: Noises,
+    split: Spec,
+    sums_dtype: np.dtype | None = None,
+    bound: jax.Array | None = None,
+) -> CastResult:
+    """Makes all the casts in one pass, after one more if any has row scales. No block may cross `split`.
+
+    A `bound` broadcasts to the value, and replaces the amax of each row that is finite.
+    """
+    row_amaxes = _row_amaxes(ctx, value, [spec for spec in specs if spec.scheme.is_per_row], split, bound)
+    amaxes = tuple(map(row_amaxes.get, specs))
+    result = cast.cast(ctx.target, value, specs, amaxes=amaxes, noise=noise, sums_dtype=sums_dtype)
+    made = []
+    for spec, amax, codes in zip(specs, amaxes, result.codes, strict=True):
+        if amax is not None:  # Worked out here, a row's scale keeps the type that says which devices agree on it.
+            codes = dataclasses.replace(codes, scale_inv=scaling.invert(spec.scale(amax), amax))
+        made.append(codes)
+    return result._replace(codes=tuple(made))
+
+
+def _row_amaxes(
+    ctx: TraceContext, value: Expression, specs: Sequence[CastSpec], split: Spec, bound: jax.Array | None
+) -> dict[CastSpec, jax.Array]:
+    distinct, amaxes = tuple(dict.fromkeys(specs)), {}
+    for spec, amax in zip(distinct, cast.measure(ctx.target, value, distinct) if distinct else (), strict=True):
+        tiling = spec.tiling(value)
+        amax = global_amaxes.each_across(amax, mesh_axes.flatten(tiling.groups(split).contracted))
+        if bound is not None:
+            row_bounds = tiling.from_natural(jnp.broadcast_to(bound, tiling.natural_shape(value.shape)), value.shape)
+            amax = jnp.where((amax < jnp.inf) & (row_bounds >= 0), row_bounds, jnp.nan)
+        amaxes[spec] = amax
+    return amaxes
+
+
+def across_shards(ctx: TraceContext, value: Expression, spec: CastSpec, noise: Noise | None, split: Spec) -> Codes:
+    """Casts an array whose blocks may cross `split`, to K-major codes. See `sharding.unaligned`."""
+    x, tiling = value.array, spec.tiling(value)
+    assert x is not None
+    spec = spec._replace(transposed=spec.contracts_rows)
+    if tiling.is_aligned(x.shape, split):
+        return per_row_or_block(ctx, value, (spec,), (noise,), split).codes[0]
+    shapes, splits = tiling.groups(x.shape), tiling.groups(split)
+    contracted, free = Shard(shapes.contracted, splits.contracted), Shard(shapes.free, splits.free)
+
+    batch, rows, _, columns = value.dims.split(x.shape)
+    x = x.reshape(*batch, math.prod(rows), math.prod(columns))
+    noise = noise and Noise(noise.rows.reshape(x.shape[:-1]), noise.columns.ravel())
+    if not contracted.is_aligned:
+        x, noise = _padded_to_blocks(x, noise, contracted, spec.contracts_rows)
+    matrices = Expression.of(x, Dims(len(batch), 1, 1))
+    if spec.scheme.is_packed:
+        codes = _cast_padded_mx(ctx, matrices, spec, noise, contracted)
+    else:
+        codes = _cast_padded(ctx, matrices, spec, noise, contracted, free)
+
+    # Padded blocks keep the number of dimensions, so that either side of a product can be described alike.
+    k_shape = contracted.shape
+    if not contracted.is_aligned:
+        k_shape = (1,) * (len(k_shape) - 1) + codes.data.shape[-1:]
+    stored = batch + free.shape + k_shape
+    stored_tiling = Tiling(codes.scheme, len(free.shape), len(k_shape), contracts_rows=False)
+    return Codes(
+        codes.data.reshape(stored),
+        codes.scale_inv.reshape(stored_tiling.scale_shape(stored)),
+        tiling._replace(scheme=codes.scheme),
+        spec.transposed,
+        padded_shard=None if contracted.is_aligned else contracted,
+    )
+
+
+def _padded_to_blocks(
+    x: jax.Array, noise: Noise | None, contracted: Shard, contracts_rows: bool
+) -> tuple[jax.Array, Noise | None]:
+    row_axis = x.ndim - 2
+    if contracts_rows:
+        x = contracted.pad_to_blocks(x, row_axis)
+        return x, noise and noise._replace(rows=contracted.pad_to_blocks(noise.rows, row_axis))
+    x = contracted.pad_to_blocks(x, row_axis + 1)
+    return x, noise and noise._replace(columns=contracted.pad_to_blocks(noise.columns, 0))
+
+
+def _cast_padded(
+    ctx: TraceContext, value: Expression, spec: CastSpec, noise: Noise | None, contracted: Shard, free: Shard
+) -> Codes:
+    """Devices exchange the amaxes of the blocks that they share."""
+    cuts_squares = spec.scheme.is_2d and not free.is_aligned
+    if cuts_squares:
+        spec = spec._replace(scheme=spec.scheme.as_1d)
+    (amax,) = cast.measure(ctx.target, value, (spec,))
+    if not contracted.is_aligned:
+        amax = contracted.share_blocks(amax, value.dims.batch)
+    if cuts_squares:
+        amax = free.share_elements(amax, value.dims.batch + 1)
+    return cast.cast(ctx.target, value, (spec,), amaxes=(amax,), noise=(noise,)).codes[0]
+
+
+def _cast_padded_mx(
+    ctx: TraceContext, value: Expression, spec: CastSpec, noise: Noise | None, contracted: Shard
+) -> Codes:
+    """The MX kernel takes no amaxes. So XLA, which pads the array, also scales it, and the tile kernel rounds it."""
+    x, tiling = value.evaluate(), spec.tiling(value)
+    amax = contracted.share_blocks(tiling.amax(x), value.dims.batch)
+    scale = spec.scale(amax)
+    scaled = Expression.of(x * tiling.spread(tiling.packed(scale), x.shape), value.dims)
+    unscaled_spec = CastSpec(spec.format, transposed=spec.transposed, rounding=spec.rounding)
+    (codes,) = cast.cast(ctx.target, scaled, (unscaled_spec,), noise=(noise,)).codes
+    return spec.codes(value, codes.data, tiling.packed(scaling.invert(scale, amax)))

@@ -1,0 +1,89 @@
+"""A tensor on its way between stages, and the context of the pass that is being traced."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from pallas_te.kernels.expression import Dims, Expression, SweepRequest
+from pallas_te.kernels.target import Target
+from pallas_te.numerics.recipe import Quantizer
+from pallas_te.numerics.rounding import Noise
+from pallas_te.numerics.tensor import QuantizedTensor
+from pallas_te.ops.stages import noise
+from pallas_te.sharding import cast
+from pallas_te.sharding.amax import AmaxPool
+from pallas_te.sharding.axes import Axes, Spec
+from pallas_te.sharding.tensors import Tensor
+
+
+class LazyTensor(NamedTuple):
+    """A tensor that may not have been computed yet, with what its cast will need.
+
+    Attributes:
+      value: A formula for the next kernel to compute, an array as the trivial formula, or codes.
+      amax: Gives its global amax, once a pass has looked for it.
+      history: Under delayed scaling, its amaxes in earlier steps.
+      seeds: For stochastic rounding, those of each stream of noise.
+      bound: For the forward GEMM, in place of its amax.
+    """
+
+    value: Expression | QuantizedTensor
+    amax: Callable[[], jax.Array] | None = None
+    history: jax.Array | None = None
+    seeds: jax.Array | None = None
+    bound: jax.Array | None = None
+
+    @classmethod
+    def of(cls, x: Tensor) -> "LazyTensor":
+        return cls(x if isinstance(x, QuantizedTensor) else Expression.of(x, Dims(0, 0, x.ndim)))
+
+    @property
+    def codes(self) -> QuantizedTensor | None:
+        """The tensor, if it has been cast already."""
+        return self.value if isinstance(self.value, QuantizedTensor) else None
+
+    @property
+    def expression(self) -> Expression:
+        """The tensor, which has not been cast."""
+        assert isinstance(self.value, Expression)
+        return self.value
+
+    def with_dims(self, dims: Dims) -> "LazyTensor":
+        """Says which dimensions of a plain array are its rows."""
+        if self.codes is not None or self.expression.array is None:
+            return self
+        return self._replace(value=Expression.of(self.expression.array, dims))
+
+    def noise(self, quantizer: Quantizer, stream: int, split: Spec) -> Noise | None:
+        """The noise of this shard, which `split` places in the whole tensor, if the quantizer wants any."""
+        if not quantizer.is_stochastic:
+            return None
+        if self.seeds is None:
+            raise ValueError(noise.NO_KEY)
+        dims = self.expression.dims
+        return noise.of_shard(self.seeds[stream], self.expression.shape, dims.batch + dims.rows, split)
+
+
+class TraceContext:
+    """One forward or backward pass of a chain: what runs it, and the amaxes that wait to share a `pmax`."""
+
+    def __init__(self, target: Target, amax_axes: Axes) -> None:
+        self.target = target
+        self.amax_axes = amax_axes
+        self.amaxes = AmaxPool(amax_axes)
+
+    def with_amax(self, x: LazyTensor) -> LazyTensor:
+        """Starts finding the amax, unless it is known or no longer needed."""
+        if x.amax is not None or x.codes is not None:
+            return x
+        return x._replace(amax=self.amaxes.add(cast.sweep(self.target, x.expression, SweepRequest(amax=True)).amax))
+
+    def materialize(self, x: LazyTensor, dtype: np.dtype) -> jax.Array:
+        """The array that `x` already is, or else one of `dtype`."""
+        if x.codes is not None:
+            return x.codes.dequantize(dtype)
+        if x.expression.array is not None:
+            return x.expression.array
+        return cast.sweep(self.target, x.expression, SweepRequest(wide=dtype)).wide

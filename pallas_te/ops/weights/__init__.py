@@ -1,0 +1,1 @@
+"""The forms that a weight can come in, and the one type, `Weight`, that hides them from the rest."""

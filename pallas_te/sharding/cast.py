@@ -1,0 +1,160 @@
+"""`kernels.cast` on N-D arrays that may be split over Auto mesh axes."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+from jax.typing import DTypeLike
+
+from pallas_te.kernels import cast as kernels
+from pallas_te.kernels.cast.spec import Amaxes, CastResult, CastSpec, CastSpecs, Noises
+from pallas_te.kernels.expression import Dims, Expression, SweepRequest, SweepResults
+from pallas_te.kernels.target import Target
+from pallas_te.numerics.codes import Codes
+from pallas_te.numerics.formats import FORMATS
+from pallas_te.numerics.rounding import Noise
+from pallas_te.numerics.tiling import move_to_end
+from pallas_te.sharding import amax as global_amaxes
+from pallas_te.sharding import auto, collectives
+
+# "given" and "found" are the vectors of partial amaxes that a kernel reads and writes.
+_NEVER_SPLIT = "parts", "outputs", "blocks", "given", "found"
+
+
+class _Names:
+    """A name for each dimension of an expression, and from those the Shardy rule for each array of a pass."""
+
+    def __init__(self, value: Expression) -> None:
+        self._value = value = jax.eval_shape(lambda: value)  # Shardy keeps its callback, which must hold no arrays.
+        batch, rows, self.columns = (auto.names(prefix, count) for prefix, count in zip("brc", value.dims, strict=True))
+        self.rows = batch + rows
+        self.parts = ("outputs",) if len(value.shape) > sum(value.dims) else ()
+        self.all = self.rows + self.parts + self.columns
+
+    @property
+    def inputs(self) -> Expression:
+        value = self._value
+        matrices: dict[str, Any] = {}
+        for name in value.matrices:
+            parts = ("parts",) if value.parts_of(name) else ()
+            matrices[name] = " ".join(self.rows + parts + self.columns)
+        per_row: dict[str, Any] = dict.fromkeys(value.per_row, " ".join(self.rows))
+        per_column: dict[str, Any] = dict.fromkeys(value.per_column, " ".join(self.columns))
+        return Expression(matrices, per_row, per_column, value.formula, value.dims)
+
+    @property
+    def column_sums(self) -> str:
+        return " ".join(self.parts + self.columns)
+
+    @property
+    def noise(self) -> Noise:
+        halves: Any = " ".join(self.rows), " ".join(self.parts + self.columns)
+        return Noise(*halves)
+
+    def scales(self, spec: CastSpec) -> str:
+        return " ".join(spec.tiling(self._value).scale_dims(self._value.shape, self.all, "blocks"))
+
+    def amaxes(self, spec: CastSpec) -> str:
+        return "given" if spec.scheme.is_global else self.scales(spec)
+
+    def codes(self, spec: CastSpec, has_scales: bool) -> Codes:
+        data: Any = " ".join(spec.stored(self._value, self.all))
+        return Codes(data, self.scales(spec) if has_scales else None, spec.tiling(self._value), spec.transposed)
+
+    def max_shards(self, specs: CastSpecs) -> dict[str, int]:
+        """How far the value can be split without cutting a block."""
+        limits = (spec.tiling(self._value).max_shards(self._value.shape) for spec in specs)
+        return {self.all[dim]: count for limit in limits for dim, count in limit.items()}
+
+
+def cast(
+    target: Target,
+    value: Expression,
+    specs: CastSpecs,
+    *,
+    amaxes: Amaxes | None = None,
+    scale: jax.Array | None = None,
+    noise: Noises | None = None,
+    find_amax: bool = False,
+    sums_dtype: DTypeLike | None = None,
+) -> CastResult:
+    """`kernels.cast.cast`, with the whole tensor's amax. Given a dtype, column sums cross the wire in it."""
+    names, nothing = _Names(value), (None,) * len(specs)
+    amaxes, noise = amaxes or nothing, noise or nothing
+
+    def on_one_device(value: Expression, amaxes: Amaxes, scale: Any, noise: Noises) -> CastResult:
+        options: dict[str, Any] = {"find_amax": find_amax, "column_sums": sums_dtype is not None}
+        return kernels.cast(target, value, specs, amaxes=amaxes, scale=scale, noise=noise, **options)
+
+    operands = value, amaxes, scale, noise
+    whole = jax.eval_shape(on_one_device, *operands)
+
+    def on_shards(split: auto.Split, *shards: Any) -> CastResult:
+        codes, amax, sums = on_one_device(*shards)
+        sums = None if sums is None else collectives.total(sums.astype(sums_dtype), split.axes(names.rows))
+        return CastResult(codes, global_amaxes.of_whole_tensor(amax, split.axes(), whole.amax), sums)
+
+    operand_dims = (
+        names.inputs,
+        tuple(None if amax is None else names.amaxes(spec) for spec, amax in zip(specs, amaxes, strict=True)),
+        None if scale is None else "",
+        tuple(None if words is None else names.noise for words in noise),
+    )
+    result_dims = CastResult(
+        tuple(names.codes(spec, codes.scale_inv is not None) for spec, codes in zip(specs, whole.codes, strict=True)),
+        "found" if find_amax else None,
+        None if sums_dtype is None else names.column_sums,
+    )
+    limits = names.max_shards(specs)
+    return auto.call(target, on_shards, operands, operand_dims, result_dims, whole=_NEVER_SPLIT, max_shards=limits)
+
+
+def measure(target: Target, value: Expression, specs: CastSpecs) -> tuple[jax.Array, ...]:
+    """`kernels.cast.measure`, with each row's amax taken over the whole row."""
+    names = _Names(value)
+
+    def on_shards(split: auto.Split, value: Expression) -> tuple[jax.Array, ...]:
+        amaxes = []
+        for spec, amax in zip(specs, kernels.measure(target, value, specs), strict=True):
+            along_row = spec.tiling(value).groups(names.all).contracted if spec.scheme.is_per_row else ()
+            amaxes.append(global_amaxes.each_across(amax, split.axes(along_row)))
+        return tuple(amaxes)
+
+    result_dims, limits = tuple(map(names.scales, specs)), names.max_shards(specs)
+    return auto.call(target, on_shards, (value,), (names.inputs,), result_dims, whole=_NEVER_SPLIT, max_shards=limits)
+
+
+def sweep(target: Target, value: Expression, request: SweepRequest, sums_dtype: DTypeLike = "float32") -> SweepResults:
+    """`kernels.cast.sweep`, reduced over the whole tensor. Column sums cross the wire in `sums_dtype`."""
+    names = _Names(value)
+    whole = jax.eval_shape(functools.partial(kernels.sweep, target, request=request), value)
+
+    def on_shards(split: auto.Split, value: Expression) -> SweepResults:
+        wide, amax, column_sums, row_sums = kernels.sweep(target, value, request)
+        column_sums = None if column_sums is None else column_sums.astype(sums_dtype)
+        return SweepResults(
+            wide,
+            global_amaxes.of_whole_tensor(amax, split.axes(), whole.amax),
+            collectives.total(column_sums, split.axes(names.rows)),
+            collectives.total(row_sums, split.axes(names.columns)),
+        )
+
+    result_dims = SweepResults(
+        None if request.wide is None else " ".join(names.all),
+        "found" if request.amax else None,
+        names.column_sums if request.column_sums else None,
+        " ".join(names.rows + names.parts) if request.row_sums else None,
+    )
+    return auto.call(target, on_shards, (value,), (names.inputs,), result_dims, whole=_NEVER_SPLIT)
+
+
+def transpose(target: Target, codes: Codes) -> Codes:
+    """The same codes in the other orientation. Widening and narrowing them again is exact."""
+    dims = Dims(codes.batch, codes.stored_tiling.rows, codes.stored_tiling.columns)
+    if codes.data.dtype in FORMATS:
+        spec = CastSpec(FORMATS[codes.data.dtype], transposed=True)
+        data = cast(target, Expression.of(codes.data, dims), (spec,)).codes[0].data
+    else:  # An emulated format, which only the twins run.
+        data = move_to_end(codes.data, dims.batch, dims.rows)
+    return dataclasses.replace(codes, data=data, transposed=not codes.transposed)
