@@ -20,6 +20,8 @@ from pallas_te.kernels.interpret import runner
 from pallas_te.kernels.matmul import tuning
 from pallas_te.offline import topology
 
+pytest.register_assert_rewrite("tests.support")
+
 gc.set_threshold(100_000)  # Tracing makes millions of objects, and the default collects far too often.
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_traceback_in_locations_limit", 0)  # Recording them is a tenth of the time to lower.

@@ -16,10 +16,10 @@ from jax import P
 import pallas_te as te
 from pallas_te import layers, offline
 from pallas_te.layers import linen
-from tests import oracle
-from tests.cudnn_model import pretend_cudnn
-from tests.helpers import RECIPES
-from tests.sharding.layouts import cpu_mesh
+from tests.support import oracle
+from tests.support.cudnn_model import pretend_cudnn
+from tests.support.helpers import RECIPES
+from tests.support.layouts import cpu_mesh
 
 STRICT = [
     functools.partial(jax.numpy_rank_promotion, "raise"),

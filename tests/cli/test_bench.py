@@ -14,7 +14,7 @@ from pallas_te.cli.recipes import Mode
 from pallas_te.kernels.target import Target
 from pallas_te.numerics import history
 from pallas_te.offline import compiler, topology, traffic
-from tests import oracle
+from tests.support import oracle
 
 TINY = workloads.Sizes(16, (workloads.Model("tiny", 32, 64, 48, head_dim=8, vocabulary=50),), depth=2, layers=1)
 

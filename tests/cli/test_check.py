@@ -24,7 +24,7 @@ from pallas_te.numerics.formulas import ACTIVATIONS, Activation, ActivationGradi
 from pallas_te.offline import stand_in
 from pallas_te.ops.attention import cudnn
 from tests.cli.gpus import pretend
-from tests.cudnn_model import pretend_cudnn
+from tests.support.cudnn_model import pretend_cudnn
 
 GPU = Target("pallas")
 

@@ -18,7 +18,7 @@ from pallas_te.kernels.matmul.tuning import CUBLASLT
 from pallas_te.kernels.target import INTERPRETER, Target
 from pallas_te.layers import linen
 from tests.cli.gpus import GPUS, pretend
-from tests.helpers import shaped, with_gradients
+from tests.support.helpers import shaped, with_gradients
 
 SMALL, WIDE = MatmulConfig(64, 128), MatmulConfig(128, 128)
 

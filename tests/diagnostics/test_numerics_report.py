@@ -11,9 +11,8 @@ from flax import nnx
 
 import pallas_te as te
 from pallas_te import layers
-from tests import oracle
-from tests.helpers import RECIPES
-from tests.sharding import layouts
+from tests.support import layouts, oracle
+from tests.support.helpers import RECIPES
 
 KEY = jax.random.key(0)
 # So wide a range that E4M3 flushes some of it.

@@ -21,7 +21,7 @@ from jax.sharding import AxisType
 import pallas_te as te
 from examples import checkpoints, common, text, train_lm
 from pallas_te.offline import compiler, stand_in, traffic
-from tests.kernels.compiled import compile_soundly
+from tests.support.kernels.compiled import compile_soundly
 
 ROOT = Path(__file__).parents[2]
 TINY = dataclasses.replace(train_lm.SIZES["tiny"], steps=8)

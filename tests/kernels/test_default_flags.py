@@ -13,8 +13,8 @@ from pallas_te.kernels import matmul as matmul_module
 from pallas_te.kernels.matmul import matmul
 from pallas_te.kernels.target import Target
 from pallas_te.offline import compile_for_gpu, traffic
-from tests import oracle
-from tests.helpers import WIDE, shaped, with_gradients
+from tests.support import oracle
+from tests.support.helpers import WIDE, shaped, with_gradients
 
 CUBLASLT_FP8 = "__cublas$lt$matmul$f8"
 TARGET = Target("pallas", cublaslt=True)

@@ -12,14 +12,14 @@ from pallas_te import E4M3, E5M2, Int
 from pallas_te.kernels.cast.per_tensor import sweep
 from pallas_te.kernels.expression import Expression, Request
 from pallas_te.sharding import norms
-from tests import oracle
-from tests.helpers import WIDE, shaped
-from tests.integers import test_kernels as integers
-from tests.kernels import test_activations as activations
-from tests.kernels import test_blocks as blocks
-from tests.kernels import test_casts as casts
-from tests.kernels import test_norms as norm_cases
-from tests.kernels.compiled import B200, compile_soundly
+from tests.kernels import test_int8 as integers
+from tests.kernels import test_norm as norm_cases
+from tests.kernels.cast import test_activations as activations
+from tests.kernels.cast import test_per_block as blocks
+from tests.kernels.cast import test_per_tensor as casts
+from tests.support import oracle
+from tests.support.helpers import WIDE, shaped
+from tests.support.kernels.compiled import B200, compile_soundly
 
 pytestmark = pytest.mark.offline
 

@@ -14,9 +14,9 @@ from flax import nnx
 import pallas_te as te
 from pallas_te import layers
 from pallas_te.layers.nnx import TRAINED, AttentionConfig
-from tests import oracle
-from tests.cudnn_model import pretend_cudnn
-from tests.helpers import RECIPES
+from tests.support import oracle
+from tests.support.cudnn_model import pretend_cudnn
+from tests.support.helpers import RECIPES
 
 BATCH, LENGTH, HIDDEN, MEMORY_LENGTH = 2, 6, 16, 5
 X, MEMORY = (

@@ -14,8 +14,8 @@ from flax import nnx, serialization
 import pallas_te as te
 from pallas_te import layers
 from pallas_te.layers import conversion_table, convert
-from tests import oracle
-from tests.layers.converting import built, function_of, quantized, variables_of, verdicts
+from tests.support import oracle
+from tests.support.converting import built, function_of, quantized, variables_of, verdicts
 
 BF16, F32 = jnp.bfloat16, jnp.float32
 RANDOM = nn.initializers.normal(1.0)

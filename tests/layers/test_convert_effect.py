@@ -11,7 +11,7 @@ from flax import nnx
 
 import pallas_te as te
 from pallas_te.layers import convert
-from tests.layers.converting import KEY, built, function_of, quantized, variables_of
+from tests.support.converting import KEY, built, function_of, quantized, variables_of
 
 pytestmark = pytest.mark.filterwarnings("error")
 TOKENS, FP8 = jnp.arange(4), te.CurrentScaling()

@@ -13,8 +13,8 @@ from flax.training import train_state
 import pallas_te as te
 from pallas_te import layers
 from pallas_te.layers import conversion_table, convert
-from tests import oracle
-from tests.layers.converting import KEY, quantized, variables_of, verdicts
+from tests.support import oracle
+from tests.support.converting import KEY, quantized, variables_of, verdicts
 
 X = oracle.normal(0, 4, 8, dtype=jnp.float32)
 CURRENT, DELAYED = te.CurrentScaling(), te.DelayedScaling(history=4)

@@ -11,8 +11,8 @@ import pallas_te as te
 from pallas_te import layers
 from pallas_te.layers import convert
 from pallas_te.layers.nnx import TRAINED, ScalingState
-from tests import oracle
-from tests.layers.converting import built, verdicts
+from tests.support import oracle
+from tests.support.converting import built, verdicts
 
 X = oracle.normal(0, 4, 8, dtype=jnp.float32)
 DELAYED = te.DelayedScaling(history=4)

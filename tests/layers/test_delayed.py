@@ -20,9 +20,9 @@ import pallas_te as te
 from pallas_te.layers import linen
 from pallas_te.layers import nnx as layers
 from pallas_te.numerics import history, reports
-from tests import oracle
-from tests.helpers import each_backend, with_gradients
-from tests.sharding.layouts import MLP, WAYS, called, cpu_mesh
+from tests.support import oracle
+from tests.support.helpers import each_backend, with_gradients
+from tests.support.layouts import MLP, WAYS, called, cpu_mesh
 
 DELAYED = te.DelayedScaling(history=4)
 DENSE = linen.Dense(8, recipe=DELAYED)

@@ -7,7 +7,7 @@ from flax import nnx
 
 import pallas_te as te
 from pallas_te import layers
-from tests import oracle
+from tests.support import oracle
 
 KEY, X = jax.random.key(0), oracle.normal(0, 2, 6, 4, 16)
 NOISE = jax.nn.initializers.normal(0.5)

@@ -11,9 +11,8 @@ from jax import P
 import pallas_te as te
 from pallas_te import layers
 from pallas_te.layers.linen import Activation, Bias, Dense, DenseGeneral, LayerNorm, Quantize, RMSNorm, Sequential
-from tests import oracle
-from tests.helpers import RECIPES, with_gradients
-from tests.sharding import layouts
+from tests.support import layouts, oracle
+from tests.support.helpers import RECIPES, with_gradients
 
 KEY, X = jax.random.key(0), oracle.uneven(0, 2, 8, 128)
 NOISE = jax.nn.initializers.normal(0.5)

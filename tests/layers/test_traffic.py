@@ -11,7 +11,7 @@ from pallas_te.cli import counted, inputs, models, workloads
 from pallas_te.kernels.target import Target
 from pallas_te.layers import linen
 from pallas_te.offline import compiler, traffic
-from tests.helpers import shaped, with_gradients
+from tests.support.helpers import shaped, with_gradients
 
 pytestmark = pytest.mark.offline
 

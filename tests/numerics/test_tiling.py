@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from pallas_te import E4M3, E5M2
 from pallas_te.numerics import scaling, tiling
-from tests import oracle
+from tests.support import oracle
 
 groups = (
     st.lists(st.sampled_from([1, 2, 3, 6, 64, 128, 192]), max_size=2).map(tuple).filter(lambda g: math.prod(g) < 800)

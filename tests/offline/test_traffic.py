@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import pytest
 
 from pallas_te.offline import compiler, traffic
-from tests.helpers import shaped
+from tests.support.helpers import shaped
 
 pytestmark = pytest.mark.offline
 

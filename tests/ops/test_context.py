@@ -8,8 +8,8 @@ from jax.sharding import AbstractDevice, AbstractMesh
 import pallas_te as te
 from pallas_te.kernels.target import Target
 from pallas_te.ops import context
-from tests import oracle
-from tests.helpers import WIDE, shaped, with_gradients
+from tests.support import oracle
+from tests.support.helpers import WIDE, shaped, with_gradients
 
 X, W = oracle.normal(0, 8, 16), oracle.normal(1, 16, 16)
 

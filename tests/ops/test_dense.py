@@ -7,8 +7,8 @@ import optax
 import pytest
 
 import pallas_te as te
-from tests import oracle
-from tests.helpers import each_backend, with_gradients
+from tests.support import oracle
+from tests.support.helpers import each_backend, with_gradients
 
 BF16_ROUNDING = oracle.rounding(oracle.BF16)
 

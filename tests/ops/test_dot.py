@@ -10,8 +10,8 @@ from jax import lax
 
 import pallas_te as te
 from pallas_te.offline import compiler, traffic
-from tests import oracle
-from tests.helpers import each_backend, shaped, with_gradients
+from tests.support import oracle
+from tests.support.helpers import each_backend, shaped, with_gradients
 
 SIZES = dict(zip("bmnkthd", (2, 9, 10, 20, 5, 3, 12), strict=True))
 PRODUCTS = ["bmk,bnk->bmn", "btd,dhk->bthk", "bthk,hkd->btd", "km,nk->mn"]

@@ -8,8 +8,8 @@ from jax import P, lax
 from jax.sharding import AxisType
 
 import pallas_te as te
-from tests import oracle
-from tests.layers.converting import quantized
+from tests.support import oracle
+from tests.support.converting import quantized
 
 A, B, C = (
     jnp.asarray(oracle.normal(seed, *shape, dtype=np.float32)) for seed, shape in enumerate([(8, 16), (16, 4), (4, 32)])

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import pallas_te as te
-from tests import oracle
-from tests.helpers import each_backend, shaped, with_gradients
-from tests.kernels.compiled import compile_soundly
+from tests.support import oracle
+from tests.support.helpers import each_backend, shaped, with_gradients
+from tests.support.kernels.compiled import compile_soundly
 
 SHAPES = [(8,), (32,), (4, 128, 32), (3, 5, 100), (3, 576), (3, 1000), (2, 65536)]
 E4M3 = te.Quantizer(te.E4M3)

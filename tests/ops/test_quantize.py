@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import pallas_te as te
-from tests import oracle
-from tests.helpers import each_backend
+from tests.support import oracle
+from tests.support.helpers import each_backend
 
 
 @each_backend

@@ -20,7 +20,7 @@ from jax.sharding import AxisType, NamedSharding
 import pallas_te as te
 from pallas_te.layers import linen
 from pallas_te.layers import nnx as layers
-from tests.serving.common import INT8, assert_same_bytes, filled, normal
+from tests.support.freezing import INT8, assert_same_bytes, filled, normal
 
 RECORD = "pallas_te_frozen.json"
 # Version 1, which must load for ever. Never change these values: add another version beside them.

@@ -11,8 +11,8 @@ from jax import lax
 
 import pallas_te as te
 from pallas_te.offline import compiler, traffic
-from tests.helpers import shaped
-from tests.serving.common import INT8, check, frozen_names, normal
+from tests.support.freezing import INT8, check, frozen_names, normal
+from tests.support.helpers import shaped
 
 
 def forward_only(lhs, rhs, **options):

@@ -14,7 +14,7 @@ import pallas_te as te
 from pallas_te.layers import convert, linen
 from pallas_te.layers import nnx as layers
 from pallas_te.numerics import history
-from tests.serving.common import INT8, check, filled, normal
+from tests.support.freezing import INT8, check, filled, normal
 
 RECIPES = {"int8": INT8, "current": te.CurrentScaling(), "block": te.BlockScaling(), "mxfp8": te.MXFP8()}
 DELAYED = te.DelayedScaling(history=4, margin=1)

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import pallas_te as te
-from tests import oracle
-from tests.helpers import with_gradients
+from tests.support import oracle
+from tests.support.helpers import with_gradients
 
 MESH = jax.make_mesh((2, 4), ("a", "b"), devices=jax.devices("cpu"))
 BOTH = jax.P("a", "b")

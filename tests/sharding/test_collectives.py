@@ -14,8 +14,8 @@ from jax.sharding import AxisType
 
 import pallas_te as te
 from pallas_te.offline import compiler, traffic, wire
-from tests.helpers import with_gradients
-from tests.sharding.layouts import DENSE, MLP, SIZES, Layout, called, cpu_mesh, mlp
+from tests.support.helpers import with_gradients
+from tests.support.layouts import DENSE, MLP, SIZES, Layout, called, cpu_mesh, mlp
 
 pytestmark = pytest.mark.offline
 

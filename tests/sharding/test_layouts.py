@@ -9,9 +9,9 @@ import pytest
 from jax import P
 
 import pallas_te as te
-from tests import oracle
-from tests.helpers import with_gradients
-from tests.sharding.layouts import DENSE, MLP, WAYS, Layout, called, cpu_mesh, mlp, only
+from tests.support import oracle
+from tests.support.helpers import with_gradients
+from tests.support.layouts import DENSE, MLP, WAYS, Layout, called, cpu_mesh, mlp, only
 
 each_way = pytest.mark.parametrize("way", WAYS)
 # Each of up to 8 partial sums is rounded to bf16, and so is each addition of them.

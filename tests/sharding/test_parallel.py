@@ -12,9 +12,9 @@ from jax import P
 
 import pallas_te as te
 from pallas_te import layers
-from tests import oracle
-from tests.helpers import with_gradients
-from tests.sharding.layouts import MLP, cpu_mesh
+from tests.support import oracle
+from tests.support.helpers import with_gradients
+from tests.support.layouts import MLP, cpu_mesh
 
 each_mesh = pytest.mark.parametrize("way", ["explicit", "auto"])
 OPTIONS = [

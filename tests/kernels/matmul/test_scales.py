@@ -1,0 +1,99 @@
+"""The FP8 matmul with row and block scales."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pallas_te.kernels.matmul import matmul
+from pallas_te.kernels.matmul.config import MatmulConfig, Problem
+from tests.kernels.matmul.test_hopper import CONFIGS, options_for
+from tests.support import oracle
+from tests.support.helpers import each_backend, shaped, target_of
+from tests.support.kernels.compiled import H100, compile_soundly
+from tests.support.oracle import E4M3
+
+MODES = [("row", "fast"), ("row", "precise"), ("block", "precise"), ("square", "precise")]
+# Every tile and cluster in every mode. A split of K changes only indices, so it is tried on two tiles in each.
+TILES = [config for config in CONFIGS if config.split_k == 1]
+VARIANTS = [
+    pytest.param(MatmulConfig(c.tile_m, c.tile_n, c.cluster, 1 + (i + j) % 2), *mode, id=f"{mode} {i}")
+    for j, mode in enumerate(MODES)
+    for i, c in enumerate(TILES)
+]
+each_variant = pytest.mark.parametrize(("config", "scaling", "accumulation"), VARIANTS)
+
+
+def scale_shapes(problem, scaling):
+    batch, m, n, k = problem
+    return [(batch, size) if scaling == "row" else (batch, -(-k // 128), size) for size in (m, n)]
+
+
+def check(backend, problem, scaling, accumulation, formats=(E4M3, E4M3), dtype=np.float32, has_bias=True, config=None):
+    batch, m, n, k = problem
+    codes = oracle.normal(0, batch, m, k, dtype=formats[0]), oracle.normal(1, batch, n, k, dtype=formats[1])
+    scales = [np.exp(oracle.normal(2, *shape, dtype=np.float32)) for shape in scale_shapes(problem, scaling)]
+    if scaling == "square":
+        scales[1] = scales[1][..., np.arange(n) // 128 * 128]
+    bias = oracle.normal(3, n, dtype=np.float32) if has_bias else None
+    y = matmul(target_of(backend), *codes, *scales, bias, np.dtype(dtype), accumulation, config, scaling)
+
+    lhs, rhs = (
+        oracle.f64(x) * (scale[..., None] if scaling == "row" else scale[:, np.arange(k) // 128].mT)
+        for x, scale in zip(codes, scales, strict=True)
+    )
+    terms = k if accumulation == "fast" else min(k, 128)
+    accumulator = 2.0**-13 * (terms / 32 + 1) if backend == "pallas" else 0  # As in test_matmul.py.
+    assert oracle.error(y, lhs @ rhs.mT + (oracle.f64(bias) if has_bias else 0)) < oracle.rounding(dtype) + accumulator
+
+
+@pytest.mark.parametrize("backend", ["interpret", pytest.param("pallas", marks=pytest.mark.gpu("hopper"))])
+@each_variant
+@pytest.mark.exhaustive(unless="[04]-")
+def test_every_variant_matches_the_oracle_on_ragged_tiles(backend, config, scaling, accumulation):
+    problem = Problem(1, 2 * config.tile_m - 5, config.tile_n + 9, 6 * 128 - 3)
+    check(backend, problem, scaling, accumulation, *options_for(config, accumulation), config)
+
+
+@pytest.mark.offline
+@each_variant
+@pytest.mark.exhaustive(unless="[03]$")
+def test_every_variant_compiles_without_spills(config, scaling, accumulation):
+    (formats, dtype, has_bias), problem = options_for(config, accumulation), Problem(2, 2040, 5000, 4096)
+    codes = shaped(2, 2040, 4096, dtype=formats[0]), shaped(2, 5000, 4096, dtype=formats[1])
+    scales = (shaped(*shape, dtype="f4") for shape in scale_shapes(problem, scaling))
+    function = functools.partial(matmul, H100, dtype=dtype, accumulation=accumulation, config=config, scaling=scaling)
+    (kernel,) = compile_soundly(function, *codes, *scales, shaped(5000, dtype="f4") if has_bias else None)
+    assert "wgmma" in kernel.ptx
+
+
+@pytest.mark.offline
+@pytest.mark.parametrize("accumulation", ["fast", "precise"])
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32])
+@pytest.mark.exhaustive(unless="bfloat16-fast")
+def test_row_scales_and_a_bias_fit_beside_the_widest_accumulator(dtype, accumulation):
+    options = {"dtype": np.dtype(dtype), "accumulation": accumulation, "config": MatmulConfig(128, 256, 2)}
+    codes, scales = shaped(1, 4096, 1024, dtype=E4M3), shaped(1, 4096, dtype="f4")
+    function = functools.partial(matmul, H100, scaling="row", **options)
+    compile_soundly(function, codes, codes, scales, scales, shaped(4096, dtype="f4"))
+
+
+@each_backend
+@pytest.mark.parametrize("scaling", ["row", "block", "square"])
+def test_each_batch_has_its_own_scales(backend, scaling):
+    check(backend, Problem(3, 70, 130, 200), scaling, "precise")
+
+
+@each_backend
+@pytest.mark.parametrize("scaling", ["row", "square"])
+def test_extreme_scales_neither_overflow_nor_flush(backend, scaling):
+    shapes = scale_shapes(Problem(1, 8, 8, 128), scaling)
+    function = functools.partial(
+        matmul, target_of(backend), dtype=np.dtype("f4"), accumulation="precise", scaling=scaling
+    )
+    for code, scales in [(448, (1e35, 1e-36)), (448, (1e-36, 1e35)), (448, (1e-30, 1e-12)), (2**-9, (1e21, 1e20))]:
+        codes = jnp.full((1, 8, 128), code, E4M3)
+        y = jax.jit(function)(codes, codes, *map(functools.partial(jnp.full, dtype="f4"), shapes, scales), None)
+        np.testing.assert_allclose(y, 128.0 * code**2 * scales[0] * scales[1], rtol=1e-5)

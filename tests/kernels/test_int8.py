@@ -1,0 +1,199 @@
+"""The int8 variants of the kernels, and their other ways of rounding."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import pallas_te as te
+from pallas_te import E4M3, E5M2, Int
+from pallas_te.kernels.cast import per_block, per_tensor
+from pallas_te.kernels.cast.per_block import Cast
+from pallas_te.kernels.expression import Dims, Expression, Request
+from pallas_te.kernels.matmul import MAX_INT8_TERMS, matmul
+from pallas_te.kernels.matmul.config import MatmulConfig, Problem
+from pallas_te.kernels.target import Target
+from pallas_te.layers import linen
+from pallas_te.numerics.tiling import SQUARE, STRIP
+from pallas_te.ops import noise
+from tests.kernels.cast.test_per_block import activated, gradient, grown, normed, plain
+from tests.kernels.matmul.test_scales import TILES, scale_shapes
+from tests.support import oracle
+from tests.support.helpers import each_backend, shaped, target_of, with_gradients
+from tests.support.kernels.compiled import H100, compile_soundly
+
+each_kernel_backend = pytest.mark.parametrize("backend", ["interpret", pytest.param("pallas", marks=pytest.mark.gpu)])
+ON_HOPPER = pytest.param("pallas", marks=pytest.mark.gpu("hopper"))  # For the tests that choose `wgmma`'s tiles.
+CASTS = {
+    # name: value, granularity, format, rounding
+    "tensor": (plain, "tensor", Int(8), "nearest"),
+    "tensor, unsigned": (plain, "tensor", Int(7, signed=False), "nearest"),
+    "tensor, half up": (functools.partial(normed, centred=False), "tensor", Int(4), "half_up"),
+    "tensor, stochastic": (plain, "tensor", Int(8), "stochastic"),
+    "tensor, stochastic FP8": (gradient, "tensor", E5M2, "stochastic"),
+    "row": (activated, "row", Int(8), "nearest"),
+    "row, norm": (normed, "row", Int(8), "nearest"),
+    "row, half up": (plain, "row", Int(8, bound_at="edge"), "half_up"),
+    "row, stochastic": (gradient, "row", Int(8), "stochastic"),
+    "row, stochastic FP8": (plain, "row", E4M3, "stochastic"),
+    "strip": (gradient, STRIP, Int(8), "nearest"),
+    "strip, stochastic": (activated, STRIP, Int(8), "stochastic"),
+    "strip, stochastic FP8": (gradient, STRIP, E4M3, "stochastic"),
+    "square": (plain, SQUARE, Int(8), "nearest"),
+    "square, stochastic": (plain, SQUARE, E4M3, "stochastic"),
+}
+
+
+def cast_both_ways(target, granularity, format, rounding, value):
+    """Plain and transposed codes, at powers of two so that no division can tip a rounding."""
+    seeds, whole = noise.seeds_from(jax.random.key(0)), ((),) * len(value.shape)
+    noises = [noise.of_shard(seed, value.shape, 1, whole) for seed in seeds[:2] if rounding == "stochastic"]
+    if granularity == "tensor":
+        request = Request(format=format, rounding=rounding, plain=True, transposed=True)
+        named = dict(zip(request.stochastic, noises, strict=True))
+        out = per_tensor.sweep(target, value, request, scale=jnp.float32(format.top // 7 + 1), noise=named)
+        return out.plain, out.transposed
+    casts = tuple(Cast(format, granularity, way, way, True, rounding) for way in (False, True))
+    amaxes = per_block.measure(target, value, casts) if granularity == "row" else (None, None)
+    return per_block.cast(target, value, casts, amaxes, False, dict(enumerate(noises))).codes
+
+
+@each_kernel_backend
+@pytest.mark.parametrize("case", CASTS)
+@pytest.mark.exhaustive(unless="^(tensor, stochastic|row, stochastic)-")
+def test_a_cast_gives_its_twins_codes(backend, case):
+    make, *how = CASTS[case]
+    value, _ = make((70, 128))
+    ours, twins = (cast_both_ways(target, *how, value) for target in (target_of(backend), Target("xla")))
+    for codes, expected in zip(ours, twins, strict=True):
+        assert len(np.unique(oracle.f64(codes))) > 4
+        if value.array is not None:
+            assert oracle.same_bytes(codes, expected)
+        else:  # A formula's last bit depends on the compiler. Other noise would move a third of the codes.
+            assert np.mean(np.asarray(codes) != np.asarray(expected)) < 1e-3
+            assert oracle.error(codes, expected) < 5e-3
+
+
+@each_backend
+def test_every_finite_bf16_value_casts_to_its_nearest_int8(backend):
+    x = np.arange(2**16, dtype=np.uint16).view(oracle.BF16).reshape(256, 256)
+    x = np.where(np.isnan(x.astype(np.float32)), 0, x).astype(oracle.BF16)
+    request = Request(format=Int(8), plain=True, transposed=True)
+    out = per_tensor.sweep(
+        target_of(backend), Expression.of(jnp.asarray(x), Dims(0, 1, 1)), request, scale=jnp.float32(0.5)
+    )
+    expected = np.clip(np.rint(oracle.f64(x) / 2), -127, 127).astype(np.int8)
+    assert oracle.same_bytes(out.plain, expected)
+    assert oracle.same_bytes(out.transposed, expected.T)
+
+
+@pytest.mark.offline
+@pytest.mark.parametrize("case", CASTS)
+@pytest.mark.exhaustive(unless="^(tensor, stochastic|row, stochastic|square)$")
+def test_a_cast_compiles_without_spills(case):
+    make, *how = CASTS[case]
+    compile_soundly(functools.partial(cast_both_ways, H100, *how), grown(make((70, 256))[0]))
+
+
+def transpose(target, codes):
+    return per_tensor.sweep(
+        target, Expression.of(codes, Dims(0, 1, 1)), Request(format=Int(8), transposed=True)
+    ).transposed
+
+
+@pytest.mark.offline
+@each_kernel_backend
+@pytest.mark.exhaustive
+def test_the_transpose_keeps_every_code_and_compiles(backend):
+    codes = np.random.default_rng(0).integers(-127, 128, (100, 256), np.int8)
+    assert oracle.same_bytes(transpose(target_of(backend), jnp.asarray(codes)), codes.T)
+    compile_soundly(functools.partial(transpose, H100), shaped(4096, 4096, dtype=np.int8))
+
+
+SCALINGS = "tensor", "row", "block", "square"
+each_matmul = pytest.mark.parametrize(
+    ("config", "scaling"),
+    [
+        pytest.param(MatmulConfig(c.tile_m, c.tile_n, c.cluster, 1 + (i + j) % 2), scaling, id=f"{scaling} {i}")
+        for j, scaling in enumerate(SCALINGS)
+        for i, c in enumerate(TILES)
+    ],
+)
+
+
+def shapes_of_scales(problem, scaling):
+    return [(), ()] if scaling == "tensor" else scale_shapes(problem, scaling)
+
+
+@pytest.mark.parametrize("backend", ["interpret", ON_HOPPER])
+@each_matmul
+@pytest.mark.exhaustive(unless="row 1")
+def test_a_product_of_codes_is_exact(backend, config, scaling):
+    problem = batch, m, n, k = Problem(1, 2 * config.tile_m - 5, config.tile_n + 9, 6 * 128 - 3)
+    rng = np.random.default_rng(0)
+    codes = [rng.integers(-127, 128, (batch, rows, k), np.int8) for rows in (m, n)]
+    scales = [np.float32(2.0 ** rng.integers(-1, 1, shape)) for shape in shapes_of_scales(problem, scaling)]
+    if scaling == "square":
+        scales[1] = scales[1][..., np.arange(n) // 128 * 128]
+    y = matmul(target_of(backend), *codes, *scales, None, np.dtype("f4"), "fast", config, scaling)
+    lhs, rhs = (
+        oracle.f64(x) * (scale[:, np.arange(k) // 128].mT if scale.ndim == 3 else scale[..., None])
+        for x, scale in zip(codes, scales, strict=True)
+    )
+    np.testing.assert_array_equal(y, lhs @ rhs.mT)
+
+
+@pytest.mark.offline
+@each_matmul
+@pytest.mark.exhaustive(unless="row 1")
+def test_the_matmul_compiles_to_int8_wgmma_with_an_int32_accumulator(config, scaling):
+    problem = batch, m, n, k = Problem(2, 2040, 5000, 4096)
+    codes = (shaped(batch, rows, k, dtype=np.int8) for rows in (m, n))
+    scales = (shaped(*shape, dtype="f4") for shape in shapes_of_scales(problem, scaling))
+    options = {"dtype": np.dtype(jnp.bfloat16), "accumulation": "precise", "config": config, "scaling": scaling}
+    (kernel,) = compile_soundly(functools.partial(matmul, H100, **options), *codes, *scales, shaped(n, dtype="f4"))
+    assert "k32.s32.s8.s8" in kernel.ptx
+
+
+@pytest.mark.offline
+@pytest.mark.parametrize("backend", ["xla", "interpret", ON_HOPPER])
+@pytest.mark.exhaustive(unless="xla")
+def test_a_sum_too_long_for_an_int32_does_not_wrap(backend):
+    k, one = MAX_INT8_TERMS + 4096, jnp.float32(1)
+    codes = jnp.full((1, 8, k), 127, np.int8)
+    options = {"bias": None, "dtype": np.dtype("f4"), "accumulation": "fast", "config": MatmulConfig(64, 128)}
+    assert 127**2 * k > 2**31
+    np.testing.assert_allclose(matmul(target_of(backend), codes, codes, one, one, **options), 127**2 * k, rtol=1e-4)
+    if backend != "xla":
+        compile_soundly(functools.partial(matmul, H100, **options), codes, codes, one, one)
+
+
+def training_step(width, recipe):
+    block = linen.LayerNormMLP(width, "swiglu", "rms", recipe=recipe, dtype=jnp.float32)
+    return block, with_gradients(functools.partial(block.apply, rngs={"rounding": jax.random.key(1)}))
+
+
+@each_kernel_backend
+@pytest.mark.exhaustive
+def test_an_mlp_gives_its_twins_output_and_gradients(backend):
+    block, step = training_step(128, te.Int8(stochastic=True, weight_gradient=True))
+    x, dy = oracle.normal(0, 2, 40, 128, dtype=np.float32)
+    variables = block.init({"params": jax.random.key(0), "rounding": jax.random.key(1)}, x)
+    results = []
+    for name in (backend, "xla"):
+        with te.backend(name):
+            results.append(jax.tree.leaves(jax.jit(step)(dy, variables, x)))
+    assert max(map(oracle.error, *results)) < 2e-3  # Other noise would differ by about 1e-2.
+
+
+@pytest.mark.offline
+@pytest.mark.exhaustive
+def test_an_mlp_compiles_to_six_int8_products():
+    block, step = training_step(2048, te.Int8(stochastic=True, weight_gradient=True))
+    x, keys = shaped(4096, 1024, dtype="f4"), {"params": jax.random.key(0), "rounding": jax.random.key(1)}
+    kernels = compile_soundly(step, x, jax.eval_shape(block.init, keys, x), x)
+    products = [kernel for kernel in kernels if "matmul" in kernel.name]
+    assert len(products) == 6
+    assert all("s32.s8.s8" in kernel.ptx for kernel in products)

@@ -1,0 +1,1 @@
+"""Tables, oracles and helpers that several test modules share."""

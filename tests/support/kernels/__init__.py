@@ -1,0 +1,1 @@
+"""The cases and checks that the tests of the kernels share."""
