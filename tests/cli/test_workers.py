@@ -4,7 +4,6 @@ import os
 import re
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -12,6 +11,7 @@ import pytest
 from pallas_te.cli import check, machine, workers
 from pallas_te.cli.main import main
 from tests.cli import faults
+from tests.support.processes import is_running, wait_for
 
 ROOT = Path(__file__).parents[2]
 
@@ -44,18 +44,6 @@ def test_check_names_a_hang_a_crash_and_a_sticky_error_and_runs_the_rest_meanwhi
     assert re.search(r"^ok    cast both, explicit scale", out, re.MULTILINE)
     assert "FAILED: 3 of 4 cases" in out
     assert os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] == "false"
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
-
-
-def is_running(pid):
-    status = Path(f"/proc/{pid}/status")
-    return status.exists() and "zombie" not in status.read_text()
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

@@ -1,66 +1,29 @@
 """The norm kernels, at widths that take each thread layout and the path of several passes."""
 
 import functools
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_te import E4M3
 from pallas_te.kernels.cast.per_tensor import sweep
 from pallas_te.kernels.expression import Request
 from pallas_te.kernels.target import Target
-from pallas_te.numerics.formulas import Norm
 from pallas_te.sharding import norms
 from tests.support import oracle
-from tests.support.helpers import each_backend, shaped, target_of
+from tests.support.helpers import each_backend, target_of
 from tests.support.kernels.compiled import H100, compile_soundly
-
-LAYER, RMS = Norm(centred=True), Norm(centred=False)
-
-
-class Case(NamedTuple):
-    norm: Norm
-    rows: int
-    width: int
-    dtype: type
-    parameters: tuple[str, ...] = ("scale", "bias")
-
-    def __str__(self):
-        return f"{self.norm.name}-{self.rows}x{self.width}-{np.dtype(self.dtype).name}"
-
-
-CASES = [
-    Case(LAYER, 3, 8, jnp.float32),
-    Case(Norm(True, 1e-3, zero_centered=True), 37, 100, jnp.bfloat16),
-    Case(RMS, 600, 128, jnp.float16, ()),  # Each block goes round its ring.
-    Case(LAYER, 9, 576, jnp.float16, ("bias",)),
-    Case(Norm(False, zero_centered=True), 1, 1001, jnp.bfloat16, ("scale",)),
-    Case(LAYER, 5, 2880, jnp.float32),
-    Case(RMS, 40, 8192, jnp.bfloat16, ("scale",)),
-    Case(LAYER, 2, 65536, jnp.bfloat16),
-]
-LARGE = [
-    Case(LAYER, 8190, 256, jnp.bfloat16),
-    Case(LAYER, 8192, 1024, jnp.bfloat16),
-    Case(RMS, 8192, 2048, jnp.float32, ("scale",)),
-    Case(RMS, 8192, 4096, jnp.bfloat16, ("scale",)),
-    Case(LAYER, 8192, 4096, jnp.float16),
-    Case(RMS, 8192, 5120, jnp.bfloat16, ("scale",)),
-    Case(LAYER, 8192, 8192, jnp.bfloat16),
-    Case(RMS, 8192, 12288, jnp.bfloat16, ("scale",)),
-    Case(RMS, 8192, 16384, jnp.bfloat16, ("scale",)),
-]
-
-
-def every_kernel(target, norm, x, dy, parameters):
-    wide = norms.forward(target, norm, x, parameters, x.dtype, ())
-    lazy = norms.forward(target, norm, x, parameters, "amax", ())
-    request = Request(format=E4M3, plain=True, transposed=True)
-    cast = sweep(target, norms.output(norm, x, parameters, lazy.statistics), request, amax=lazy.amax)
-    return wide.wide, cast, *norms.backward(target, norm, x, dy, parameters, wide.statistics, ())
+from tests.support.kernels.norm_cases import (
+    CASES,
+    LARGE,
+    LAYER,
+    RMS,
+    Case,
+    abstract,
+    each_statistics_case,
+    every_kernel,
+)
 
 
 @each_backend
@@ -101,13 +64,6 @@ def test_padded_rows_stay_out_of_the_amax(backend, width):
     np.testing.assert_allclose([by_rows.max(), by_tiles.max()], expected, rtol=1e-3)
 
 
-each_statistics_case = pytest.mark.parametrize(
-    "case",
-    [Case(LAYER, 37, 100, jnp.bfloat16), Case(RMS, 9, 576, jnp.float32), Case(LAYER, 40, 8192, jnp.float16)],
-    ids=str,
-)
-
-
 @each_backend
 @each_statistics_case
 def test_the_statistics_alone_match_the_oracle(backend, case):
@@ -132,11 +88,6 @@ def test_the_variance_is_that_of_centred_values(backend):
     x = oracle.normal(0, 4, 1024, dtype=np.float32, mean=3000)  # E[x^2] - E[x]^2 would keep no digit.
     y = norms.forward(target_of(backend), LAYER, x, {}, x.dtype, ()).wide
     assert oracle.error(y, oracle.norm(x, centred=True)[0]) < 1e-3
-
-
-def abstract(case):
-    x = shaped(case.rows, case.width, dtype=case.dtype)
-    return x, x, {name: shaped(case.width, dtype=jnp.float32) for name in case.parameters}
 
 
 @pytest.mark.offline

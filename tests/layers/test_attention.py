@@ -17,6 +17,7 @@ from pallas_te.layers.nnx import TRAINED, AttentionConfig
 from tests.support import oracle
 from tests.support.cudnn_model import pretend_cudnn
 from tests.support.helpers import RECIPES
+from tests.support.variables import FLOAT32_CHAIN, KEY, random_variables, sines
 
 BATCH, LENGTH, HIDDEN, MEMORY_LENGTH = 2, 6, 16, 5
 X, MEMORY = (
@@ -25,8 +26,6 @@ X, MEMORY = (
 )
 GROUPED = AttentionConfig(6, num_kv_heads=2, head_dim=4)
 LLAMA = dataclasses.replace(GROUPED, causal=True, rotary_base=100.0)
-KEY = jax.random.key(0)
-FLOAT32_CHAIN = 5 * oracle.rounding(np.float32)  # Up to eight products, three norms and two softmaxes.
 
 _rng = np.random.default_rng(0)
 LEFT_PADDED = np.arange(LENGTH) >= np.array([[0], [2]])
@@ -34,12 +33,6 @@ MASK = _rng.random((BATCH, 6, LENGTH, LENGTH)) < 0.4
 BIAS = _rng.standard_normal((1, 6, LENGTH, LENGTH)).astype(np.float32)
 POSITIONS = _rng.integers(0, 20, (BATCH, LENGTH))
 MEMORY_PADDING = np.arange(MEMORY_LENGTH) < np.array([[3], [0]])
-
-
-def random_variables(module, *inputs):
-    """Biases and scales too, so that none can be left out unnoticed."""
-    rng, shapes = np.random.default_rng(1), jax.eval_shape(module.init, KEY, *inputs)
-    return jax.tree.map(lambda x: (0.4 * rng.standard_normal(x.shape)).astype(x.dtype), shapes)
 
 
 def as_nnx(build, variables):
@@ -269,12 +262,6 @@ def test_nnx_dropout_follows_train_eval_view_and_the_calls_arguments(where):
     off, on, repeated = run()
     assert max(oracle.error(y, off[0]) for y in off) == oracle.error(repeated, on[1]) == 0
     assert len({np.asarray(y).tobytes() for y in [off[0], *on]}) == 4
-
-
-def sines(key, shape, dtype):
-    """An initializer that is quick to compile, and differs with the key."""
-    phase = (jax.random.key_data(key)[0] % 100).astype(dtype)
-    return 0.3 * jnp.sin(phase + np.square(np.arange(np.prod(shape), dtype=dtype)).reshape(shape) % 97)
 
 
 class LinenStack(nn.Module):

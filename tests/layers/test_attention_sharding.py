@@ -14,10 +14,10 @@ import pallas_te as te
 from pallas_te import layers
 from pallas_te.layers.nnx import AttentionConfig
 from pallas_te.offline import wire
-from tests.layers.test_attention import FLOAT32_CHAIN, KEY, random_variables, sines
 from tests.support import oracle
 from tests.support.helpers import with_gradients
 from tests.support.layouts import cpu_mesh, only
+from tests.support.variables import FLOAT32_CHAIN, KEY, random_variables, sines
 
 X, MEMORY = (np.asarray(oracle.normal(seed, 4, 8, 16, dtype=np.float32)) for seed in range(2))
 REAL = np.arange(8) >= np.array([[0], [1], [2], [3]])

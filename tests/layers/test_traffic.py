@@ -1,4 +1,4 @@
-"""What a Llama-3-8B layer and its MLP block move through memory, counted from its program for an H100."""
+"""What a Llama-3-8B layer and its MLP block move through memory, counted from programs for an H100 and a B200."""
 
 import math
 
@@ -125,3 +125,25 @@ def test_int8_takes_four_products_in_int8_and_leaves_the_weights_gradients_wide(
     large = [launch for launch in traffic.launches(compiled) if launch.bytes > 16 * traffic.MIB]
     assert sum("matmul_int8" in (launch.kernel or "") for launch in large) == 4
     assert [[buffer.dtype for buffer in launch.inputs] for launch in large if not launch.kernel] == [["bf16"] * 2] * 2
+
+
+def compiled_for_b200(recipe):
+    block = BLOCK.clone(recipe=recipe)
+    variables = jax.eval_shape(block.init, jax.random.key(0), X)
+    return compiler.compile_for_gpu(with_gradients(block.apply), X, variables, X, chip="blackwell")
+
+
+def test_with_current_scaling_the_mlp_casts_each_tensor_to_one_orientation_and_moves_at_most_6300_mib():
+    compiled = compiled_for_b200(te.CurrentScaling())
+    launches = traffic.launches(compiled)
+    codes = [buffer.bytes for launch in launches for buffer in launch.outputs if "f8" in buffer.dtype]
+    assert sum(codes) == 2 * TOKENS * HIDDEN + 3 * INTERMEDIATE * (HIDDEN + TOKENS)
+    assert traffic.mib_moved(compiled) <= 6300
+    assert all(launch.kernel for launch in launches if launch.bytes > 16 * traffic.MIB)
+
+
+def test_with_mxfp8_no_scale_passes_through_xla_and_the_mlp_moves_at_most_5400_mib():
+    compiled = compiled_for_b200(te.MXFP8())
+    assert 5184 <= traffic.mib_moved(compiled) <= 5400  # The lower bound is the count by hand, without scales.
+    xla = [buffer for launch in traffic.launches(compiled) if not launch.kernel for buffer in launch.outputs]
+    assert all(math.prod(buffer.shape) <= TOKENS for buffer in xla)

@@ -10,7 +10,7 @@ import pytest
 
 from scripts import first_gpu, has_packages
 from scripts.first_gpu import Stage
-from tests.cli.test_workers import is_running, wait_for
+from tests.support.processes import is_running, wait_for
 
 ROOT = Path(__file__).parents[2]
 

@@ -8,10 +8,10 @@ import pytest
 from jax import P
 
 import pallas_te as te
-from tests.sharding.test_layouts import sharded_step
 from tests.support import oracle
 from tests.support.helpers import RECIPES, with_gradients
 from tests.support.layouts import DENSE, MLP, WAYS, Layout, called, cpu_mesh, mlp
+from tests.support.sharded_steps import sharded_step
 
 ROW, BLOCK, MXFP8 = RECIPES["rowwise"], RECIPES["block"], RECIPES["mxfp8"]
 # Batch, sequence, inputs and outputs. The ragged shards hold from a fraction of a block to several and a bit.

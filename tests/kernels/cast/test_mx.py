@@ -16,11 +16,11 @@ from pallas_te.kernels.target import Target
 from pallas_te.numerics.tiling import MX
 from pallas_te.offline import compiler, traffic
 from pallas_te.ops import noise
-from tests.kernels.cast.test_per_block import MATRIX, activated, gradient, grown, normed, plain
-from tests.kernels.interpret.test_race_detector import assert_races, dropped, retraced
 from tests.support import oracle
 from tests.support.helpers import WIDE, target_of
+from tests.support.kernels.block_casts import MATRIX, activated, gradient, grown, normed, plain
 from tests.support.kernels.compiled import B200, compile_soundly
+from tests.support.kernels.races import assert_races, dropped, retraced
 
 ON_BLACKWELL = pytest.param("pallas", marks=pytest.mark.gpu("blackwell"))
 each_backend = pytest.mark.parametrize("backend", ["xla", "interpret", ON_BLACKWELL])

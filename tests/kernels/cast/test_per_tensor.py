@@ -13,13 +13,7 @@ from pallas_te.kernels.expression import Dims, Expression, Request
 from tests.support import oracle
 from tests.support.helpers import WIDE, each_backend, shaped, target_of
 from tests.support.kernels.compiled import H100, compile_soundly
-
-MATRIX = Dims(0, 1, 1)
-
-
-def amax_then_cast(target, request, dims, x):
-    value = Expression.of(x, dims)
-    return sweep(target, value, request, amax=sweep(target, value, Request(amax=True)).amax)
+from tests.support.kernels.tensor_casts import MATRIX, amax_then_cast, each_cast
 
 
 @each_backend
@@ -35,23 +29,6 @@ def test_every_16_bit_value_casts_as_ml_dtypes_does_after_clipping(backend, form
         for codes in (np.asarray(out.plain), np.asarray(out.transposed).T):
             assert oracle.same_bytes(codes[~is_nan], expected[~is_nan])
             assert np.isnan(oracle.f64(codes[is_nan])).all()
-
-
-CASTS = [
-    # shape, dims, dtype, format, plain, transposed, column_sums
-    ((1, 1), MATRIX, jnp.bfloat16, E4M3, True, True, True),
-    ((2000, 128), MATRIX, jnp.bfloat16, E5M2, True, True, True),  # Each block goes round its ring.
-    ((67, 200), MATRIX, jnp.float16, E4M3, False, True, False),
-    ((130, 321), MATRIX, jnp.float32, E5M2, True, True, False),
-    ((5, 3, 1001), Dims(0, 2, 1), jnp.float32, E4M3, True, False, False),
-    ((3, 9, 8, 2, 50), Dims(1, 2, 2), jnp.bfloat16, E4M3, True, True, True),
-    ((72, 192), MATRIX, jnp.float16, E5M2, True, False, True),
-]
-each_cast = pytest.mark.parametrize(
-    ("shape", "dims", "dtype", "wanted"),
-    [(*case[:3], Request(format=case[3], plain=case[4], transposed=case[5], column_sums=case[6])) for case in CASTS],
-    ids=[str(case[0]) for case in CASTS],
-)
 
 
 @each_backend

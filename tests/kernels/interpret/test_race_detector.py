@@ -1,17 +1,13 @@
 """The detector has to catch each kind of missing synchronization, in the real kernels."""
 
-import contextlib
 import inspect
-from unittest import mock
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_te import E4M3
-from pallas_te.kernels import launch
 from pallas_te.kernels.cast import per_block
 from pallas_te.kernels.cast.per_tensor import sweep
 from pallas_te.kernels.expression import Dims, Expression, Request
@@ -20,28 +16,9 @@ from pallas_te.kernels.matmul.config import MatmulConfig
 from pallas_te.kernels.target import Target
 from pallas_te.numerics.tiling import STRIP
 from tests.support import oracle
+from tests.support.kernels.races import assert_races, dropped, retraced
 
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-
-
-@contextlib.contextmanager
-def retraced(**replacements):
-    """Kernels traced inside see these in place of Pallas's own functions."""
-    launch._interpreted.cache_clear()
-    with mock.patch.multiple(plgpu, **replacements), jax.make_user_context()(object()):
-        yield
-    launch._interpreted.cache_clear()
-
-
-def dropped(name, caller=None):
-    """Makes `plgpu.<name>` do nothing where the function `caller` is on the stack."""
-    original = getattr(plgpu, name)
-
-    def replacement(*args, **kwargs):
-        if caller is not None and caller not in (frame.function for frame in inspect.stack(0)):
-            original(*args, **kwargs)
-
-    return retraced(**{name: replacement})
 
 
 def run_matmul(config=MatmulConfig(128, 256), accumulation="fast", k=768):  # noqa: B008
@@ -58,11 +35,6 @@ def run_cast():
 def run_block_cast():
     value, casts = Expression.of(oracle.normal(0, 1024, 128), Dims(0, 1, 1)), (per_block.Cast(E4M3, STRIP, True, True),)
     return np.asarray(per_block.cast(Target("interpret", sms=1), value, casts, (None,)).codes[0])
-
-
-def assert_races(run):
-    with pytest.raises(jax.errors.JaxRuntimeError, match="RACE DETECTED"):
-        run()
 
 
 def test_a_wgmma_before_its_barrier_wait_races():

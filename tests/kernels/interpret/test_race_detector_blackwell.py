@@ -8,8 +8,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_te.kernels.matmul.blackwell import BlackwellMatmul
 from pallas_te.kernels.matmul.config import MatmulConfig, Problem
-from tests.kernels.interpret.test_race_detector import assert_races, dropped, retraced
-from tests.kernels.matmul.test_blackwell import PAIR, check
+from tests.support.kernels.blackwell_matmul import PAIR, check
+from tests.support.kernels.races import assert_races, dropped, retraced
 
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 

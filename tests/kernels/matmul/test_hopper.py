@@ -8,31 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_te.kernels.matmul import config as matmul_config
 from pallas_te.kernels.matmul import matmul
 from pallas_te.kernels.matmul.config import MatmulConfig, Problem
 from tests.support import oracle
 from tests.support.helpers import each_backend, shaped, target_of
 from tests.support.kernels.compiled import H100, compile_soundly
+from tests.support.kernels.hopper_matmul import CONFIGS, options_for
 from tests.support.oracle import E4M3, E5M2
 
-# `split_k` changes only indices and loop counts, so the larger splits are tested on one tile.
-CONFIGS = [config for config in matmul_config.candidates(Problem(1, 256, 256, 1024), 132) if config.split_k <= 2]
 each_config = pytest.mark.parametrize("config", CONFIGS, ids=str)
 each_accumulation = pytest.mark.parametrize("accumulation", ["fast", "precise"])
-_OPTIONS = [
-    ((E4M3, E4M3), jnp.bfloat16, True),
-    ((E5M2, E4M3), jnp.float32, False),
-    ((E4M3, E5M2), jnp.float16, True),
-    ((E5M2, E4M3), jnp.bfloat16, False),
-    ((E5M2, E5M2), jnp.float32, True),
-]
-
-
-def options_for(config, accumulation):
-    """Formats, output dtype and bias, spread over the configurations."""
-    formats, dtype, has_bias = _OPTIONS[(CONFIGS.index(config) // 2 + 2 * (accumulation == "precise")) % len(_OPTIONS)]
-    return formats, np.dtype(dtype), has_bias
 
 
 def check(backend, problem, formats, dtype, has_bias, accumulation, config=None, scales=(0.03, 1.7)):

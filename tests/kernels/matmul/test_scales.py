@@ -9,26 +9,19 @@ import pytest
 
 from pallas_te.kernels.matmul import matmul
 from pallas_te.kernels.matmul.config import MatmulConfig, Problem
-from tests.kernels.matmul.test_hopper import CONFIGS, options_for
 from tests.support import oracle
 from tests.support.helpers import each_backend, shaped, target_of
 from tests.support.kernels.compiled import H100, compile_soundly
+from tests.support.kernels.hopper_matmul import TILES, options_for, scale_shapes
 from tests.support.oracle import E4M3
 
 MODES = [("row", "fast"), ("row", "precise"), ("block", "precise"), ("square", "precise")]
-# Every tile and cluster in every mode. A split of K changes only indices, so it is tried on two tiles in each.
-TILES = [config for config in CONFIGS if config.split_k == 1]
 VARIANTS = [
     pytest.param(MatmulConfig(c.tile_m, c.tile_n, c.cluster, 1 + (i + j) % 2), *mode, id=f"{mode} {i}")
     for j, mode in enumerate(MODES)
     for i, c in enumerate(TILES)
 ]
 each_variant = pytest.mark.parametrize(("config", "scaling", "accumulation"), VARIANTS)
-
-
-def scale_shapes(problem, scaling):
-    batch, m, n, k = problem
-    return [(batch, size) if scaling == "row" else (batch, -(-k // 128), size) for size in (m, n)]
 
 
 def check(backend, problem, scaling, accumulation, formats=(E4M3, E4M3), dtype=np.float32, has_bias=True, config=None):

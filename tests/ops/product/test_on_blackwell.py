@@ -8,11 +8,10 @@ import pytest
 
 import pallas_te as te
 from pallas_te.kernels.target import Target
-from tests.ops.product.test_recipes import check_dense
-from tests.sharding import test_layouts
-from tests.support import oracle
+from tests.support import oracle, sharded_steps
 from tests.support.helpers import RECIPES, with_gradients
 from tests.support.layouts import DENSE, MLP, WAYS, mlp
+from tests.support.products import check_dense
 
 each_backend = pytest.mark.parametrize(
     "backend", ["interpret", pytest.param("pallas", marks=pytest.mark.gpu("blackwell"))]
@@ -82,20 +81,20 @@ def test_any_einsum_is_right_with_codes_as_stored(subscripts, shapes, twins_read
 @pytest.mark.parametrize("name", DENSE)
 @pytest.mark.exhaustive(unless="sequence, fsdp-(explicit|auto)")
 def test_every_layout_is_right_with_codes_as_stored(way, name, twins_read_either_way):
-    test_layouts.check_dense(way, DENSE[name])
+    sharded_steps.check_dense(way, DENSE[name])
 
 
 @pytest.mark.parametrize("way", ["explicit", "auto", "manual"])
 @pytest.mark.exhaustive
 def test_so_is_a_whole_layer(way, twins_read_either_way):
-    actual = test_layouts.sharded_step(way, mlp, MLP["fsdp, sequence"], *test_layouts.MLP_ARGUMENTS)
-    test_layouts.assert_as_close_as_one_device(actual)
+    actual = sharded_steps.sharded_step(way, mlp, MLP["fsdp, sequence"], *sharded_steps.MLP_ARGUMENTS)
+    sharded_steps.assert_as_close_as_one_device(actual)
 
 
 @pytest.mark.exhaustive
 def test_the_kernels_themselves_are_right_on_a_mesh():
     with on_blackwell("interpret"):
-        test_layouts.check_dense("manual", DENSE["row, sequence, fsdp"])
+        sharded_steps.check_dense("manual", DENSE["row, sequence, fsdp"])
 
 
 def test_weights_cast_ahead_have_one_orientation_and_change_nothing(twins_read_either_way):

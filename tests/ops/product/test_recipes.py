@@ -12,6 +12,7 @@ import pallas_te as te
 from pallas_te import E4M3, E5M2, Matmul, Quantizer, Recipe
 from tests.support import oracle
 from tests.support.helpers import RECIPES, each_backend, with_gradients
+from tests.support.products import check_dense
 
 ROW, BLOCK, MXFP8 = RECIPES["rowwise"], RECIPES["block"], RECIPES["mxfp8"]
 STRIP, SQUARE = Quantizer(E4M3, (1, 128)), Quantizer(E4M3, (128, 128))
@@ -30,16 +31,6 @@ CUSTOM = {
     "mxfp8 beside blocks": Recipe(MXFP8.forward, BLOCK.dlhs, Matmul(MXFP8.drhs.lhs, None)),
     "recast": te.BlockScaling(recast=True),
 }
-
-
-def check_dense(recipe, m, k, n, dtype=np.float32):
-    dy, x, w = (oracle.uneven(seed, *shape, dtype=dtype) for seed, shape in enumerate([(m, n), (m, k), (k, n)]))
-    bias = oracle.normal(3, n, dtype=dtype)
-    y, gradients = jax.jit(with_gradients(functools.partial(te.dense, recipe=recipe)))(dy, x, w, bias)
-    exact, pullback = oracle.dense(recipe, x, w)
-    expected = exact + oracle.f64(bias), *pullback(dy), oracle.f64(dy).sum(0)
-    for actual, wanted in zip((y, *gradients), expected, strict=True):
-        assert oracle.error(actual, wanted) < oracle.rounding(dtype)
 
 
 @each_backend
