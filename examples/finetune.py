@@ -18,10 +18,12 @@ import optax
 from jax.sharding import Mesh
 
 import pallas_te as te
-from examples import common, layout, pretrained, pretrained_files, text, training
-from examples.common import user_path
-from examples.pretrained_config import Config
-from examples.pretrained_files import Checkpoint
+from examples.data import text
+from examples.models import pretrained, pretrained_files
+from examples.models.pretrained_config import Config
+from examples.models.pretrained_files import Checkpoint
+from examples.support import common, layout, training
+from examples.support.common import user_path
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _HELD_OUT_PARTS = 10

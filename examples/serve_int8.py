@@ -17,8 +17,11 @@ from flax import nnx
 from jax.sharding import Mesh
 
 import pallas_te as te
-from examples import common, layout, llama, text, train_lm
-from examples.common import user_path
+from examples import train_lm
+from examples.data import text
+from examples.models import llama
+from examples.support import common, layout
+from examples.support.common import user_path
 from pallas_te.ops import context
 
 RECIPE = te.Int8()

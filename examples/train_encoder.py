@@ -25,9 +25,11 @@ import rich
 from jax.sharding import AxisType, Mesh
 
 import pallas_te as te
-from examples import common, encoder, labelled, launch, sentences, text, training
-from examples.common import user_path
-from examples.layout import TENSOR_AXIS
+from examples.data import labelled, sentences, text
+from examples.models import encoder
+from examples.support import common, launch, training
+from examples.support.common import user_path
+from examples.support.layout import TENSOR_AXIS
 from pallas_te.ops.context import BackendName
 
 

@@ -17,8 +17,10 @@ import jax
 from jax.sharding import Mesh
 
 import pallas_te as te
-from examples import checkpoints, common, layout, llama, text, training
-from examples.common import user_path
+from examples.data import text
+from examples.models import llama
+from examples.support import checkpoints, common, layout, training
+from examples.support.common import user_path
 
 _SAVE_EVERY = 100
 

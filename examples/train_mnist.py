@@ -17,8 +17,9 @@ from flax import nnx
 from jax.sharding import Mesh
 
 import pallas_te as te
-from examples import common, digits, layout, training
-from examples.common import user_path
+from examples.data import digits
+from examples.support import common, layout, training
+from examples.support.common import user_path
 from pallas_te.layers import nnx as layers
 
 BATCH_SIZE = 64

@@ -15,7 +15,8 @@ import optax
 import pytest
 
 import pallas_te as te
-from examples import checkpoints, common, text
+from examples.data import text
+from examples.support import checkpoints, common
 from tests.support.language_model import BF16_STEP, EVERY_AXIS, ROOT, TINY, cpu_step, cpu_trainer, refusal
 
 OPTIONS = "--text book.txt --size tiny --steps 8 --recipe delayed --checkpoint-dir saved --save-every 4"

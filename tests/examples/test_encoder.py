@@ -16,7 +16,10 @@ import pytest
 from flax import nnx
 
 import pallas_te as te
-from examples import encoder, launch, sentences, text, train_encoder
+from examples import train_encoder
+from examples.data import sentences, text
+from examples.models import encoder
+from examples.support import launch
 
 ROOT = Path(__file__).parents[2]
 TINY = train_encoder.SIZES["tiny"]

@@ -9,7 +9,8 @@ import sys
 import numpy as np
 import pytest
 
-from examples import digits, train_mnist
+from examples import train_mnist
+from examples.data import digits
 
 IMAGES = np.arange(7 * 5 * 6, dtype=np.uint8).reshape(7, 5, 6)
 LABELS = np.array([9, 0, 3, 3, 1, 7, 2], np.uint8)

@@ -11,8 +11,11 @@ import pytest
 from flax import nnx
 from safetensors.numpy import load_file, save_file
 
-from examples import common, finetune, pretrained, pretrained_config, pretrained_files, text
-from examples.pretrained_files import EMBEDDING, HEAD, Checkpoint
+from examples import finetune
+from examples.data import text
+from examples.models import pretrained, pretrained_config, pretrained_files
+from examples.models.pretrained_files import EMBEDDING, HEAD, Checkpoint
+from examples.support import common
 
 WORDS = ["<s>", "all", "work", "and", "no", "play", "makes", "jack", "a", "dull", "boy"]
 BOOK = "all work and no play makes jack a dull boy " * 40

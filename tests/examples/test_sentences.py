@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from examples import labelled, sentences, text
+from examples.data import labelled, sentences, text
 
 ROWS = [("Café, s\u2019il vous plaît.", "1"), ('He said "no".', "0"), ("Cats sit.", "1"), ("Sit cats.", "0")]
 CSV = 'text,label\n"Café, s\u2019il vous plaît.",1\n"He said ""no"".",0\nCats sit.,1\nSit cats.,0\n'

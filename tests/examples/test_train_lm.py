@@ -15,7 +15,9 @@ import pytest
 from jax.sharding import AxisType
 
 import pallas_te as te
-from examples import common, text, train_lm
+from examples import train_lm
+from examples.data import text
+from examples.support import common
 from pallas_te.offline import compiler, stand_in, traffic
 from tests.support.kernels.compiled import compile_soundly
 from tests.support.language_model import BF16_STEP, EVERY_AXIS, TINY, corpus_for, cpu_step, cpu_trainer, refusal

@@ -7,7 +7,8 @@ import pytest
 from jax.sharding import AxisType
 
 import pallas_te as te
-from examples import common, train_lm
+from examples import train_lm
+from examples.support import common
 from pallas_te.offline import compiler
 from tests.support.kernels.compiled import compile_soundly
 from tests.support.language_model import EVERY_AXIS, TINY, corpus_for

@@ -8,7 +8,9 @@ import jax
 import pytest
 
 import pallas_te as te
-from examples import common, text, train_lm
+from examples import train_lm
+from examples.data import text
+from examples.support import common
 
 ROOT = Path(__file__).parents[2]
 TINY = dataclasses.replace(train_lm.SIZES["tiny"], steps=8)

@@ -21,8 +21,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from examples.common import UsageError
-from examples.training import TrainState
+from examples.support.common import UsageError
+from examples.support.training import TrainState
 from pallas_te.serving import paths
 
 MANIFEST = "pallas_te_job.json"

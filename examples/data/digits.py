@@ -10,8 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
-from examples.common import UsageError
-from examples.training import Batch
+from examples.support.common import UsageError
+from examples.support.training import Batch
 
 CLASSES = 10
 _HELD_OUT_PARTS = 5

@@ -11,7 +11,7 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 
 import pallas_te as te
-from examples import layout
+from examples.support import layout
 
 
 class Batch(NamedTuple):

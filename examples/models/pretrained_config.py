@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from examples.common import UsageError
+from examples.support.common import UsageError
 
 # What `transformers` assumes for a setting that the file leaves out, for each `model_type`.
 _DEFAULTS: dict[str, dict[str, Any]] = {

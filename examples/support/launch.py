@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 import jax
 
-from examples.common import UsageError, integer_from
+from examples.support.common import UsageError, integer_from
 
 _LOOPBACK = "127.0.0.1"
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 import pallas_te as te
-from examples.layout import BATCH_AXES, FSDP_AXIS, TENSOR_AXIS, partitioned, present, spec
+from examples.support.layout import BATCH_AXES, FSDP_AXIS, TENSOR_AXIS, partitioned, present, spec
 from pallas_te.layers import nnx as layers
 
 VOCABULARY = 256

@@ -12,10 +12,10 @@ import numpy as np
 from flax import nnx
 
 import pallas_te as te
-from examples.common import DATA_AXIS
-from examples.layout import TENSOR_AXIS
-from examples.llama import COMPUTE_DTYPE, ROTARY_BASE
-from examples.sentences import PADDING
+from examples.data.sentences import PADDING
+from examples.models.llama import COMPUTE_DTYPE, ROTARY_BASE
+from examples.support.common import DATA_AXIS
+from examples.support.layout import TENSOR_AXIS
 from pallas_te.layers import nnx as layers
 
 _BY_SENTENCE = jax.P(DATA_AXIS)

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from examples.common import UsageError
-from examples.training import Batch
+from examples.support.common import UsageError
+from examples.support.training import Batch
 
 _HELD_OUT_PARTS = 10
 _MOST_HELD_OUT_BYTES = 2**18  # Keeps evaluation short however large the file is.

@@ -9,9 +9,9 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 import pallas_te as te
-from examples.layout import BATCH_AXES, spec
-from examples.pretrained_config import Config
-from examples.pretrained_files import EMBEDDING, HEAD, NORM, Weights, layer_tensor
+from examples.models.pretrained_config import Config
+from examples.models.pretrained_files import EMBEDDING, HEAD, NORM, Weights, layer_tensor
+from examples.support.layout import BATCH_AXES, spec
 from pallas_te.layers import nnx as layers
 
 

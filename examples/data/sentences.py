@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from examples.common import UsageError
-from examples.labelled import Row
-from examples.training import Batch
+from examples.data.labelled import Row
+from examples.support.common import UsageError
+from examples.support.training import Batch
 
 type Words = tuple[str, ...]
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import jax
 from flax import nnx
 
-from examples.common import DATA_AXIS, UsageError
+from examples.support.common import DATA_AXIS, UsageError
 
 FSDP_AXIS = "fsdp"  # Splits the batch as `DATA_AXIS` does, and also the weights and their optimizer state.
 TENSOR_AXIS = "tensor"  # Splits the heads and the MLP's width and, in between them, the sequence.

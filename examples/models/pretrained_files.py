@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from examples import pretrained_config
-from examples.common import UsageError
-from examples.pretrained_config import Config
+from examples.models import pretrained_config
+from examples.models.pretrained_config import Config
+from examples.support.common import UsageError
 
 EMBEDDING, NORM, HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
 _CONFIG, _TOKENIZER = "config.json", "tokenizer.json"

@@ -1,0 +1,1 @@
+"""Text, sentences and digits, as batches for the examples."""
