@@ -36,8 +36,7 @@ def test_with_one_orientation_every_mesh_gathers_a_gradient_once(way):
 @pytest.mark.exhaustive
 def test_mxfp8_gathers_codes_and_their_scales(way):
     matrices, expected = matrices_sent(way, "MXFP8"), collectives.MLP_COLLECTIVES["fsdp, sequence"]
-    assert (
-        matrices[collectives.GATHER] == expected[collectives.GATHER] + collectives.X / 8
-    )  # The two casts of y's gradient differ.
+    # The two casts of y's gradient differ.
+    assert matrices[collectives.GATHER] == expected[collectives.GATHER] + collectives.X / 8
     assert matrices.pop(("all-gather", 4)) == pytest.approx(matrices[collectives.GATHER] / 32, abs=64)
     assert matrices.keys() == expected.keys()
