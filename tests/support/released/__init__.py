@@ -1,0 +1,1 @@
+"""Files that release 0.1.0 wrote. Never rewrite them: add a later release's files beside them."""
