@@ -1,0 +1,75 @@
+"""A Llama-style decoder over bytes, built from pallas_te's `TransformerLayer`.
+
+It is built and called under an Explicit mesh with any of `layout.AXES`. The annotations here are all
+that parallelism takes: pallas_te derives the collectives from them, and gathers in FP8.
+"""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+import pallas_te as te
+from examples.support.layout import BATCH_AXES, FSDP_AXIS, TENSOR_AXIS, partitioned, present, spec
+from pallas_te.layers import nnx as layers
+
+VOCABULARY = 256
+COMPUTE_DTYPE = jnp.bfloat16
+ROTARY_BASE = 10_000.0
+_LECUN = nnx.initializers.lecun_normal()
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    """The shape of a model."""
+
+    layers: int
+    width: int
+    heads: int
+    mlp_width: int
+
+
+def _stream() -> jax.P:
+    """How the residual stream (batch, length, width) is split."""
+    return spec(BATCH_AXES, TENSOR_AXIS, None)
+
+
+def _block(config: Config, recipe: te.Recipe | None, rngs: nnx.Rngs) -> layers.TransformerLayer:
+    """Causal attention, then a SwiGLU MLP. `recipe` quantizes the four matmuls that have weights."""
+    return layers.TransformerLayer(
+        config.width,
+        layers.AttentionConfig(config.heads, causal=True, rotary_base=ROTARY_BASE),
+        config.mlp_width,
+        activation="swiglu",
+        norm="rms",
+        use_bias=False,
+        dtype=COMPUTE_DTYPE,
+        fsdp_axes=present(FSDP_AXIS),
+        tensor_axes=present(TENSOR_AXIS),
+        recipe=recipe,
+        rngs=rngs,
+    )
+
+
+class Llama(nnx.Module):
+    """Maps bytes (batch, length) to float32 logits for the next ones. The parameters do not depend on `recipe`."""
+
+    def __init__(self, config: Config, recipe: te.Recipe | None, rngs: nnx.Rngs) -> None:
+        # Looked up in float32, so that the gradients of a frequent byte are not summed in bf16.
+        embedding = partitioned(nnx.initializers.normal(1.0), None, FSDP_AXIS)
+        self.embed = nnx.Embed(VOCABULARY, config.width, embedding_init=embedding, rngs=rngs)
+        self.blocks = nnx.List([_block(config, recipe, rngs) for _ in range(config.layers)])
+        self.norm = layers.RMSNorm(config.width, dtype=COMPUTE_DTYPE, rngs=rngs)
+        # Unquantized, as is usual: its rounding would reach the loss with no later layer to average it out.
+        head = partitioned(_LECUN, FSDP_AXIS, None)
+        self.head = layers.Dense(
+            config.width, VOCABULARY, use_bias=False, dtype=COMPUTE_DTYPE, kernel_init=head, recipe=None, rngs=rngs
+        )
+
+    def __call__(self, tokens: jax.Array) -> jax.Array:
+        table = jax.reshard(self.embed.embedding[...], jax.P())
+        x = table.at[tokens].get(out_sharding=_stream()).astype(COMPUTE_DTYPE)
+        for block in self.blocks:
+            x = block(x)
+        return self.head(self.norm(x), out_sharding=_stream()).astype(jnp.float32)
