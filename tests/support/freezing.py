@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import pallas_te as te
-from pallas_te.ops.weights import names_of
+from pallas_te.ops.weights.precast import names_of
 
 INT8 = te.Int8()
 

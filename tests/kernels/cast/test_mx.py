@@ -15,7 +15,7 @@ from pallas_te.kernels.expression import Dims, Expression
 from pallas_te.kernels.target import Target
 from pallas_te.numerics.tiling import MX
 from pallas_te.offline import compiler, traffic
-from pallas_te.ops import noise
+from pallas_te.ops.stages import noise
 from tests.support import oracle
 from tests.support.helpers import WIDE, target_of
 from tests.support.kernels.block_casts import MATRIX, activated, gradient, grown, normed, plain

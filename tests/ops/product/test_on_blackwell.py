@@ -27,7 +27,7 @@ def on_blackwell(backend):
 @pytest.fixture
 def twins_read_either_way(monkeypatch):
     """The twins are quick enough to try every layout, and run over Auto axes."""
-    monkeypatch.setattr(Target, "reads_either_way", True)
+    monkeypatch.setattr(Target, "reads_mn_major", True)
     with jax.make_user_context()(object()):
         yield
 

@@ -10,7 +10,7 @@ from pallas_te.kernels.cast import per_block, per_tensor
 from pallas_te.kernels.cast.per_block import Cast
 from pallas_te.kernels.expression import Request
 from pallas_te.numerics.tiling import SQUARE, STRIP
-from pallas_te.ops import noise
+from pallas_te.ops.stages import noise
 from tests.support.kernels.block_casts import activated, gradient, normed, plain
 
 CASTS = {
