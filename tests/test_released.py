@@ -37,7 +37,7 @@ def test_the_frozen_folder_gives_the_same_weights_and_outputs():
 def test_the_tuning_file_gives_the_same_choices():
     def case(lhs="float8_e4m3fn", accumulation="fast", bias=False, scaling="tensor", rhs_k_first=False):
         rhs, out = "float8_e4m3fn", "bfloat16"
-        return tuning.Case(1, 256, 512, 1024, lhs, rhs, out, accumulation, bias, scaling, False, rhs_k_first)
+        return tuning.GemmKey(1, 256, 512, 1024, lhs, rhs, out, accumulation, bias, scaling, False, rhs_k_first)
 
     assert tuning.read(FOLDER / "tuning.json") == {
         "NVIDIA H100 80GB HBM3": {

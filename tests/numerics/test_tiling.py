@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from pallas_te import E4M3, E5M2
 from pallas_te.numerics import scaling, tiling
+from pallas_te.numerics.scheme import BLOCK, MX, ROW, SQUARE
 from tests.support import oracle
 
 groups = (
@@ -17,9 +18,15 @@ groups = (
 )
 
 
-@hypothesis.given(groups, groups, st.sampled_from(["row", tiling.STRIP, tiling.SQUARE]), st.booleans())
-def test_each_element_gets_its_own_blocks_amax_by_way_of_either_layout(rows, columns, granularity, over_rows):
-    how, x = tiling.Tiling(granularity, len(rows), len(columns), over_rows), oracle.normal(0, 2, *rows, *columns)
+def block_amax(matrices, scheme, contracts_rows):
+    if contracts_rows:
+        return oracle.block_amax(matrices.mT, scheme.granularity).mT
+    return oracle.block_amax(matrices, scheme.granularity)
+
+
+@hypothesis.given(groups, groups, st.sampled_from([ROW, BLOCK, SQUARE]), st.booleans())
+def test_each_element_gets_its_own_blocks_amax_by_way_of_either_layout(rows, columns, scheme, contracts_rows):
+    how, x = tiling.Tiling(scheme, len(rows), len(columns), contracts_rows), oracle.normal(0, 2, *rows, *columns)
 
     @jax.jit
     def layouts(x):
@@ -29,14 +36,14 @@ def test_each_element_gets_its_own_blocks_amax_by_way_of_either_layout(rows, col
     amax, natural, spread = layouts(x)
     assert (amax.shape, natural.shape) == (how.scale_shape(x.shape), how.natural_shape(x.shape))
     flat = np.reshape(x, (2, math.prod(rows), math.prod(columns)))
-    expected = oracle.block_amax(flat.mT, granularity).mT if over_rows else oracle.block_amax(flat, granularity)
+    expected = block_amax(flat, scheme, contracts_rows)
     np.testing.assert_array_equal(np.broadcast_to(spread, x.shape), expected.reshape(x.shape))
 
 
 @hypothesis.settings(max_examples=12)
 @hypothesis.given(groups, groups, st.booleans())
-def test_each_element_gets_its_own_mx_scale_by_way_of_either_layout(rows, columns, over_rows):
-    how, shape = tiling.Tiling(tiling.MX, len(rows), len(columns), over_rows), (2, *rows, *columns)
+def test_each_element_gets_its_own_mx_scale_by_way_of_either_layout(rows, columns, contracts_rows):
+    how, shape = tiling.Tiling(MX, len(rows), len(columns), contracts_rows), (2, *rows, *columns)
     x = np.float32(2.0 ** np.random.default_rng(0).integers(-100, 100, shape))  # So that an amax can serve as a scale.
 
     @jax.jit
@@ -47,15 +54,15 @@ def test_each_element_gets_its_own_mx_scale_by_way_of_either_layout(rows, column
     words, natural, spread = layouts(x)
     assert (words.shape, natural.shape) == (how.scale_shape(shape), how.natural_shape(shape))
     flat = x.reshape(2, math.prod(rows), math.prod(columns))
-    expected = oracle.block_amax(flat.mT, tiling.MX).mT if over_rows else oracle.block_amax(flat, tiling.MX)
+    expected = block_amax(flat, MX, contracts_rows)
     np.testing.assert_array_equal(spread, expected.reshape(shape))
 
 
 @pytest.mark.parametrize(
-    ("group", "pieces"), [((512,), (4,)), ((200,), (1,)), ((6, 256), (6, 2)), ((8, 64), (4, 1)), ((4, 192), (2, 1))]
+    ("group", "shards"), [((512,), (4,)), ((200,), (1,)), ((6, 256), (6, 2)), ((8, 64), (4, 1)), ((4, 192), (2, 1))]
 )
-def test_a_group_splits_into_as_many_pieces_as_keep_its_blocks_whole(group, pieces):
-    assert tiling.most_pieces(group) == pieces
+def test_a_group_splits_into_as_many_shards_as_keep_its_blocks_whole(group, shards):
+    assert tiling.max_shards(group) == shards
 
 
 @pytest.mark.parametrize("format", [E4M3, E5M2], ids=str)
