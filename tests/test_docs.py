@@ -8,7 +8,7 @@ import pytest
 import pallas_te as te
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def examples(page):
@@ -33,5 +33,5 @@ def test_links_lead_to_files():
 
 
 def test_the_api_page_has_every_public_name():
-    text = (ROOT / "docs/api.md").read_text()
+    text = (ROOT / "docs/reference/api.md").read_text()
     assert [name for name in te.__all__ if f"te.{name}" not in text] == []

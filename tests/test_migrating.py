@@ -1,4 +1,4 @@
-"""The functions in docs/migrating.md turn TransformerEngine's parameters into ones that compute the same."""
+"""The functions in docs/guide/migrating.md turn TransformerEngine's parameters into ones that compute the same."""
 
 import re
 from pathlib import Path
@@ -15,7 +15,7 @@ RANDOM = np.random.default_rng(0)
 
 @pytest.fixture(scope="module")
 def layer_from_te():
-    page, namespace = (Path(__file__).parents[1] / "docs/migrating.md").read_text(), {}
+    page, namespace = (Path(__file__).parents[1] / "docs/guide/migrating.md").read_text(), {}
     exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], namespace)
     return namespace["layer_from_te"]
 
