@@ -53,9 +53,9 @@ class Codes:
         """How many dimensions are batch ones."""
         return self.data.ndim - self.tiling.rows - self.tiling.columns
 
-    def contracting(self, rows: bool) -> "Codes":
+    def contracting(self, contracts_rows: bool) -> "Codes":
         """The same codes for a sum over the tensor's rows, or its columns. Only a global scale serves both."""
-        return dataclasses.replace(self, tiling=self.tiling._replace(contracts_rows=rows))
+        return dataclasses.replace(self, tiling=self.tiling._replace(contracts_rows=contracts_rows))
 
     def untransposed(self) -> "Codes":
         """With `data` in the tensor's own order."""

@@ -16,7 +16,7 @@ type Parts = tuple[jax.Array, ...]
 
 
 class Formula(Hashable, Protocol):
-    """What `kernels.tiles` can fuse with a cast."""
+    """What `kernels.cast` can fuse with a cast."""
 
     @property
     def name(self) -> str:

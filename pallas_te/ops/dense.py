@@ -17,7 +17,7 @@ from pallas_te.ops.chain import fusion
 from pallas_te.ops.context import INHERIT, RecipeLike, resolve_recipe
 from pallas_te.ops.product.bounds import Bounds
 from pallas_te.ops.product.build import dense_stage
-from pallas_te.ops.product.stage import Names
+from pallas_te.ops.product.stage import ArgumentNames
 from pallas_te.ops.stages import noise
 from pallas_te.ops.stages.base import Stage
 from pallas_te.ops.stages.elementwise import ActivationStage, NormStage
@@ -67,6 +67,7 @@ def dense(
     Returns:
       `(..., *outputs)`, in x's dtype.
 
+    >>> import jax.numpy as jnp
     >>> dense(jnp.ones((2, 4), jnp.bfloat16), jnp.ones((4, 3)), jnp.arange(3.0))[0].tolist()
     [4.0, 5.0, 6.0]
     """
@@ -243,9 +244,11 @@ def norm_mlp(
     product = functools.partial(
         dense_stage, recipe=recipe, dtype=dtype, sequence_axes=sequence_axes, fsdp_axes=fsdp_axes
     )
-    up = product(x, wi, wi_bias, key=up_key, names=Names("x", "wi_kernel", "wi_bias"), output_axes=contracting_axes)
+    up = product(
+        x, wi, wi_bias, key=up_key, names=ArgumentNames("x", "wi_kernel", "wi_bias"), output_axes=contracting_axes
+    )
     activate = ActivationStage(dtype, formula)
-    hidden, names = activate.result(up.result(x)), Names("the activation", "wo_kernel", "wo_bias")
+    hidden, names = activate.result(up.result(x)), ArgumentNames("the activation", "wo_kernel", "wo_bias")
     down = product(hidden, wo, wo_bias, key=down_key, names=names, contracting_axes=contracting_axes, fsdp_dim=1)
     return fusion.run([*stages, up, activate, down], x, out_sharding=out_sharding, amax_axes=amax_axes)
 

@@ -22,7 +22,7 @@ from pallas_te.ops.context import INHERIT, RecipeLike, resolve_recipe
 from pallas_te.ops.product import build
 from pallas_te.ops.product.bounds import Bounds
 from pallas_te.ops.product.placement import Placement
-from pallas_te.ops.product.stage import Names
+from pallas_te.ops.product.stage import ArgumentNames
 from pallas_te.ops.weights.weight import Weight, check_is_no_weight, is_only_codes, unquantized
 from pallas_te.sharding import collectives
 from pallas_te.sharding.axes import AxesLike, manual_axes
@@ -132,7 +132,9 @@ def quantized_dot(
     batch, k = len(x_batch), len(x_k)
     dims = GemmDims(batch, x.ndim - batch - k, k, weight.ndim - batch - k, not x_k_major, weight_k_major)
     bounds = bounds.transposed(x_order, weight_order)
-    stage = build.general_stage(weight, Placement.of(dims, **axes), recipe, dtype, out_dtype, key, bounds, Names())
+    stage = build.general_stage(
+        weight, Placement.of(dims, **axes), recipe, dtype, out_dtype, key, bounds, ArgumentNames()
+    )
     return fusion.run([stage], x, out_sharding=out_sharding, amax_axes=amax_axes)
 
 

@@ -213,6 +213,6 @@ class _Parallelism:
         merged = tuple(
             tuple(axis for axis in axes if axis in explicit)
             + tuple(a for a in held if a not in self.batch + self.tensor)
-            for axes, held in zip(spec, value.spec, strict=True)
+            for axes, held in zip(spec, value.sharding, strict=True)
         )
         return jax.reshard(value, jax.tree.map(lambda p: jax.NamedSharding(self.mesh, p), value.partitions(merged)))

@@ -1,4 +1,4 @@
-"""The JSON record of a frozen model. `docs/serving.md` defines version 1, which has to stay readable.
+"""The JSON record of a frozen model. `docs/reference/stored-formats.md` defines version 1, which has to stay readable.
 
 Every name is spelled out here, so that no change to a class can change the format.
 """

@@ -22,7 +22,7 @@ from pallas_te.sharding import auto, collectives
 _NEVER_SPLIT = "parts", "outputs", "blocks", "given", "found"
 
 
-class _Names:
+class _ShardyNames:
     """A name for each dimension of an expression, and from those the Shardy rule for each array of a pass."""
 
     def __init__(self, value: Expression) -> None:
@@ -80,7 +80,7 @@ def cast(
     sums_dtype: DTypeLike | None = None,
 ) -> CastResult:
     """`kernels.cast.cast`, with the whole tensor's amax. Given a dtype, column sums cross the wire in it."""
-    names, nothing = _Names(value), (None,) * len(specs)
+    names, nothing = _ShardyNames(value), (None,) * len(specs)
     amaxes, noise = amaxes or nothing, noise or nothing
 
     def on_one_device(value: Expression, amaxes: Amaxes, scale: Any, noise: Noises) -> CastResult:
@@ -112,7 +112,7 @@ def cast(
 
 def measure(target: Target, value: Expression, specs: CastSpecs) -> tuple[jax.Array, ...]:
     """`kernels.cast.measure`, with each row's amax taken over the whole row."""
-    names = _Names(value)
+    names = _ShardyNames(value)
 
     def on_shards(split: auto.Split, value: Expression) -> tuple[jax.Array, ...]:
         amaxes = []
@@ -127,7 +127,7 @@ def measure(target: Target, value: Expression, specs: CastSpecs) -> tuple[jax.Ar
 
 def sweep(target: Target, value: Expression, request: SweepRequest, sums_dtype: DTypeLike = "float32") -> SweepResults:
     """`kernels.cast.sweep`, reduced over the whole tensor. Column sums cross the wire in `sums_dtype`."""
-    names = _Names(value)
+    names = _ShardyNames(value)
     whole = jax.eval_shape(functools.partial(kernels.sweep, target, request=request), value)
 
     def on_shards(split: auto.Split, value: Expression) -> SweepResults:

@@ -172,7 +172,7 @@ def test_a_llama_3_70b_block_compiles_for_512_gpus():
     compiled = compile_step("explicit", mlp, layout, shapes, sizes)
     assert matmul_sizes(compiled) == [8192 * 8192 * 3584] * 3 + [8192 * 8192 * 7168] * 3
     sent = [round(bytes_sent(c) / traffic.MIB) for c in (compiled, bf16_step(layout, shapes, sizes))]
-    assert sent == [723, 779]  # The figures in docs/sharding.md.
+    assert sent == [723, 779]  # The figures in docs/guide/sharding.md.
 
 
 @pytest.mark.parametrize("way", ["explicit", "auto"])

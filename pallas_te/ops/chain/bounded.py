@@ -62,12 +62,13 @@ def _product_of_codes(run: Run, stage: DenseStage, x: Any) -> jax.Array:
     """A scale that changes along the sum cannot be applied after it, so x's is folded into the weight."""
     bounds, layouts = stage.bounds, stage.placement.layouts
     lhs_sizes, rhs_sizes = _varying_dims(bounds.lhs, layouts.x.names), _varying_dims(bounds.rhs, layouts.w.names)
-    lhs_groups, rhs_groups = ({name[0] for name in sizes} for sizes in (lhs_sizes, rhs_sizes))
-    if "k" in rhs_groups:
+    lhs_dims = stage.gemms.fprop.lhs.tiling.groups(layouts.x.names)
+    if rhs_sizes.keys() & lhs_dims.contracted:
         _refuse("rhs_bound", bounds.rhs, "the contraction")
-    if {"k", "m"} <= lhs_groups:
+    changes_along_sum = bool(lhs_sizes.keys() & lhs_dims.contracted)
+    if changes_along_sum and lhs_sizes.keys() & lhs_dims.free:
         _refuse("lhs_bound", bounds.lhs, "the contraction and along the rows")
-    if "k" not in lhs_groups:
+    if not changes_along_sum:
         return run(stage, x)
 
     master, quantizer = stage.weight.master, stage.input_quantizer

@@ -92,7 +92,7 @@ def _without_carrier(x: Tensor) -> Tensor:
 def _as_varying(sinks: _Sinks, varying: tuple[Axes, ...]) -> _Sinks:
     """Marks each gradient sink as varying over every mesh axis that its stage's inputs vary over.
 
-    JAX transposes that cast into a `psum`, which all-reduces the gradients of replicated parameters.
+    JAX transposes that mark into a `psum`, which all-reduces the gradients of replicated parameters.
     """
     return _Sinks(mesh_axes.vary(sinks.x, varying[0]), tuple(map(mesh_axes.vary, sinks.stages, varying)))
 
@@ -139,6 +139,14 @@ def _needs(stages: Stages, tangents: _Sinks | None = None) -> list[Needs]:
     return needs
 
 
+def _differentiated(tangents: _Sinks, needs: list[Needs]) -> _Sinks:
+    """Leaves out the tangents that are known to be zero."""
+    stages = []
+    for named, stage_needs in zip(tangents.stages, needs, strict=True):
+        stages.append({name: named[name] for name in stage_needs.gradients})
+    return _Sinks(tangents.x if needs[0].input_gradient else None, tuple(stages))
+
+
 @default_modes()
 def _forward(call: _Call, x: Tensor, stages: Stages, needs: list[Needs]) -> tuple[Tensor, list[Any]]:
     ctx = TraceContext(call.settings.forward_target, call.amax_axes)
@@ -147,10 +155,10 @@ def _forward(call: _Call, x: Tensor, stages: Stages, needs: list[Needs]) -> tupl
     for forward, stage_needs in zip(forwards, needs, strict=True):
         tensor, saved = forward(tensor)
         residuals.append(saved if stage_needs.backward else None)
-    if tensor.codes is None:
+    if tensor.quantized is None:
         return mesh_axes.vary(ctx.materialize(tensor, stages[-1].dtype), call.varying[-1]), residuals
-    carrier = mesh_axes.vary(jnp.zeros(tensor.codes.shape, tensor.codes.dtype), call.varying[-1])
-    return dataclasses.replace(tensor.codes, carrier=carrier), residuals
+    carrier = mesh_axes.vary(jnp.zeros(tensor.quantized.shape, tensor.quantized.dtype), call.varying[-1])
+    return dataclasses.replace(tensor.quantized, carrier=carrier), residuals
 
 
 @default_modes()
@@ -174,6 +182,7 @@ def _backward(call: _Call, stages: Stages, needs: list[Needs], residuals: list[A
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _differentiable(call: _Call, x: Tensor, stages: Stages, sinks: _Sinks) -> Tensor:
+    """The forward pass of inference. Under `jax.grad` this is traced too, but the rule below replaces it."""
     y, _ = _forward(call, x, stages, _needs(stages))
     return y
 
@@ -187,13 +196,8 @@ def _differentiable_jvp(call: _Call, primals: Any, tangents: Any) -> tuple[Tenso
     zeros = jax.tree.map(reverse_mode.no_tangent, y)
     if not needs[-1].backward:
         return y, zeros
-    witness = first_order.witness(sinks)
-    wanted = _Sinks(
-        sink_tangents.x if needs[0].input_gradient else None,
-        tuple(
-            {name: named[name] for name in n.gradients} for named, n in zip(sink_tangents.stages, needs, strict=True)
-        ),
-    )
+    witness = first_order.witness(sinks)  # Ties the results to the operands, so that a second derivative raises.
+    wanted = _differentiated(sink_tangents, needs)
     # `pullback` outlives this trace, and so holds only shapes.
     abstract_stages, dtypes = jax.eval_shape(lambda: stages), jax.tree.map(lambda tangent: tangent.dtype, wanted)
 

@@ -1,1 +1,1 @@
-"""The dense stage. `gemms` has its three products, and the other modules serve that one."""
+"""The dense stage. `gemms` has its three GEMMs, and the other modules serve that one."""

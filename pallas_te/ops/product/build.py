@@ -11,7 +11,7 @@ from pallas_te.numerics.recipe import Recipe
 from pallas_te.ops import arguments
 from pallas_te.ops.product.bounds import Bounds
 from pallas_te.ops.product.placement import Placement
-from pallas_te.ops.product.stage import DenseStage, Names
+from pallas_te.ops.product.stage import ArgumentNames, DenseStage
 from pallas_te.ops.stages import noise
 from pallas_te.ops.weights import delayed
 from pallas_te.ops.weights.weight import Weight
@@ -29,7 +29,7 @@ def dense_stage(
     contracted: int = 1,
     key: Any = None,
     bounds: Bounds | None = None,
-    names: Names | None = None,
+    names: ArgumentNames | None = None,
     **axes: Any,
 ) -> DenseStage:
     """Contracts the last dimensions of an input like `x` with the weight's first, after `batch` shared ones.
@@ -44,7 +44,7 @@ def dense_stage(
     bounds = bounds or Bounds()
     placement = Placement.of(GemmDims(batch, x.ndim - shared, contracted, weight.ndim - shared), **axes)
     weight = marked_for_freezing(weight, recipe, placement.frozen_layout, bounds, tuple(range(-contracted, 0)))
-    stage = general_stage(weight, placement, recipe, dtype, dtype, key, bounds, names or Names())
+    stage = general_stage(weight, placement, recipe, dtype, dtype, key, bounds, names or ArgumentNames())
     shape = stage.result(x).shape
     if bias is None:
         return stage
@@ -60,7 +60,7 @@ def general_stage(
     result_dtype: np.dtype,
     key: Any,
     bounds: Bounds,
-    names: Names,
+    names: ArgumentNames,
 ) -> DenseStage:
     """A product with no bias. A key that a layer has put on the weight takes the place of `key`."""
     seeds = noise.seeds_for(recipe, key if weight.key is None else weight.key)

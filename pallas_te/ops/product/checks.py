@@ -8,7 +8,7 @@ from pallas_te.numerics.recipe import Recipe
 from pallas_te.numerics.tensor import QuantizedTensor
 from pallas_te.ops.product.bounds import Bounds
 from pallas_te.ops.product.operand import Operand
-from pallas_te.ops.stages import casts
+from pallas_te.ops.stages import scales
 from pallas_te.sharding import axes as mesh_axes
 from pallas_te.sharding.axes import Axes
 from pallas_te.sharding.planning import Collectives
@@ -73,7 +73,7 @@ def _given_scale(x: Tensor, bound: jax.Array | None) -> jax.Array | None:
 def without_kernel(recipe: Recipe, capability: Capability) -> str | None:
     """Names a cast or a GEMM of the recipe for which such a GPU has no kernel, if there is one."""
     for quantizer in recipe.quantizers:
-        if cast := casts.without_kernel(quantizer, capability):
+        if cast := scales.without_kernel(quantizer, capability):
             return cast
     for how in (recipe.forward, recipe.dlhs, recipe.drhs):
         if not (how and how.lhs and how.rhs) or how.fake:

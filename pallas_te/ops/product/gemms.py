@@ -24,15 +24,19 @@ from pallas_te.sharding import collectives, matmul
 
 
 class Gemms(NamedTuple):
-    """As in `Recipe`, a backward GEMM has dy as its `lhs`. One is `None` if its result is not needed."""
+    """A backward GEMM is `None` if its result is not needed.
+
+    As in `Recipe`, dy is the `lhs` of both backward GEMMs. The kernel may get the two operands the other way round:
+    see `_gradient_of`.
+    """
 
     fprop: Gemm
     dgrad: Gemm | None
     wgrad: Gemm | None
 
 
-class Gradients(NamedTuple):
-    """Those that are needed and, by tensor, the amaxes that delayed casts have found."""
+class DenseGradients(NamedTuple):
+    """The gradients that are needed and, by tensor, the amaxes that delayed casts have found."""
 
     dx: jax.Array | None
     dw: jax.Array | None
@@ -53,7 +57,7 @@ def forward(
 
 def backward(
     ctx: TraceContext, gemms: Gemms, x_saved: Residual, w_saved: Residual, dy: LazyTensor, bias_dtype: np.dtype | None
-) -> Gradients:
+) -> DenseGradients:
     """One pass over dy casts it for both GEMMs and, given `bias_dtype`, sums it for the bias."""
     fprop, dgrad, wgrad = gemms
     gradient = IncomingGradient(ctx, dy, [gemm for gemm in (dgrad, wgrad) if gemm], bias_dtype)
@@ -66,7 +70,7 @@ def backward(
         dy_codes, x_codes = gradient.operands(wgrad, x_saved)
         dw = _gradient_of(ctx, fprop.rhs, wgrad, dy_codes, x_codes)
         dw = _zeroed_where_clipped(dw, w_saved)
-    return Gradients(dx, dw, gradient.column_sums, gradient.amaxes)
+    return DenseGradients(dx, dw, gradient.column_sums, gradient.amaxes)
 
 
 def _multiply(ctx: TraceContext, gemm: Gemm, lhs: Codes, rhs: Codes, bias: jax.Array | None = None) -> jax.Array:

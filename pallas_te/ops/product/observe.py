@@ -89,7 +89,7 @@ def _measure(ctx: TraceContext, tensor: LazyTensor, operands: Sequence[Operand],
 
     A tensor that came cast has no value to compare with.
     """
-    if tensor.codes is not None:
+    if tensor.quantized is not None:
         return []
     gather = functools.partial(collectives.gather, spec=operands[0].layout.gather)
     shard, found = tensor.expression.evaluate(), []

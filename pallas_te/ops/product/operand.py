@@ -19,7 +19,7 @@ from pallas_te.numerics.rounding import Noise
 from pallas_te.numerics.scheme import ROW, TENSOR
 from pallas_te.numerics.tensor import QuantizedTensor
 from pallas_te.numerics.tiling import Tiling, is_aligned, rotate
-from pallas_te.ops.stages import casts
+from pallas_te.ops.stages import scales
 from pallas_te.ops.stages.lazy import LazyTensor, TraceContext
 from pallas_te.sharding import axes as mesh_axes
 from pallas_te.sharding import cast, collectives
@@ -88,14 +88,14 @@ class Operand(NamedTuple):
         return self.quantizer is not None and self.quantizer.needs_amax_pass
 
     @property
-    def spec(self) -> CastSpec:
+    def cast_spec(self) -> CastSpec:
         """Codes are stored as the GEMM reads them, unless a gather decides."""
         assert self.quantizer is not None
         if any(self.layout.gather):
             transposed = self.layout.gathers_transposed
         else:
             transposed = self.contracts_rows and not self.may_be_mn_major
-        return casts.spec_for(self.quantizer, contracts_rows=self.contracts_rows, transposed=transposed)
+        return scales.spec_for(self.quantizer, contracts_rows=self.contracts_rows, transposed=transposed)
 
     def after_gather(self) -> "Operand":
         """The same operand for a tensor that has been gathered already."""
@@ -121,11 +121,13 @@ class Operand(NamedTuple):
         """With a bound in place of the amax: a scalar, or one for each row of the GEMM."""
         assert self.quantizer is not None
         if bound.ndim:
-            spec = self.spec._replace(scheme=ROW)
-            result = casts.per_row_or_block(ctx, x.expression, (spec,), (self.noise(x),), self.layout.held, bound=bound)
+            spec = self.cast_spec._replace(scheme=ROW)
+            result = scales.per_row_or_block(
+                ctx, x.expression, (spec,), (self.noise(x),), self.layout.held, bound=bound
+            )
         else:
-            spec, scale = self.spec._replace(scheme=TENSOR), fake.scale_for(bound, self.quantizer)
-            result = casts.at_given_scale(ctx, x.expression, (spec,), (self.noise(x),), scale)
+            spec, scale = self.cast_spec._replace(scheme=TENSOR), fake.scale_for(bound, self.quantizer)
+            result = scales.at_given_scale(ctx, x.expression, (spec,), (self.noise(x),), scale)
         return result.codes[0]
 
     def emulate(self, x: LazyTensor, bound: jax.Array) -> Codes:
@@ -138,32 +140,38 @@ class Operand(NamedTuple):
         """Codes of `tensor` whose scales suit this operand, if it has any."""
         if self.quantizer is None or self.quantizer.scheme != tensor.scheme:
             return None
-        dims, tiling, scheme = self.layout.dims, self.tiling, tensor.scheme
-        if self.is_served:
-            return Codes(tensor.data, tiling.from_natural(tensor.scale_inv, tensor.shape), tiling)
-        has_transposed = tensor.transposed is not None and (dims.batch, dims.rows) == (0, 1)
-        transposed = has_transposed and self.spec.transposed
-        if tensor.tiling is None:
-            scale_inv = tensor.scale_inv
-        elif (
-            dims.batch
-            or tensor.tiling._replace(contracts_rows=self.contracts_rows) != tiling
-            or self.cuts_blocks(tensor.shape)
-        ):
+        if self.is_served:  # They were frozen for this very GEMM.
+            return Codes(tensor.data, self.tiling.from_natural(tensor.scale_inv, tensor.shape), self.tiling)
+        if (scale_inv := self._existing_scales(tensor)) is None:
             return None
-        elif has_transposed and self.contracts_rows:
-            assert tensor.transposed_scale_inv is not None
-            scale_inv, transposed = tensor.transposed_scale_inv, transposed or not scheme.is_2d
-        elif tensor.tiling == tiling or scheme.is_2d:
-            scale_inv, transposed = tiling.from_natural(tensor.scale_inv, tensor.shape), transposed and scheme.is_2d
+        transposed = self._transposed_codes(tensor)
+        # Under a global or a square scale both orientations hold the same codes. Otherwise each serves one sum.
+        is_interchangeable = tensor.scheme.is_global or tensor.scheme.is_2d
+        if transposed is not None and (self.cast_spec.transposed if is_interchangeable else self.contracts_rows):
+            return Codes(transposed, scale_inv, self.tiling, transposed=True)
+        return Codes(tensor.data, scale_inv, self.tiling)
+
+    def _transposed_codes(self, tensor: QuantizedTensor) -> jax.Array | None:
+        """They have the first dimension last, which is this operand's transpose only if that is all its rows."""
+        return tensor.transposed if (self.layout.dims.batch, self.layout.dims.rows) == (0, 1) else None
+
+    def _existing_scales(self, tensor: QuantizedTensor) -> jax.Array | None:
+        """The scales for this operand's sum, in the kernel layout."""
+        if tensor.tiling is None:
+            return tensor.scale_inv
+        is_grouped_alike = tensor.tiling._replace(contracts_rows=self.contracts_rows) == self.tiling
+        if self.layout.dims.batch or not is_grouped_alike or self.cuts_blocks(tensor.shape):
+            return None
+        if self.contracts_rows and self._transposed_codes(tensor) is not None:
+            scale_inv = tensor.transposed_scale_inv
+        elif tensor.tiling == self.tiling or tensor.scheme.is_2d:
+            scale_inv = self.tiling.from_natural(tensor.scale_inv, tensor.shape)
         else:
             return None
-        along_row = mesh_axes.flatten(tiling.groups(self.layout.held).contracted)
-        if scheme.is_per_row and set(along_row) & set(mesh_axes.may_differ(scale_inv)):
+        along_row = mesh_axes.flatten(self.tiling.groups(self.layout.held).contracted)
+        if tensor.scheme.is_per_row and set(along_row) & set(mesh_axes.may_differ(scale_inv)):
             return None  # The scales may come from a shard's part of each row.
-        data = tensor.transposed if transposed else tensor.data
-        assert data is not None
-        return Codes(data, scale_inv, tiling, transposed)
+        return scale_inv
 
     def gather(self, codes: Codes) -> Codes:
         """The whole of codes that were cast shard by shard."""
@@ -178,7 +186,7 @@ class Operand(NamedTuple):
 
 
 class Gemm(NamedTuple):
-    """One of a dense stage's three products.
+    """fprop, dgrad or wgrad.
 
     Attributes:
       how: The recipe's entry for it.
@@ -193,13 +201,14 @@ class Gemm(NamedTuple):
     compute_dtype: np.dtype
 
 
-def _gather_scales(scales: jax.Array, tiling: Tiling, shape: tuple[int, ...], spec: Spec) -> jax.Array:
+def _gather_scales(scale_inv: jax.Array, tiling: Tiling, shape: tuple[int, ...], spec: Spec) -> jax.Array:
     """For codes of `shape` that are gathered over `spec`."""
     gather = functools.partial(collectives.gather, spec=tiling.scale_dims(shape, spec, ()))
     if not tiling.scheme.is_packed or is_aligned(tiling.groups(shape).free, tiling.groups(spec).free):
-        return gather(scales)
+        return gather(scale_inv)
     # The shards cut through rows whose words are interleaved.
-    return microscaling.interleaved(gather(microscaling.interleaved(scales, tiling.free, undo=True)), tiling.free)
+    in_row_order = microscaling.interleaved(scale_inv, tiling.free, undo=True)
+    return microscaling.interleaved(gather(in_row_order), tiling.free)
 
 
 def as_array(codes: Codes, dtype: np.dtype) -> jax.Array:
@@ -219,8 +228,8 @@ def cast_for(
 
     Operands that stay wide get an array of `dtype`. Given `sums_dtype`, the first pass also sums the columns.
     """
-    if x.codes is not None:
-        return CastResult(_from_codes(ctx, x, x.codes, operands, dtype))
+    if x.quantized is not None:
+        return CastResult(_from_codes(ctx, x, x.quantized, operands, dtype))
     made: dict[Operand, Codes] = {}
     if wide := [operand for operand in operands if operand.quantizer is None]:
         array = ctx.materialize(x, dtype).astype(dtype)
@@ -256,12 +265,12 @@ def _passes(operands: Sequence[Operand]) -> list[list[Operand]]:
 def _share_a_pass(first: Operand, second: Operand) -> bool:
     if first.tiling.scheme.is_global and first.quantizer != second.quantizer:
         return False
-    return _share_codes(first, second) or can_share_a_pass(first.spec, second.spec)
+    return _share_codes(first, second) or can_share_a_pass(first.cast_spec, second.cast_spec)
 
 
 def _share_codes(first: Operand, second: Operand) -> bool:
     """Codes with a global scale serve a sum in either direction."""
-    is_alike = first.spec._replace(contracts_rows=second.contracts_rows) == second.spec
+    is_alike = first.cast_spec._replace(contracts_rows=second.contracts_rows) == second.cast_spec
     return is_alike and first.tiling.scheme.is_global and first.noise_stream == second.noise_stream
 
 
@@ -271,12 +280,12 @@ def _cast_in_one_pass(
     first, *others = operands
     is_shared = bool(others) and all(_share_codes(first, other) for other in others)
     distinct = [first] if is_shared else operands
-    specs, noise = tuple(operand.spec for operand in distinct), tuple(operand.noise(x) for operand in distinct)
+    specs, noise = tuple(operand.cast_spec for operand in distinct), tuple(operand.noise(x) for operand in distinct)
     assert first.quantizer is not None
     if first.quantizer.scheme.is_global:
-        result = casts.per_tensor(ctx, x, first.quantizer, specs, noise, sums_dtype)
+        result = scales.per_tensor(ctx, x, first.quantizer, specs, noise, sums_dtype)
     else:
-        result = casts.per_row_or_block(ctx, x.expression, specs, noise, first.layout.held, sums_dtype)
+        result = scales.per_row_or_block(ctx, x.expression, specs, noise, first.layout.held, sums_dtype)
     if not is_shared:
         return result
     return result._replace(codes=tuple(result.codes[0].contracting(operand.contracts_rows) for operand in operands))
@@ -289,7 +298,7 @@ def _cast_after_gather(ctx: TraceContext, x: LazyTensor, operands: Sequence[Oper
     whole = LazyTensor(Expression.of(array, layout.dims), seeds=x.seeds)
     for operand in operands:
         noise = operand.after_gather().noise(whole)
-        codes = casts.across_shards(ctx, whole.expression, operand.spec, noise, layout.split)
+        codes = scales.across_shards(ctx, whole.expression, operand.cast_spec, noise, layout.split)
         made[operand] = dataclasses.replace(codes, is_gathered=True)
     return made
 

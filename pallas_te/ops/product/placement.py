@@ -207,19 +207,20 @@ class Placement:
             if axis in placed or axis not in in_use:
                 continue
             if axis not in x_axes or axis in mesh_axes.flatten(moves.gather_lhs):
+                # In the GEMM only the weight varies over it, so it splits N, unless the weight is gathered over it.
                 if dims.n and axis not in mesh_axes.flatten(moves.gather_rhs):
                     split[len(split) - dims.n] += (axis,)
-            elif dims.batch and axis in weight_axes:
+            elif dims.batch and axis in weight_axes:  # Both operands vary over it: the batch.
                 split[0] += (axis,)
-            elif dims.m:
+            elif dims.m:  # The tokens.
                 split[dims.batch] += (axis,)
         return dataclasses.replace(self, split=tuple(split))
 
     def over_explicit_axes(self, request: PlanRequest, weight: Spec) -> tuple["Placement", ShardingPlan]:
         """Adds the collectives that the operands' Explicit shardings call for, as if their axes were manual."""
         if not request.is_last:  # A gated activation needs both its parts on one device.
-            _, names, _ = self.dims.names()
-            weight = tuple(() if name == "n0" else axes for name, axes in zip(names, weight, strict=True))
+            parts_dim = self.dims.batch if self.dims.rhs_k_major else self.dims.batch + self.dims.k
+            weight = (*weight[:parts_dim], (), *weight[parts_dim + 1 :])
         wanted = request.wanted if request.is_last else None
         keep_lhs = not request.can_reshard_input
         plan = planning.plan(self.dims, request.input, weight, wanted, may_sum=request.is_last, keep_lhs=keep_lhs)

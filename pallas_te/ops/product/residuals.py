@@ -48,45 +48,57 @@ def cast_and_save(
     ctx: TraceContext, x: LazyTensor, fprop: Gemm, operand: Operand, read_again_by: Gemm | None
 ) -> tuple[Codes, Residual]:
     """Casts and gathers an `operand` of fprop. Where it can, the same pass casts the tensor for its backward GEMM."""
-    reuses = read_again_by is not None and read_again_by.how.reuse_codes
-    later = None if read_again_by is None or reuses else read_again_by.rhs
-    saved = Residual()
+    reuses_codes = read_again_by is not None and read_again_by.how.reuse_codes
+    later = None if read_again_by is None or reuses_codes else read_again_by.rhs
+    recast: Recast | None = None
+    saved: Codes | None
     if later is not None and _is_recast(x, later):
-        x = ctx.with_amax(x) if later.needs_amax_pass else x
-        amax = x.amax() if later.needs_amax_pass and x.amax else None
-        saved, later = Residual(recast=Recast(x.expression, amax, x.history, x.seeds)), None
+        x, recast = _prepare_recast(ctx, x, later)
+        later = None
 
-    # A bound applies to the forward GEMM alone, which then has a cast of its own.
-    operands = [operand] if x.bound is None else []
-    operands += [later] if later else []
-    made = cast_for(ctx, x, operands, fprop.compute_dtype).codes if operands else ()
-    if later:
-        saved = saved._replace(codes=made[-1])
-    if x.bound is None:
-        codes = rounded = made[0]
-    elif fprop.how.multiplies_codes:
-        codes = rounded = operand.cast_at_bound(ctx, x, x.bound)
+    if x.bound is None and later is not None:
+        codes, saved = cast_for(ctx, x, [operand, later], fprop.compute_dtype).codes
     else:
-        rounded = operand.emulate(x, x.bound)
-        codes = operand.wide(rounded.dequantize().astype(fprop.compute_dtype))
+        saved = None if later is None else later.cast(ctx, x, fprop.compute_dtype)
+        codes = _cast_alone(ctx, x, fprop, operand)
+    if reuses_codes:
+        saved = codes.untransposed()
+    residual = Residual(saved, recast, codes.amax, _clipped(x, operand, codes))
+    if x.bound is not None and not fprop.how.multiplies_codes:
+        codes = operand.wide(codes.dequantize().astype(fprop.compute_dtype))  # Such scales could not be gathered.
+    return operand.gather(codes), residual
 
-    if reuses:
-        saved = saved._replace(codes=rounded.untransposed())
-    return operand.gather(codes), saved._replace(amax=codes.amax, clipped=_clipped(x, operand, rounded))
+
+def _cast_alone(ctx: TraceContext, x: LazyTensor, fprop: Gemm, operand: Operand) -> Codes:
+    """A bound applies to fprop alone, so a tensor that has one cannot share its cast with a backward GEMM."""
+    if x.bound is None:
+        return operand.cast(ctx, x, fprop.compute_dtype)
+    if fprop.how.multiplies_codes:
+        return operand.cast_at_bound(ctx, x, x.bound)
+    return operand.emulate(x, x.bound)
+
+
+def _prepare_recast(ctx: TraceContext, x: LazyTensor, later: Operand) -> tuple[LazyTensor, Recast]:
+    """The amax is saved, so that the backward pass need not find it again."""
+    if not later.needs_amax_pass:
+        return x, Recast(x.expression, None, x.history, x.seeds)
+    x = ctx.with_amax(x)
+    assert x.amax is not None
+    return x, Recast(x.expression, x.amax(), x.history, x.seeds)
 
 
 def _is_recast(x: LazyTensor, later: Operand) -> bool:
     """A plain input is not kept for anything else, so its codes are the least that can be saved."""
-    if not later.recast or later.quantizer is None or x.codes is not None:
+    if not later.recast or later.quantizer is None or x.quantized is not None:
         return False
     return later.layout.name == "w" or x.expression.array is None
 
 
-def _clipped(x: LazyTensor, operand: Operand, rounded: Codes) -> jax.Array | None:
+def _clipped(x: LazyTensor, operand: Operand, codes: Codes) -> jax.Array | None:
     quantizer = operand.quantizer
-    if quantizer is None or not quantizer.clip_gradient or x.codes is not None:
+    if quantizer is None or not quantizer.clip_gradient or x.quantized is not None:
         return None
-    scale_inv = rounded.tiling.spread(rounded.scale_inv, x.expression.shape)
+    scale_inv = codes.tiling.spread(codes.scale_inv, x.expression.shape)
     clipped = fake.is_clipped(x.expression.evaluate(), quantizer.format, scale_inv)
     return clipped if x.bound is None else clipped & (x.bound >= 0)
 

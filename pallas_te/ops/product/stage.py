@@ -38,7 +38,7 @@ from pallas_te.sharding.tensors import Tensor
 UNQUANTIZED = Recipe(None, None, None)
 
 
-class Names(NamedTuple):
+class ArgumentNames(NamedTuple):
     """What errors call a product's operands."""
 
     x: str = "x"
@@ -52,6 +52,10 @@ class _Residuals(NamedTuple):
     dy_history: jax.Array | None
     seeds: jax.Array | None
     report: observe.Report | None
+
+
+def _as_array(x: Tensor, dtype: np.dtype) -> jax.Array:
+    return x.dequantize(dtype) if isinstance(x, QuantizedTensor) else x.astype(dtype)
 
 
 @pytree("weight", "bias", "bounds", "history", "amax_sink", "seeds", "site")
@@ -88,7 +92,7 @@ class DenseStage(Stage):
     compute_dtype: np.dtype
     weight_gradient_dtype: np.dtype
     reads_mn_major: bool = False
-    names: Names = dataclasses.field(default_factory=Names)
+    names: ArgumentNames = dataclasses.field(default_factory=ArgumentNames)
 
     @functools.cached_property
     def gemms(self) -> Gemms:
@@ -145,9 +149,7 @@ class DenseStage(Stage):
         if self.recipe is not None or self.placement.has_axes or mesh_axes.mesh_of((x, self)).explicit_axes:
             return None
         dims, dtype = self.placement.dims, self.dtype
-        lhs, rhs = (
-            t.dequantize(dtype) if isinstance(t, QuantizedTensor) else t.astype(dtype) for t in (x, self.weight.tensor)
-        )
+        lhs, rhs = _as_array(x, dtype), _as_array(self.weight.tensor, dtype)
         batch, contracted = range(dims.batch), (range(x.ndim - dims.k, x.ndim), range(dims.batch, dims.batch + dims.k))
         y = lax.dot_general(lhs, rhs, (contracted, (batch, batch)))
         return y if self.bias is None else y + lax.expand_dims(self.bias.astype(dtype), range(x.ndim - dims.k))
@@ -172,10 +174,11 @@ class DenseStage(Stage):
         return dataclasses.replace(self, reads_mn_major=target.reads_mn_major)
 
     def plan(self, request: PlanRequest) -> StagePlan:
-        placement, plan = self.placement.over_explicit_axes(request, self.weight.spec)
+        placement, plan = self.placement.over_explicit_axes(request, self.weight.sharding)
         arrays = {
             "weight": plan.rhs,
             "bias": plan.result[len(plan.result) - placement.dims.n :],
+            # These two are the fields of `Bounds`.
             "lhs": tensors.broadcasting_spec(self.bounds.lhs, plan.lhs),
             "rhs": tensors.broadcasting_spec(self.bounds.rhs, plan.rhs),
         }
@@ -239,6 +242,7 @@ class DenseStage(Stage):
         return Gemms(fprop, dgrad if needs_dgrad else None, wgrad if needs_wgrad else None)
 
     def start(self, ctx: TraceContext, needs: Needs) -> Forward:
+        """The forward pass has two halves here: this one needs only the weight, and `_forward` needs x too."""
         if needs.backward and self.weight.is_served:
             raise ValueError(frozen.NO_GRADIENT)
         if needs.backward and self.history is not None and not needs.gradients & {"weight", "amax_sink"}:

@@ -14,7 +14,7 @@ from pallas_te.numerics.formats import Float8
 from pallas_te.numerics.recipe import Quantizer
 from pallas_te.numerics.tensor import QuantizedTensor
 from pallas_te.numerics.tiling import Tiling
-from pallas_te.ops.stages import casts, noise
+from pallas_te.ops.stages import noise, scales
 from pallas_te.ops.stages.base import Gradients, Needs, PlanRequest, Stage, StagePlan, pytree
 from pallas_te.ops.stages.lazy import LazyTensor, TraceContext
 from pallas_te.sharding import axes as mesh_axes
@@ -82,7 +82,7 @@ class CastStage(Stage):
         return dataclasses.replace(self, split=noise.with_rest_on_first(self.split, x, axes))
 
     def without_kernel(self, capability: Capability) -> str | None:
-        return casts.without_kernel(self.quantizer, capability)
+        return scales.without_kernel(self.quantizer, capability)
 
     def for_target(self, target: Target) -> Self:
         return dataclasses.replace(self, transposed=False) if target.reads_mn_major and self.tiling is None else self
@@ -103,16 +103,16 @@ class CastStage(Stage):
     def forward(self, ctx: TraceContext, needs: Needs, x: LazyTensor) -> tuple[LazyTensor, Any]:
         x = x.with_dims(self._dims(len(x.value.shape)))._replace(seeds=self.seeds)
         contracts_rows = self.tiling is not None and self.tiling.contracts_rows
-        specs = [casts.spec_for(self.quantizer, contracts_rows=contracts_rows, transposed=False)]
+        specs = [scales.spec_for(self.quantizer, contracts_rows=contracts_rows, transposed=False)]
         if self.transposed:
-            specs.append(casts.spec_for(self.quantizer, contracts_rows=True, transposed=True))
+            specs.append(scales.spec_for(self.quantizer, contracts_rows=True, transposed=True))
         words = (x.noise(self.quantizer, 0, self.split),) * len(specs)
         if self.tiling is not None:
-            result = casts.per_row_or_block(ctx, x.expression, tuple(specs), words, self.split, bound=self.bound)
+            result = scales.per_row_or_block(ctx, x.expression, tuple(specs), words, self.split, bound=self.bound)
         elif self.scale is not None:
-            result = casts.at_given_scale(ctx, x.expression, tuple(specs), words, self.scale)
+            result = scales.at_given_scale(ctx, x.expression, tuple(specs), words, self.scale)
         else:  # Worked out outside the kernel, the scale keeps its replicated type.
-            result = casts.at_own_scale(ctx, ctx.with_amax(x), tuple(specs), words)
+            result = scales.at_scale_from_xla(ctx, ctx.with_amax(x), tuple(specs), words)
 
         plain = result.codes[0]
         arrays: dict[str, Any] = {

@@ -40,7 +40,7 @@ class LazyTensor(NamedTuple):
         return cls(x if isinstance(x, QuantizedTensor) else Expression.of(x, Dims(0, 0, x.ndim)))
 
     @property
-    def codes(self) -> QuantizedTensor | None:
+    def quantized(self) -> QuantizedTensor | None:
         """The tensor, if it has been cast already."""
         return self.value if isinstance(self.value, QuantizedTensor) else None
 
@@ -52,7 +52,7 @@ class LazyTensor(NamedTuple):
 
     def with_dims(self, dims: Dims) -> "LazyTensor":
         """Says which dimensions of a plain array are its rows."""
-        if self.codes is not None or self.expression.array is None:
+        if self.quantized is not None or self.expression.array is None:
             return self
         return self._replace(value=Expression.of(self.expression.array, dims))
 
@@ -76,14 +76,14 @@ class TraceContext:
 
     def with_amax(self, x: LazyTensor) -> LazyTensor:
         """Starts finding the amax, unless it is known or no longer needed."""
-        if x.amax is not None or x.codes is not None:
+        if x.amax is not None or x.quantized is not None:
             return x
         return x._replace(amax=self.amaxes.add(cast.sweep(self.target, x.expression, SweepRequest(amax=True)).amax))
 
     def materialize(self, x: LazyTensor, dtype: np.dtype) -> jax.Array:
         """The array that `x` already is, or else one of `dtype`."""
-        if x.codes is not None:
-            return x.codes.dequantize(dtype)
+        if x.quantized is not None:
+            return x.quantized.dequantize(dtype)
         if x.expression.array is not None:
             return x.expression.array
         return cast.sweep(self.target, x.expression, SweepRequest(wide=dtype)).wide

@@ -80,6 +80,13 @@ def unquantized(name: str, x: Any) -> Any:
 class Weight:
     """A product's right operand. It has a `master`, `codes` or both, or else it is `frozen`. A pytree.
 
+    | Passed as | Fields | What the GEMMs get |
+    |---|---|---|
+    | an array | `master` | casts of the master |
+    | a `QuantizedTensor` | `codes` | those *given* codes, which the recipe has to suit |
+    | a `CastWeight` | both | those *spare* codes if they suit (`with_codes_chosen`), or else casts of the master |
+    | a `FrozenWeight` | `frozen` | its codes, once `served` has checked them and moved them to `codes` |
+
     Attributes:
       master: The wide array.
       codes: Codes that were made ahead of the product.
@@ -120,6 +127,7 @@ class Weight:
 
     @property
     def _form(self) -> Any:
+        """The first of its forms, each of which has the weight's shape."""
         return next(form for form in (self.master, self.codes, self.frozen) if form is not None)
 
     @property
@@ -211,7 +219,7 @@ class Weight:
         return dataclasses.replace(self, master=master, codes=codes, frozen=frozen)
 
     @property
-    def spec(self) -> Spec:
+    def sharding(self) -> Spec:
         """How Explicit mesh axes split it."""
         return tensors.spec_of(self._form) if self.frozen is None else frozen_weights.spec_of(self.frozen)
 

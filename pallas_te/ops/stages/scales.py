@@ -46,7 +46,7 @@ def per_tensor(
         scale = specs[0].scale(_expected_amax(ctx, x, quantizer))
         return at_given_scale(ctx, x.expression, specs, noise, scale, sums_dtype)
     if quantizer.power_of_two:  # Mosaic cannot take a scalar's bits.
-        return at_own_scale(ctx, x, specs, noise, sums_dtype)
+        return at_scale_from_xla(ctx, x, specs, noise, sums_dtype)
     assert x.amax is not None
     amaxes = (x.amax(),) * len(specs)
     return cast.cast(ctx.target, x.expression, specs, amaxes=amaxes, noise=noise, sums_dtype=sums_dtype)
@@ -66,7 +66,7 @@ def at_given_scale(
     return _with_fields(result, scale_inv=scaling.invert(scale, amax), amax=amax)
 
 
-def at_own_scale(
+def at_scale_from_xla(
     ctx: TraceContext, x: LazyTensor, specs: CastSpecs, noise: Noises, sums_dtype: np.dtype | None = None
 ) -> CastResult:
     """XLA, rather than the kernel, derives the scale from the amax that `x` has."""
