@@ -32,7 +32,7 @@ def multiplies_int8(capability: Capability) -> bool:
 
 
 class Device(NamedTuple):
-    """`capability` is empty but for a known NVIDIA GPU."""
+    """A device, as far as kernels care. `capability` is empty unless it is a known NVIDIA GPU."""
 
     kind: str
     is_gpu: bool

@@ -1,4 +1,4 @@
-"""`Expression`: a tensor that is described rather than written out, and what can be asked of one."""
+"""`Expression`: a tensor that is described rather than written out, and what a pass over it can produce."""
 
 import dataclasses
 import functools
@@ -13,7 +13,7 @@ from pallas_te.numerics.formulas import Formula, Identity
 
 
 class Dims(NamedTuple):
-    """How many of an array's dimensions are batch, row and column ones, in that order."""
+    """How many of an array's dimensions are batch, row and column dimensions, in that order."""
 
     batch: int
     rows: int
@@ -25,6 +25,15 @@ class Dims(NamedTuple):
         return dims[: self.batch], dims[self.batch : body], dims[body:tail], dims[tail:]
 
 
+class Extents(NamedTuple):
+    """A value's size, with each group of dimensions flattened. `parts` is 1 if it has no parts axis."""
+
+    batch: int
+    rows: int
+    parts: int
+    columns: int
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Expression:
@@ -34,7 +43,7 @@ class Expression:
 
     Attributes:
       matrices: Arrays of shape `(*batch, *rows, *columns)`, or `(*batch, *rows, parts, *columns)`
-        for one that the formula takes as a tuple. A formula that returns a tuple gives the
+        for a matrix that the formula takes as a tuple. A formula that returns a tuple gives the
         expression a parts axis too.
       per_row: Arrays of shape `(*batch, *rows)`.
       per_column: Arrays of shape `columns`.
@@ -60,7 +69,7 @@ class Expression:
 
     def parts_of(self, name: str) -> int | None:
         """The length of a matrix's parts axis, if it has one."""
-        parts = self.dims.split(self.matrices[name].shape)[2]
+        _, _, parts, _ = self.dims.split(self.matrices[name].shape)
         return parts[0] if parts else None
 
     @property
@@ -72,10 +81,8 @@ class Expression:
         return batch + rows + _output_parts(self.formula, inputs) + columns
 
     @property
-    def extents(self) -> tuple[int, int, int, int]:
-        """The value's size as `(batch, rows, parts, columns)`."""
-        batch, rows, parts, columns = map(math.prod, self.dims.split(self.shape))
-        return batch, rows, parts, columns
+    def extents(self) -> Extents:
+        return Extents(*map(math.prod, self.dims.split(self.shape)))
 
     def evaluate(self) -> jax.Array:
         """The whole float32 value, computed by XLA."""

@@ -40,9 +40,9 @@ class LoopCost(NamedTuple):
 
     Attributes:
       bytes_in_flight: The loads that an SM has outstanding, at the worst moment.
-      bytes_moved: What one turn of a memory-bound kernel's main loop reads and writes.
-      macs: The multiply-adds in one turn of a matmul's.
-      warpgroups: How many warpgroups run that turn.
+      bytes_moved: What one iteration of a memory-bound kernel's main loop reads and writes.
+      macs: The multiply-adds in one iteration of a matmul's main loop.
+      warpgroups: How many warpgroups run that iteration.
     """
 
     bytes_in_flight: int
@@ -51,7 +51,7 @@ class LoopCost(NamedTuple):
     warpgroups: int = 1
 
     def clocks(self, chip: Chip) -> float:
-        """How long a turn takes an SM, at peak bandwidth or tensor-core rate."""
+        """How long an iteration takes an SM, at peak bandwidth or tensor-core rate."""
         card = CARDS[chip]
         return max(self.bytes_moved * card.sms / card.dram_bytes_per_clock, self.macs / card.macs_per_sm_clock)
 
@@ -82,7 +82,7 @@ class Kernel(Hashable, Protocol):
 def launch(kernel: Kernel, target: Target, **operands: jax.Array) -> dict[str, jax.Array]:
     """Runs `kernel` on `operands` and returns its outputs by name."""
     if target.backend == "interpret":
-        from pallas_te.kernels.interpret import runner  # Here, so that only its users depend on JAX's private code.
+        from pallas_te.kernels.interpret import runner  # Here, so that only interpreting depends on JAX's private code.
 
         return runner.call(kernel.name, _interpreted(kernel, runner.PARAMS), dict(kernel.outputs()), operands)
     compiled = _within_grid_limit(functools.partial(_call, kernel, None))
@@ -90,7 +90,7 @@ def launch(kernel: Kernel, target: Target, **operands: jax.Array) -> dict[str, j
 
 
 def _within_grid_limit(function: Callable[..., Any], examples: int = 1) -> Callable[..., Any]:
-    """Pallas turns `vmap` into a grid dimension, without regard to CUDA's limit. Past it, launch in pieces."""
+    """Pallas turns `vmap` into a grid dimension, without regard to CUDA's limit. Past that, launch several times."""
     limited = custom_vmap(function)
 
     @limited.def_vmap

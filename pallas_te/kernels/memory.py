@@ -29,12 +29,18 @@ def resize(x: jax.Array, shape: Sequence[int]) -> jax.Array:
     return x
 
 
+def oriented[T](rows: T, columns: T, transposed: bool) -> tuple[T, T]:
+    """A tile's sizes or slices, in the order in which a plain or a transposed array has them."""
+    return (columns, rows) if transposed else (rows, columns)
+
+
 def swizzled(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
     """Shared memory that TMA, `wgmma` and register loads all reach without bank conflicts."""
     itemsize = np.dtype(dtype).itemsize
     swizzle = min(128, shape[-1] * itemsize)
-    transforms = (plgpu.TilingTransform((TMA_ROWS, swizzle // itemsize)), plgpu.SwizzleTransform(swizzle))  # type: ignore[abstract]
-    return plgpu.SMEM(shape, dtype, transforms=transforms)
+    tiling = plgpu.TilingTransform((TMA_ROWS, swizzle // itemsize))  # type: ignore[abstract]
+    swizzling = plgpu.SwizzleTransform(swizzle)  # type: ignore[abstract]
+    return plgpu.SMEM(shape, dtype, transforms=(tiling, swizzling))
 
 
 def load(ref: Any, layout: Any, dtype: DTypeLike = jnp.float32) -> jax.Array:
@@ -43,7 +49,7 @@ def load(ref: Any, layout: Any, dtype: DTypeLike = jnp.float32) -> jax.Array:
 
 
 def store(ref: Any, value: jax.Array) -> None:
-    """Stores in `ref`'s dtype, without that proof."""
+    """Stores in `ref`'s dtype, also without Mosaic's proof."""
     value = value.astype(ref.dtype)
     if hasattr(plgpu, "store"):
         plgpu.store(ref, value, optimized=False)

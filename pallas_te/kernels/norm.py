@@ -1,6 +1,6 @@
 """LayerNorm and RMSNorm kernels that hold whole rows in shared memory, and so read them once.
 
-Rows too wide for that, or split across devices, take several passes of the tile kernel
+Rows too wide for that, or split across devices, take several passes of `kernels.cast.sweep`
 instead: see `sharding.norms`.
 """
 
@@ -17,7 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_te.kernels import memory, stream
 from pallas_te.kernels.launch import BLOCK_AXIS, Refs, Shapes, launch
 from pallas_te.kernels.memory import resize
-from pallas_te.kernels.rows import RowKernel, Rows
+from pallas_te.kernels.rows import Buffer, RowKernel, Rows
 from pallas_te.kernels.target import Target
 from pallas_te.numerics import scaling
 from pallas_te.numerics.formulas import Moment, Norm, NormGradient, NormParameterTerms, NormProjections
@@ -97,7 +97,7 @@ def forward(target: Target, norm: Norm, x: jax.Array, parameters: Arrays, output
 def backward(
     target: Target, norm: Norm, x: jax.Array, dy: jax.Array, parameters: Arrays, statistics: Arrays
 ) -> tuple[jax.Array, Arrays]:
-    """Returns the gradient of `x`, in its dtype, and those of `parameters`, in float32. Needs `backward_fits`."""
+    """Returns the gradients of `x`, in its dtype, and of `parameters`, in float32. Needs `backward_fits`."""
     if target.backend == "xla" or not x.size:
         return backward_twin(norm, x, dy, parameters, statistics)
     kernel = BackwardKernel.plan(target, norm, x, dy, parameters)
@@ -116,8 +116,8 @@ def backward_fits(target: Target, norm: Norm, x: jax.Array, dy: jax.Array, param
     return target.backend == "xla" or not x.size or BackwardKernel.plan(target, norm, x, dy, parameters).fits
 
 
-def _dtypes(**arrays: jax.Array) -> tuple[tuple[str, np.dtype], ...]:
-    return tuple((name, x.dtype) for name, x in arrays.items())
+def _buffers(**arrays: jax.Array) -> tuple[Buffer, ...]:
+    return tuple(Buffer(name, x.dtype) for name, x in arrays.items())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -129,14 +129,16 @@ class ForwardKernel(RowKernel):
 
     @classmethod
     def plan(cls, target: Target, norm: Norm, x: jax.Array, parameters: Arrays, output: Output) -> "ForwardKernel":
-        result = ("y", output) if isinstance(output, np.dtype) else None
+        result = Buffer("y", output) if isinstance(output, np.dtype) else None
         finds_amax = result is None and output == "amax"
-        vectors = _dtypes(**parameters) if result or finds_amax else ()
-        return cls(Rows.of(x.shape), _dtypes(x=x), vectors, result, target.sms, norm, finds_amax)
+        vectors = _buffers(**parameters) if result or finds_amax else ()
+        return cls(Rows.of(x.shape), _buffers(x=x), vectors, result, target.sms, norm, finds_amax)
 
     @property
     def name(self) -> str:
-        return self.norm.name + ("" if self.result else "_amax" if self.finds_amax else "_statistics")
+        if self.result:
+            return self.norm.name
+        return f"{self.norm.name}_amax" if self.finds_amax else f"{self.norm.name}_statistics"
 
     @property
     def statistics(self) -> tuple[str, ...]:
@@ -155,7 +157,7 @@ class ForwardKernel(RowKernel):
     def body(self, refs: Refs) -> None:
         rows = self.rows
 
-        def compute(step: jax.Array, slot: jax.Array, amax: Any) -> Any:
+        def compute(tile: jax.Array, slot: jax.Array, amax: Any) -> Any:
             plgpu.barrier_wait(refs.loaded.at[slot])
             stats: Arrays = {}
             # Reading and widening the row again for each pass would use up most of the loop's budget.
@@ -170,15 +172,17 @@ class ForwardKernel(RowKernel):
                 stats["mean"] = moment(1)
             stats["rstd"] = lax.rsqrt(moment(2) + self.norm.epsilon)
             for name, value in stats.items():
-                memory.store(getattr(refs, name).at[rows.window(step)], value)
+                memory.store(getattr(refs, name).at[rows.window(tile)], value)
             if self.result:
                 stream.wait_for_flush()
-            for chunk in rows.chunks if self.result or self.finds_amax else ():
+            elif not self.finds_amax:
+                return amax  # The statistics are all that was asked for.
+            for chunk in rows.chunks:
                 y = self.norm(**read(chunk), **rows.spread(stats), **self.read_vectors(refs, chunk))
                 if self.result:
                     self.write(refs, chunk, y)
                 else:
-                    amax = jnp.maximum(amax, jnp.abs(rows.real_rows(step, rows.real_columns(chunk, y))))
+                    amax = jnp.maximum(amax, jnp.abs(rows.real_rows(tile, rows.real_columns(chunk, y))))
             return amax
 
         amax = self.run(refs, compute, lambda: rows.zeros() if self.finds_amax else None)
@@ -195,8 +199,8 @@ class BackwardKernel(RowKernel):
 
     @classmethod
     def plan(cls, target: Target, norm: Norm, x: jax.Array, dy: jax.Array, parameters: Arrays) -> "BackwardKernel":
-        inputs, vectors = _dtypes(x=x, dy=dy), _dtypes(**scale_only(parameters))
-        return cls(Rows.of(x.shape), inputs, vectors, ("dx", x.dtype), target.sms, norm, tuple(parameters))
+        inputs, vectors = _buffers(x=x, dy=dy), _buffers(**scale_only(parameters))
+        return cls(Rows.of(x.shape), inputs, vectors, Buffer("dx", x.dtype), target.sms, norm, tuple(parameters))
 
     @property
     def name(self) -> str:
@@ -213,10 +217,10 @@ class BackwardKernel(RowKernel):
     def body(self, refs: Refs) -> None:
         rows = self.rows
 
-        def compute(step: jax.Array, slot: jax.Array, sums: dict[str, list[jax.Array]]) -> Any:
+        def compute(tile: jax.Array, slot: jax.Array, sums: dict[str, list[jax.Array]]) -> Any:
             # Padded rows have zero dy and zero rstd, so they add nothing to the sums.
             names = ("mean", "rstd") if self.norm.centred else ("rstd",)
-            stats = rows.spread({name: rows.load_per_row(getattr(refs, name), step) for name in names})
+            stats = rows.spread({name: rows.load_per_row(getattr(refs, name), tile) for name in names})
             plgpu.barrier_wait(refs.loaded.at[slot])
             means = rows.means(
                 lambda chunk: NormProjections(self.norm)(
@@ -232,9 +236,8 @@ class BackwardKernel(RowKernel):
                     if name in sums:
                         # Left alone, the compiler puts these additions off and holds the whole row.
                         sums[name][chunk] = lax.optimization_barrier(sums[name][chunk] + term)
-                self.write(
-                    refs, chunk, NormGradient(self.norm)(**values, **projections, **self.read_vectors(refs, chunk))
-                )
+                dx = NormGradient(self.norm)(**values, **projections, **self.read_vectors(refs, chunk))
+                self.write(refs, chunk, dx)
             return sums
 
         sums = self.run(refs, compute, lambda: {name: [rows.zeros() for _ in rows.chunks] for name in self.parameters})

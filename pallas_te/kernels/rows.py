@@ -1,11 +1,14 @@
-"""What the kernels that work on whole rows share: the thread layout, the copies and the masks."""
+"""What the kernels that work on whole rows share: the thread layout, the copies and the masks.
+
+Here a tile is 1, 4 or 16 whole rows. A warpgroup works through it in *chunks* of 8 elements a thread.
+"""
 
 import dataclasses
 import functools
 import math
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -28,7 +31,7 @@ _WORKING_REGISTERS = 96
 _UNROLLED_CHUNKS = 6
 _MAX_BLOCKS_PER_SM = 4
 
-# By rows a step: the tiling, and which of its dimensions go to warps and to lanes. A row gets
+# By the rows in a tile: the tiling, and which of its dimensions go to warps and to lanes. A row gets
 # the whole warpgroup, one warp or 16 lanes; the last two reduce by shuffles alone. A thread takes
 # 4 adjacent elements, so that in any dtype the lanes served together read 128 contiguous bytes and
 # meet no bank conflict. With 8, float32 would conflict two ways.
@@ -41,7 +44,7 @@ _LAYOUTS = {
 
 @dataclasses.dataclass(frozen=True)
 class Rows:
-    """`count` rows of `width` elements, taken `per_step` at a time, in chunks of 8 elements a thread."""
+    """`count` rows of `width` elements, and how they are cut into tiles and chunks."""
 
     count: int
     width: int
@@ -52,16 +55,24 @@ class Rows:
 
     @property
     def per_step(self) -> int:
-        """Narrow rows share a block, so that a step is never much under 4,096 elements."""
-        return 16 if self.width <= 256 else 4 if self.width <= 1024 else 1
+        """The rows in a tile. Narrow rows share one, so that a tile is never much under 4,096 elements."""
+        if self.width <= 256:
+            return 16
+        if self.width <= 1024:
+            return 4
+        return 1
+
+    @property
+    def chunk_width(self) -> int:
+        return _CHUNK // self.per_step
 
     @property
     def chunk_shape(self) -> tuple[int, int]:
-        return self.per_step, _CHUNK // self.per_step
+        return self.per_step, self.chunk_width
 
     @property
     def chunks(self) -> range:
-        return range(pl.cdiv(self.width, self.chunk_shape[1]))
+        return range(pl.cdiv(self.width, self.chunk_width))
 
     @property
     def elements_per_thread(self) -> int:
@@ -69,7 +80,7 @@ class Rows:
 
     @property
     def fits_registers(self) -> bool:
-        """Whether a thread can keep its part of a step, at no cost in resident blocks."""
+        """Whether a thread can keep its part of a tile, at no cost in resident blocks."""
         return self.elements_per_thread <= 32
 
     @property
@@ -84,7 +95,7 @@ class Rows:
     @property
     def tiled_width(self) -> int:
         """The width in shared memory, where whatever lies past `padded_width` is never written."""
-        return len(self.chunks) * self.chunk_shape[1]
+        return len(self.chunks) * self.chunk_width
 
     @property
     def layout(self) -> Any:
@@ -103,19 +114,20 @@ class Rows:
 
     def unpad(self, x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
         """A matrix or per-row output, in its logical shape."""
-        return resize(x, (self.count, self.width)[: x.ndim]).reshape(shape)
+        unpadded = (self.count, self.width) if x.ndim == 2 else (self.count,)
+        return resize(x, unpadded).reshape(shape)
 
-    def window(self, step: jax.Array) -> Any:
-        return pl.ds(step * self.per_step, self.per_step)
+    def window(self, tile: jax.Array) -> Any:
+        return pl.ds(tile * self.per_step, self.per_step)
 
     def columns(self, chunk: int) -> Any:
-        return pl.ds(chunk * self.chunk_shape[1], self.chunk_shape[1])
+        return pl.ds(chunk * self.chunk_width, self.chunk_width)
 
     def zeros(self) -> jax.Array:
         return memory.zeros(self.chunk_shape, self.layout)
 
-    def load_per_row(self, ref: Any, step: jax.Array) -> jax.Array:
-        return memory.load(ref.at[self.window(step)], self.layout.reduce(1))
+    def load_per_row(self, ref: Any, tile: jax.Array) -> jax.Array:
+        return memory.load(ref.at[self.window(tile)], self.layout.reduce(1))
 
     def spread(self, per_row: dict[str, jax.Array]) -> dict[str, jax.Array]:
         """Broadcasts one value a row to a chunk."""
@@ -123,19 +135,19 @@ class Rows:
 
     def real_columns(self, chunk: int, x: jax.Array) -> jax.Array:
         """Zeroes what lies past the end of the row."""
-        left = self.width - chunk * self.chunk_shape[1]
-        if left >= self.chunk_shape[1]:
+        left = self.width - chunk * self.chunk_width
+        if left >= self.chunk_width:
             return x
         return jnp.where(memory.iota(self.chunk_shape, 1, self.layout) < left, x, 0.0)
 
-    def real_rows(self, step: jax.Array, x: jax.Array) -> jax.Array:
+    def real_rows(self, tile: jax.Array, x: jax.Array) -> jax.Array:
         """Zeroes padded rows, which a norm's bias would make non-zero."""
         if self.count == self.padded_count:
             return x
-        return jnp.where(memory.iota(self.chunk_shape, 0, self.layout) < self.count - step * self.per_step, x, 0.0)
+        return jnp.where(memory.iota(self.chunk_shape, 0, self.layout) < self.count - tile * self.per_step, x, 0.0)
 
     def means(self, terms: Callable[[int], tuple[jax.Array, ...]]) -> list[jax.Array]:
-        """The row means of each of `terms(chunk)`. Threads meet once a term, not once a chunk."""
+        """The row means of each of `terms(chunk)`. Threads reduce together once a term, not once a chunk."""
         *whole, last = self.chunks
 
         def add(chunk: Any, totals: list[jax.Array]) -> list[jax.Array]:
@@ -149,14 +161,21 @@ class Rows:
         return [total.sum(axis=1) * (1 / self.width) for total in totals]
 
 
+class Buffer(NamedTuple):
+    """One of a row kernel's arrays."""
+
+    name: str
+    dtype: np.dtype
+
+
 @dataclasses.dataclass(frozen=True)
 class RowKernel:
     """Streams rows of `inputs` past resident `vectors`, and streams `result` out."""
 
     rows: Rows
-    inputs: tuple[tuple[str, np.dtype], ...]
-    vectors: tuple[tuple[str, np.dtype], ...]
-    result: tuple[str, np.dtype] | None
+    inputs: tuple[Buffer, ...]
+    vectors: tuple[Buffer, ...]
+    result: Buffer | None
     sms: int
 
     @property
@@ -166,7 +185,7 @@ class RowKernel:
 
     @property
     def _bytes_written(self) -> int:
-        return self.rows.per_step * self.rows.tiled_width * self.result[1].itemsize if self.result else 0
+        return self.rows.per_step * self.rows.tiled_width * self.result.dtype.itemsize if self.result else 0
 
     @property
     def loop_cost(self) -> LoopCost:
@@ -177,10 +196,10 @@ class RowKernel:
         if self.held_registers and self.rows.width > _MAX_HELD_WIDTH:
             return None
         width, elements = self.rows.tiled_width, self.rows.per_step * self.rows.tiled_width
-        other = self._bytes_written + 4 * _CHUNK + sum(width * dtype.itemsize for _, dtype in self.vectors)
+        other_bytes = self._bytes_written + 4 * _CHUNK + sum(width * dtype.itemsize for _, dtype in self.vectors)
         blocks = REGISTERS_PER_SM // (WARPGROUP * (self.held_registers + _WORKING_REGISTERS))
-        stage = sum(elements * dtype.itemsize for _, dtype in self.inputs)
-        return stream.plan_ring(stage, other, min(blocks, _MAX_BLOCKS_PER_SM))
+        stage_bytes = sum(elements * dtype.itemsize for _, dtype in self.inputs)
+        return stream.plan_ring(stage_bytes, other_bytes, min(blocks, _MAX_BLOCKS_PER_SM))
 
     @property
     def fits(self) -> bool:
@@ -193,6 +212,7 @@ class RowKernel:
 
     @property
     def steps(self) -> int:
+        """How many tiles the grid has."""
         return self.rows.padded_count // self.rows.per_step
 
     @property
@@ -201,15 +221,15 @@ class RowKernel:
 
     def result_shape(self) -> dict[str, jax.ShapeDtypeStruct]:
         shape = self.rows.padded_count, self.rows.padded_width
-        return {self.result[0]: jax.ShapeDtypeStruct(shape, self.result[1])} if self.result else {}
+        return {self.result.name: jax.ShapeDtypeStruct(shape, self.result.dtype)} if self.result else {}
 
     def scratch(self) -> dict[str, Any]:
-        step, stages = (self.rows.per_step, self.rows.tiled_width), self.ring.stages
-        scratch: dict[str, Any] = {f"{name}_smem": plgpu.SMEM((stages, *step), dtype) for name, dtype in self.inputs}
-        scratch |= {f"{name}_smem": plgpu.SMEM(step[1:], dtype) for name, dtype in self.vectors}
+        tile, stages = (self.rows.per_step, self.rows.tiled_width), self.ring.stages
+        scratch: dict[str, Any] = {f"{name}_smem": plgpu.SMEM((stages, *tile), dtype) for name, dtype in self.inputs}
+        scratch |= {f"{name}_smem": plgpu.SMEM((self.rows.tiled_width,), dtype) for name, dtype in self.vectors}
         scratch["exchange"] = plgpu.SMEM(self.rows.chunk_shape, jnp.float32)
         if self.result:
-            scratch["result_smem"] = plgpu.SMEM(step, self.result[1])
+            scratch["result_smem"] = plgpu.SMEM(tile, self.result.dtype)
         if self.vectors:
             scratch["vectors_loaded"] = plgpu.Barrier(num_arrivals=len(self.vectors))
         copies = len(self.inputs) * (1 if self._contiguous else self.rows.per_step)
@@ -219,12 +239,12 @@ class RowKernel:
     def _contiguous(self) -> bool:
         return self.rows.padded_width == self.rows.tiled_width
 
-    def _pieces(self, gmem: Any, smem: Any, step: jax.Array) -> list[tuple[Any, Any]]:
-        """A step's rows as contiguous pieces, which TMA copies at any length."""
+    def _copies(self, gmem: Any, smem: Any, tile: jax.Array) -> list[tuple[Any, Any]]:
+        """The global and shared refs of each contiguous copy that moves a tile. TMA takes those at any length."""
         if self._contiguous:
-            return [(gmem.at[self.rows.window(step)], smem)]
+            return [(gmem.at[self.rows.window(tile)], smem)]
         columns, count = pl.ds(0, self.rows.padded_width), self.rows.per_step
-        return [(gmem.at[step * count + row], smem.at[row, columns]) for row in range(count)]
+        return [(gmem.at[tile * count + row], smem.at[row, columns]) for row in range(count)]
 
     def run[Carry](
         self, refs: Refs, compute: Callable[[jax.Array, jax.Array, Carry], Carry], carry: Callable[[], Carry]
@@ -235,9 +255,9 @@ class RowKernel:
             buffer = getattr(refs, f"{name}_smem").at[pl.ds(0, self.rows.padded_width)]
             copy_in(getattr(refs, name), buffer, refs.vectors_loaded)
 
-        def fetch(step: jax.Array, slot: jax.Array) -> None:
+        def fetch(tile: jax.Array, slot: jax.Array) -> None:
             for name, _ in self.inputs:
-                for gmem, smem in self._pieces(getattr(refs, name), getattr(refs, f"{name}_smem").at[slot], step):
+                for gmem, smem in self._copies(getattr(refs, name), getattr(refs, f"{name}_smem").at[slot], tile):
                     copy_in(gmem, smem, refs.loaded.at[slot])
 
         def start() -> Carry:
@@ -245,9 +265,9 @@ class RowKernel:
                 plgpu.barrier_wait(refs.vectors_loaded)
             return carry()
 
-        def flush(step: jax.Array) -> None:
+        def flush(tile: jax.Array) -> None:
             if self.result:
-                for gmem, smem in self._pieces(getattr(refs, self.result[0]), refs.result_smem, step):
+                for gmem, smem in self._copies(getattr(refs, self.result.name), refs.result_smem, tile):
                     plgpu.copy_smem_to_gmem(smem, gmem)
 
         blocks, stages = self.grid.clusters, self.ring.stages

@@ -1,4 +1,8 @@
-"""The skeleton of the memory-bound kernels: persistent blocks fed by a ring of TMA loads."""
+"""The skeleton of the memory-bound kernels: persistent blocks fed by a ring of TMA loads.
+
+A *tile* is the work that a thread block loads, computes and stores at a time. The ring has `stages` *slots* of shared
+memory, so the loads of later tiles are in flight while one tile is computed.
+"""
 
 import dataclasses
 import functools
@@ -42,7 +46,7 @@ def plan_ring(stage_bytes: int, other_bytes: int, max_blocks_per_sm: int) -> Rin
     """The most blocks that fit an SM with at least two stages each, or `None` if not even one does.
 
     Args:
-      stage_bytes: What one step reads.
+      stage_bytes: The size of a slot.
       other_bytes: The rest of a block's shared memory.
       max_blocks_per_sm: The limit that the kernel's registers set.
     """
@@ -56,12 +60,12 @@ def plan_ring(stage_bytes: int, other_bytes: int, max_blocks_per_sm: int) -> Rin
 
 
 def share(total: int, workers: int) -> jax.Array:
-    """How many of `total` steps this block takes, when `workers` blocks take them in turn."""
+    """How many of `total` work items this block takes, when they are dealt round-robin to `workers` blocks."""
     return lax.div(total + workers - 1 - lax.axis_index(BLOCK_AXIS), workers)
 
 
 def stream[Carry](
-    steps: int,
+    tiles: int,
     blocks: int,
     stages: int,
     *,
@@ -69,86 +73,88 @@ def stream[Carry](
     compute: Callable[[jax.Array, jax.Array, Carry], Carry],
     flush: Callable[[jax.Array], None],
     carry: Callable[[], Carry],
-    run: int = 1,
+    consecutive: int = 1,
 ) -> Carry:
-    """Runs this block's share of `steps`.
+    """Runs this block's share of `tiles`.
 
     Args:
-      steps: How many there are in the grid.
+      tiles: How many the whole grid has.
       blocks: The size of the grid.
       stages: The length of the ring.
-      fetch: `fetch(step, slot)` starts the loads of a step.
-      compute: `compute(step, slot, carry)` waits for them and returns the next carry. Before
+      fetch: `fetch(tile, slot)` starts the loads of a tile.
+      compute: `compute(tile, slot, carry)` waits for those loads and returns the next carry. Before
         it writes an output buffer it calls `wait_for_flush`.
-      flush: `flush(step)` starts the stores of the output buffers.
+      flush: `flush(tile)` starts the stores of the output buffers.
       carry: Makes the first carry. It runs while the first loads are in flight.
-      run: How many consecutive steps a block takes at a time. It divides `steps`.
+      consecutive: How many neighbouring tiles a block takes at a time. It divides `tiles`.
     """
-    block, count = lax.axis_index(BLOCK_AXIS), share(steps // run, blocks) * run
+    block = lax.axis_index(BLOCK_AXIS)
+    count = share(tiles // consecutive, blocks) * consecutive
 
-    def step_at(index: jax.Array) -> jax.Array:
-        return (block + lax.div(index, run) * blocks) * run + lax.rem(index, run)
+    def tile_at(index: jax.Array) -> jax.Array:
+        return (block + lax.div(index, consecutive) * blocks) * consecutive + lax.rem(index, consecutive)
 
     @pl.loop(0, jnp.minimum(count, stages))
     def _(slot: jax.Array) -> None:
-        fetch(step_at(slot), slot)
+        fetch(tile_at(slot), slot)
 
-    def turn(index: jax.Array, carried: Carry) -> Carry:
-        step, slot = step_at(index), lax.rem(index, stages)
-        carried = compute(step, slot, carried)
+    def iteration(index: jax.Array, carried: Carry) -> Carry:
+        tile, slot = tile_at(index), lax.rem(index, stages)
+        carried = compute(tile, slot, carried)
         # Orders our writes before TMA reads them, and our reads before TMA overwrites the slot.
         plgpu.commit_smem()
-        pl.when(index + stages < count)(lambda: fetch(step_at(index + stages), slot))
-        flush(step)
+        pl.when(index + stages < count)(lambda: fetch(tile_at(index + stages), slot))
+        flush(tile)
         return carried
 
-    result = lax.fori_loop(0, count, turn, carry())
+    result = lax.fori_loop(0, count, iteration, carry())
     plgpu.wait_smem_to_gmem(0)
     return result
 
 
-def stream_pieces[Piece](
-    steps: int,
-    pieces: int,
+def stream_quadrants[Quadrant](
+    macrotiles: int,
+    quadrants: int,
     blocks: int,
     stages: int,
     *,
     fetch: Callable[[jax.Array, jax.Array, jax.Array], None],
-    read: Callable[[jax.Array, int, jax.Array], Piece],
-    use: Callable[[jax.Array, list[Piece]], None],
+    read: Callable[[jax.Array, int, jax.Array], Quadrant],
+    compute: Callable[[jax.Array, list[Quadrant]], None],
     flush: Callable[[jax.Array], None],
 ) -> None:
-    """`stream` for steps too large for a slot: they pass through the ring in pieces, and meet in registers.
+    """`stream` for macrotiles, which are too large for a slot: their quadrants load one by one and meet in registers.
 
     Args:
-      steps: How many there are in the grid.
-      pieces: How many make a step.
+      macrotiles: How many the whole grid has.
+      quadrants: How many make a macrotile.
       blocks: The size of the grid.
       stages: The length of the ring.
-      fetch: `fetch(step, piece, slot)` starts the loads of a piece.
-      read: `read(step, piece, slot)` waits for them and returns the piece.
-      use: `use(step, pieces)` gets the step's pieces so far, after each. Before it first writes an
-        output buffer it calls `wait_for_flush`.
-      flush: `flush(step)` starts the stores of the output buffers.
+      fetch: `fetch(macrotile, quadrant, slot)` starts the loads of a quadrant.
+      read: `read(macrotile, quadrant, slot)` waits for those loads and returns the quadrant.
+      compute: `compute(macrotile, quadrants)` runs after each read, on the macrotile's quadrants so far. Before it
+        first writes an output buffer it calls `wait_for_flush`.
+      flush: `flush(macrotile)` starts the stores of the output buffers.
     """
-    block, count = lax.axis_index(BLOCK_AXIS), share(steps, blocks)
+    block, count = lax.axis_index(BLOCK_AXIS), share(macrotiles, blocks)
 
     def start(index: jax.Array) -> None:
-        fetch(block + lax.div(index, pieces) * blocks, lax.rem(index, pieces), lax.rem(index, stages))
+        fetch(block + lax.div(index, quadrants) * blocks, lax.rem(index, quadrants), lax.rem(index, stages))
 
-    pl.loop(0, jnp.minimum(count * pieces, stages))(start)
+    pl.loop(0, jnp.minimum(count * quadrants, stages))(start)
 
     @pl.loop(0, count)
-    def _(turn: jax.Array) -> None:
-        step, held = block + turn * blocks, []
-        for piece in range(pieces):
-            index = turn * pieces + piece
-            held.append(read(step, piece, lax.rem(index, stages)))
+    def _(iteration: jax.Array) -> None:
+        macrotile = block + iteration * blocks
+        held = []
+        for quadrant in range(quadrants):
+            index = iteration * quadrants + quadrant
+            held.append(read(macrotile, quadrant, lax.rem(index, stages)))
             plgpu.commit_smem()  # Orders our reads before TMA overwrites the slot.
-            pl.when(index + stages < count * pieces)(functools.partial(start, index + stages))
-            use(step, held)
+            pl.when(index + stages < count * quadrants)(functools.partial(start, index + stages))
+            compute(macrotile, held)
         plgpu.commit_smem()  # Orders our writes before TMA reads them.
-        flush(step)
+        flush(macrotile)
 
     plgpu.wait_smem_to_gmem(0)
 
@@ -161,14 +167,14 @@ def wait_for_flush(pending: int = 0) -> None:
 def amax_slots(blocks: int) -> int:
     """The length of the array of partial amaxes that `blocks` blocks write, one each.
 
-    The kernel that casts reduces it by itself, which saves a launch, and needs a length that
-    one of `read_amax`'s layouts divides.
+    The cast kernel reduces that array by itself, which saves a launch. The length is padded so that
+    one of `read_amax`'s layouts divides it.
     """
     return memory.round_up(blocks, 8 if blocks <= WARPGROUP // 2 else WARPGROUP)
 
 
 def write_amax(ref: Any, blocks: int, amax: jax.Array) -> None:
-    """Stores this block's amax in its own slot, and in its share of the spare ones."""
+    """Stores this block's amax in its own entry, and in its share of the padding."""
 
     @pl.loop(0, share(ref.shape[0], blocks))
     def _(index: jax.Array) -> None:
@@ -177,8 +183,8 @@ def write_amax(ref: Any, blocks: int, amax: jax.Array) -> None:
 
 def read_amax(ref: Any) -> jax.Array:
     """The maximum of a scalar in an array of length 1, or of what `write_amax` wrote."""
-    (slots,) = ref.shape
-    if slots == 1:
+    (length,) = ref.shape
+    if length == 1:
         return ref[0]
-    layout = plgpu.Layout.WGMMA.reduce(0) if slots % WARPGROUP else plgpu.Layout.WG_STRIDED((slots,), vec_size=1)
+    layout = plgpu.Layout.WGMMA.reduce(0) if length % WARPGROUP else plgpu.Layout.WG_STRIDED((length,), vec_size=1)
     return memory.load(ref, layout).max(axis=0)

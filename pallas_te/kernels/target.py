@@ -15,7 +15,7 @@ class Card(NamedTuple):
     macs_per_sm_clock: int
 
 
-# The data sheets' bandwidth and dense FP8 rate, at the clock that the latter assumes:
+# The data sheets' bandwidth and dense FP8 rate, at the clock that the FP8 rate assumes:
 # 3.35 TB/s and 1,979 TFLOP/s at 1.83 GHz, and 7.7 TB/s and 4,500 TFLOP/s at 1.86 GHz.
 CARDS: dict[Chip, Card] = {"hopper": Card("H100", 132, 1830, 4096), "blackwell": Card("B200", 148, 4140, 8192)}
 H100_SMS = CARDS["hopper"].sms
@@ -35,7 +35,7 @@ class Target:
       backend: `"pallas"` compiles the kernels, `"interpret"` runs the same bodies on the CPU,
         and `"xla"` takes their twins.
       sms: How many SMs a persistent grid is sized for.
-      cublaslt: Whether matmuls go to cuBLASLt, through XLA, instead.
+      cublaslt: Whether matmuls go to cuBLASLt, through XLA, instead of our kernels.
       tuned: Pairs of a `tuning.GemmKey` and the `tuning.Choice` that was fastest for it.
       chip: Whose tensor cores multiply: `wgmma` or `tcgen05`. The other kernels are the same on both.
     """

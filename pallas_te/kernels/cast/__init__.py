@@ -1,6 +1,6 @@
 """One pass over an `Expression`: `cast` makes its codes, `measure` its row or block amaxes, and `sweep` the rest.
 
-Behind these are three kernels, `per_tensor`, `per_block` and `mx`, and one `twin`.
+Behind these functions are three kernels, `per_tensor`, `per_block` and `mx`, and their one `twin` in plain `jnp`.
 """
 
 import functools
@@ -34,8 +34,9 @@ def cast(
       value: The tensor.
       specs: The codes to make. Each pair must satisfy `can_share_a_pass`.
       amaxes: For each spec, what its scales come from. Rows need `measure`'s result. Blocks find their own amaxes if
-        given `None`, as MX blocks must be. A global scale takes a vector of partial amaxes, the same for each spec.
-      scale: For a global scale, in place of `amaxes`: the float32 multiplier. With neither, it is 1.
+        given `None`, and MX blocks take only `None`. A global scale takes a vector of partial amaxes, the same for
+        each spec.
+      scale: For a global scale, in place of `amaxes`: the float32 multiplier. With neither, the scale is 1.
       noise: For each spec that rounds stochastically.
       find_amax: With a global scale, also find the value's amax, as delayed scaling does.
       column_sums: Also sum the value over batch and rows, as a bias gradient does.
@@ -65,7 +66,7 @@ def sweep(target: Target, value: Expression, request: SweepRequest) -> SweepResu
 
 
 def can_share_a_pass(first: CastSpec, second: CastSpec) -> bool:
-    """Whether one kernel makes both. With a global scale it makes one set of codes in each orientation."""
+    """Whether one kernel makes both specs. With a global scale it makes one set of codes in each orientation."""
     if first.scheme.is_global or second.scheme.is_global:
         mirrored = second._replace(contracts_rows=first.contracts_rows, transposed=not second.transposed)
         return first == mirrored

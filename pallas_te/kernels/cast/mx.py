@@ -1,8 +1,9 @@
 """The MX kernel: one pass over an `Expression` that casts it with a scale for every 32 elements, in both directions.
 
-A piece of 64 x 64 holds whole blocks of either direction, so it is cast as soon as it arrives. Blocks that run
-over rows are cast from the piece's transpose: along a row of a tile, a maximum takes two shuffles and no barrier.
-The scales of a step's four pieces meet in shared memory, where they become the words that `tcgen05.mma` reads.
+A quadrant of 64 x 64 holds whole blocks of either direction, so it is cast as soon as it arrives. Blocks that run
+over rows are cast from the quadrant's transpose: along a row of a tile, a maximum takes two shuffles and no barrier.
+The scales of a macrotile's four quadrants meet in shared memory, where they are packed, four to a 32-bit *word*, as
+`tcgen05.mma` reads them.
 """
 
 import dataclasses
@@ -16,19 +17,20 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_te.kernels import memory, stream
 from pallas_te.kernels.cast.per_block import with_whole_blocks
-from pallas_te.kernels.cast.quadrants import PIECE, PIECES, PieceReader, Step
+from pallas_te.kernels.cast.quadrants import QUADRANT_SHAPE, QUADRANTS, Macrotile, QuadrantReader
 from pallas_te.kernels.cast.reader import COLUMNS, LAYOUT, MAX_BLOCKS_PER_SM, ROWS, Reader
 from pallas_te.kernels.cast.spec import CastResult, CastSpec, CastSpecs, Noises
 from pallas_te.kernels.cast.store import store_codes
 from pallas_te.kernels.expression import Expression
 from pallas_te.kernels.launch import Grid, LoopCost, Refs, Shapes, launch
+from pallas_te.kernels.memory import oriented
 from pallas_te.kernels.target import Target
 from pallas_te.numerics import microscaling
 from pallas_te.numerics.formulas import Activation, Identity, Norm
 from pallas_te.numerics.microscaling import WIDTH
 from pallas_te.numerics.scheme import BLOCK_SIZE
 
-_INTERLEAVED = 32, 4  # The words of a step's 128 rows, as they are stored.
+_INTERLEAVED = 32, 4  # The scale words of a macrotile's 128 rows, as they are stored.
 
 
 def cast(target: Target, value: Expression, specs: CastSpecs, noise: Noises, column_sums: bool) -> CastResult:
@@ -40,11 +42,12 @@ def cast(target: Target, value: Expression, specs: CastSpecs, noise: Noises, col
     for index, spec in enumerate(specs):
         data = kernel.unpadded(out[f"codes{index}"], transposed=spec.transposed)
         codes.append(spec.codes(value, data, kernel.unpadded_words(spec.contracts_rows, out[f"words{index}"])))
-    return CastResult(tuple(codes), column_sums=kernel.total(value, out["column_sums"]) if column_sums else None)
+    sums = kernel.summed_columns(value, out["column_sums"]) if column_sums else None
+    return CastResult(tuple(codes), column_sums=sums)
 
 
 def _scaled(spec: CastSpec, tile: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """A tile whose blocks run along its rows, times their scales, and each row's two inverse scales in 16 bits."""
+    """Scales a tile whose blocks run along its rows. Also returns each row's two inverse scales, as half a word."""
     scaled, exponents = [], []
     for start in range(0, COLUMNS, WIDTH):
         block = plgpu.layout_cast(tile[:, start : start + WIDTH], LAYOUT)
@@ -59,8 +62,8 @@ def _scaled(spec: CastSpec, tile: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 @dataclasses.dataclass(frozen=True)
-class MXKernel(PieceReader):
-    """See the module's docstring. A turn of its loop casts every part of one piece."""
+class MXKernel(QuadrantReader):
+    """See the module's docstring. An iteration of its loop casts every part of one quadrant."""
 
     specs: CastSpecs
     column_sums: bool
@@ -68,11 +71,15 @@ class MXKernel(PieceReader):
 
     @property
     def name(self) -> str:
-        return "_".join(filter(None, (self.formula.name, "mx_cast", "column_sums" * self.column_sums)))
+        words = [self.formula.name, "mx_cast"]
+        if self.column_sums:
+            words.append("column_sums")
+        return "_".join(filter(None, words))
 
     @property
     def steps(self) -> int:
-        return self.extents[0] * self.blocks[0] * self.blocks[1]
+        """How many macrotiles the grid has. Each covers every part."""
+        return self.extents.batch * self.macrotiles_down * self.macrotiles_across
 
     @property
     def _needs_transpose(self) -> bool:
@@ -84,13 +91,17 @@ class MXKernel(PieceReader):
         return isinstance(self.formula, Identity | Norm) and self.matrices[0].dtype.itemsize == 2
 
     @property
+    def _transposes_in_smem(self) -> bool:
+        return self._needs_transpose and not self._computes_twice
+
+    @property
     def _copies(self) -> int:
-        """How many pieces of codes a turn stores."""
-        return self.extents[2] * len(self.specs)
+        """How many quadrants of codes an iteration stores."""
+        return self.extents.parts * len(self.specs)
 
     @property
     def _depth(self) -> int:
-        """How many turns' codes have buffers. A short turn would otherwise wait for the stores of the last."""
+        """How many iterations' codes have buffers. With one, a short iteration would wait for the last stores."""
         return 2 if self.loads == 1 else 1
 
     @property
@@ -100,14 +111,17 @@ class MXKernel(PieceReader):
             return 4  # Up to 128 registers a thread.
         to_nearest = all(spec.rounding == "nearest" for spec in self.specs)
         is_light = isinstance(self.formula, Norm) or (isinstance(self.formula, Activation) and to_nearest)
-        return 3 if is_light else MAX_BLOCKS_PER_SM  # Up to 168, or any number.
+        if is_light:
+            return 3  # Up to 168 registers a thread.
+        return MAX_BLOCKS_PER_SM
 
     @property
     def ring(self) -> stream.Ring:
-        turned = self._needs_transpose and not self._computes_twice
-        other_bytes = (self._depth * self._copies + 4 * turned) * ROWS * COLUMNS + self._copies * 2 * BLOCK_SIZE * 4
-        ring = stream.plan_ring(self.stage_bytes, other_bytes, self._max_blocks_per_sm)
-        assert ring is not None  # A piece of the largest formula takes 48 KiB.
+        codes_bytes = self._depth * self._copies * ROWS * COLUMNS
+        halves_bytes = self._copies * 2 * BLOCK_SIZE * 4
+        transpose_bytes = 4 * ROWS * COLUMNS if self._transposes_in_smem else 0
+        ring = stream.plan_ring(self.stage_bytes, codes_bytes + halves_bytes + transpose_bytes, self._max_blocks_per_sm)
+        assert ring is not None  # A quadrant of the largest formula takes 48 KiB.
         return ring
 
     @property
@@ -119,9 +133,10 @@ class MXKernel(PieceReader):
         return Grid(min(self.steps, self.sms * self.ring.blocks_per_sm))
 
     def unpadded_words(self, contracts_rows: bool, words: jax.Array) -> jax.Array:
-        """The words that the kernel wrote, as `microscaling` keeps those of the value without its padding."""
+        """The words that the kernel wrote, without the padding, in `microscaling`'s layout."""
         words = words.reshape(self.vectors(contracts_rows).shape)
-        if self.extents[3 if contracts_rows else 1] % microscaling.ROWS == 0:
+        free = self.extents.columns if contracts_rows else self.extents.rows
+        if free % microscaling.ROWS == 0:
             return words
         plain = self.unpadded_vectors(contracts_rows, microscaling.interleaved(words, 1, undo=True))
         return microscaling.interleaved(plain, plain.ndim - 2)
@@ -129,7 +144,7 @@ class MXKernel(PieceReader):
     def outputs(self) -> Shapes:
         outputs = {}
         if self.column_sums:
-            batch, _, width = self.vectors(True).shape
+            batch, _, width = self.vectors(contracts_rows=True).shape
             outputs["column_sums"] = jax.ShapeDtypeStruct((batch, self.row_tiles, width), jnp.float32)
         for index, spec in enumerate(self.specs):
             outputs[f"codes{index}"] = self.matrix_output(spec.format.dtype, transposed=spec.transposed)
@@ -140,46 +155,46 @@ class MXKernel(PieceReader):
         return outputs
 
     def scratch(self) -> dict[str, Any]:
-        buffers, parts = self.ring_buffers(self.ring.stages), self.extents[2]
-        if self._needs_transpose and not self._computes_twice:
+        buffers, parts = self.ring_buffers(self.ring.stages), self.extents.parts
+        if self._transposes_in_smem:
             # With rows of 32 bytes, neither the transposed store nor the load needs selects to avoid bank conflicts.
             transforms = plgpu.TilingTransform((8, 8)), plgpu.SwizzleTransform(32)  # type: ignore[abstract]
-            buffers["turned"] = plgpu.SMEM(PIECE, jnp.float32, transforms=transforms)
+            buffers["turned"] = plgpu.SMEM(QUADRANT_SHAPE, jnp.float32, transforms=transforms)
         for index, spec in enumerate(self.specs):
-            buffers[f"codes{index}_smem"] = memory.swizzled((self._depth * parts, *PIECE), spec.format.dtype)
-            # For each part, the low and the high halves of a step's words.
+            buffers[f"codes{index}_smem"] = memory.swizzled((self._depth * parts, *QUADRANT_SHAPE), spec.format.dtype)
+            # For each part, the low and the high halves of a macrotile's words.
             buffers[f"halves{index}"] = plgpu.SMEM((parts, 2, BLOCK_SIZE), jnp.int32)
         return buffers
 
     def body(self, refs: Refs) -> None:
-        def located(turn: jax.Array) -> tuple[Step, jax.Array]:
-            return self.locate(lax.div(turn, PIECES), 1), lax.rem(turn, PIECES)
+        def located(index: jax.Array) -> tuple[Macrotile, jax.Array]:
+            return self.locate(lax.div(index, QUADRANTS), 1), lax.rem(index, QUADRANTS)
 
         stream.stream(
-            self.steps * PIECES,
+            self.steps * QUADRANTS,
             self.grid.clusters,
             self.ring.stages,
-            fetch=lambda turn, slot: self.fetch(refs, Step.piece(*located(turn)), slot),
-            compute=lambda turn, slot, _: self._cast(refs, *located(turn), slot),
-            flush=lambda turn: self._flush(refs, *located(turn)),
+            fetch=lambda index, slot: self.fetch(refs, Macrotile.quadrant(*located(index)), slot),
+            compute=lambda index, slot, _: self._cast(refs, *located(index), slot),
+            flush=lambda index: self._flush(refs, *located(index)),
             carry=lambda: None,
-            run=PIECES,
+            consecutive=QUADRANTS,
         )
 
-    def _codes(self, refs: Refs, index: int, piece: jax.Array, part: int) -> Any:
-        return getattr(refs, f"codes{index}_smem").at[lax.rem(piece, self._depth) * self.extents[2] + part]
+    def _codes(self, refs: Refs, index: int, quadrant: jax.Array, part: int) -> Any:
+        return getattr(refs, f"codes{index}_smem").at[lax.rem(quadrant, self._depth) * self.extents.parts + part]
 
-    def _cast(self, refs: Refs, step: Step, piece: jax.Array, slot: jax.Array) -> None:
-        position = step.piece(piece)
+    def _cast(self, refs: Refs, macrotile: Macrotile, quadrant: jax.Array, slot: jax.Array) -> None:
+        position = macrotile.quadrant(quadrant)
         for part, value in enumerate(self.evaluate(refs, position, slot)):
             value = self.without_padding(position, value)
             if part == 0:
                 stream.wait_for_flush((self._depth - 1) * self._copies)
-            self._encode(refs, step, piece, part, value, contracts_rows=False)
+            self._encode(refs, macrotile, quadrant, part, value, contracts_rows=False)
             if not self._needs_transpose:
                 continue
             if self._computes_twice:
-                # The vectors are in L1 by now. Any earlier, Mosaic would merge their loads in the two layouts.
+                # The vectors are in L1 by now. Loaded any earlier, Mosaic would merge their loads in the two layouts.
                 vectors = self.load_vectors(refs, position, transposed=True)
                 (value,) = self.compute(refs, vectors, slot, transposed=True)
                 value = self.without_padding(position, value, transposed=True)
@@ -187,42 +202,44 @@ class MXKernel(PieceReader):
                 memory.store_transposed(refs.turned, value)
                 value = plgpu.load(refs.turned, layout=LAYOUT)
             if self.column_sums:
-                columns = self.window(position, part)[1]
-                memory.store(refs.column_sums.at[step.batch, position.row, columns], value.sum(axis=1))
-            self._encode(refs, step, piece, part, value, contracts_rows=True)
+                _, columns = self.window(position, part)
+                memory.store(refs.column_sums.at[macrotile.batch, position.row, columns], value.sum(axis=1))
+            self._encode(refs, macrotile, quadrant, part, value, contracts_rows=True)
 
     def _encode(
-        self, refs: Refs, step: Step, piece: jax.Array, part: int, tile: jax.Array, contracts_rows: bool
+        self, refs: Refs, macrotile: Macrotile, quadrant: jax.Array, part: int, tile: jax.Array, contracts_rows: bool
     ) -> None:
-        """Makes the casts of one direction, from a tile whose rows run in it."""
-        free, contracted = (lax.div(piece, 2), lax.rem(piece, 2))[:: -1 if contracts_rows else 1]
+        """Makes the casts of one direction, from a tile whose rows run in that direction."""
+        free, contracted = oriented(lax.div(quadrant, 2), lax.rem(quadrant, 2), transposed=contracts_rows)
         for index, spec in enumerate(self.specs):
             if spec.contracts_rows != contracts_rows:
                 continue
             noise = None
             if spec.is_stochastic:
-                noise = self.load_noise(refs, f"codes{index}", step.piece(piece), part, transposed=contracts_rows)
+                noise = self.load_noise(
+                    refs, f"codes{index}", macrotile.quadrant(quadrant), part, transposed=contracts_rows
+                )
             scaled, halves = _scaled(spec, tile)
-            buffer = self._codes(refs, index, piece, part)
+            buffer = self._codes(refs, index, quadrant, part)
             # A tile whose blocks run over rows is transposed already.
             store_codes(buffer, scaled, spec._replace(transposed=spec.transposed != contracts_rows), noise)
             memory.store(getattr(refs, f"halves{index}").at[part, contracted, pl.ds(free * ROWS, ROWS)], halves)
 
-    def _flush(self, refs: Refs, step: Step, piece: jax.Array) -> None:
-        for part in range(self.extents[2]):
+    def _flush(self, refs: Refs, macrotile: Macrotile, quadrant: jax.Array) -> None:
+        for part in range(self.extents.parts):
             for index, spec in enumerate(self.specs):
-                window = self.window(step.piece(piece), part)[:: -1 if spec.transposed else 1]
-                codes = getattr(refs, f"codes{index}").at[step.batch, *window]
-                plgpu.copy_smem_to_gmem(self._codes(refs, index, piece, part), codes)
-        pl.when(piece == PIECES - 1)(lambda: self._store_words(refs, step))
+                window = oriented(*self.window(macrotile.quadrant(quadrant), part), spec.transposed)
+                codes = getattr(refs, f"codes{index}").at[macrotile.batch, *window]
+                plgpu.copy_smem_to_gmem(self._codes(refs, index, quadrant, part), codes)
+        pl.when(quadrant == QUADRANTS - 1)(lambda: self._store_words(refs, macrotile))
 
-    def _store_words(self, refs: Refs, step: Step) -> None:
+    def _store_words(self, refs: Refs, macrotile: Macrotile) -> None:
         """Each thread joins the halves of one word, and stores it in its interleaved place."""
         plain = _INTERLEAVED[::-1]
-        for part in range(self.extents[2]):
+        for part in range(self.extents.parts):
             for index, spec in enumerate(self.specs):
                 halves, layout = getattr(refs, f"halves{index}"), plgpu.Layout.WG_STRIDED((BLOCK_SIZE,), vec_size=1)
                 low, high = (memory.load(halves.at[part, half], layout, jnp.int32) for half in range(2))
-                place = self.place(step._replace(part=part), spec.contracts_rows)
-                words = getattr(refs, f"words{index}").at[step.batch, *place]
+                place = self.place(macrotile._replace(part=part), spec.contracts_rows)
+                words = getattr(refs, f"words{index}").at[macrotile.batch, *place]
                 memory.store(words.transpose((1, 0)), (low + high * 65536).reshape(plain))

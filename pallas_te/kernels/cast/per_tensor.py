@@ -20,7 +20,7 @@ from pallas_te.kernels.cast.spec import CastResult, CastSpec, CastSpecs, Noises
 from pallas_te.kernels.cast.store import store_codes
 from pallas_te.kernels.expression import Dims, Expression, SweepRequest, SweepResults
 from pallas_te.kernels.launch import BLOCK_AXIS, Grid, LoopCost, Refs, Shapes, launch
-from pallas_te.kernels.memory import TMA_ROWS, resize, round_up
+from pallas_te.kernels.memory import TMA_ROWS, oriented, resize, round_up
 from pallas_te.kernels.target import Target
 from pallas_te.numerics import scaling
 from pallas_te.numerics.formats import FORMATS
@@ -73,7 +73,7 @@ def _run(
     needs_shape = request.column_sums or request.row_sums or any(s.transposed or s.is_stochastic for s in specs)
     if value.array is None or needs_shape:
         return _launch(target, value, request, specs, scalars, noise)
-    # Refolded, an array's tiles are contiguous and none is half empty.
+    # Reshaped to rows of one tile's width, an array has contiguous tiles, and none is half empty.
     x, width = value.array, 2 * COLUMNS
     folded = resize(x.ravel(), (round_up(x.size, TMA_ROWS * width),)).reshape(-1, width)
     out = _launch(target, Expression.of(folded, Dims(0, 1, 1)), request, specs, scalars, noise)
@@ -137,20 +137,27 @@ class TileKernel(Reader):
     def name(self) -> str:
         request = self.request
         is_transpose = self.matrices[0].dtype in FORMATS
-        words = {
-            self.formula.name: self.formula.name,
-            "convert": not self.formula.name and request.wide is not None,
-            "amax": request.amax,
-            "cast": bool(self.specs) and not is_transpose,
-            "transpose": any(spec.transposed for spec in self.specs),
-            "column_sums": request.column_sums,
-            "row_sums": request.row_sums,
-        }
-        return "_".join(word for word, present in words.items() if present)
+        words = []
+        if self.formula.name:
+            words.append(self.formula.name)
+        elif request.wide is not None:
+            words.append("convert")
+        if request.amax:
+            words.append("amax")
+        if self.specs and not is_transpose:
+            words.append("cast")
+        if any(spec.transposed for spec in self.specs):
+            words.append("transpose")
+        if request.column_sums:
+            words.append("column_sums")
+        if request.row_sums:
+            words.append("row_sums")
+        return "_".join(words)
 
     @property
     def steps(self) -> int:
-        return self.extents[0] * self.row_tiles * self.column_tiles
+        """How many tiles the grid has."""
+        return self.extents.batch * self.row_tiles * self.column_tiles
 
     @property
     def _stored(self) -> dict[str, np.dtype]:
@@ -164,7 +171,7 @@ class TileKernel(Reader):
 
     @property
     def _bytes_written(self) -> int:
-        return sum(dtype.itemsize for dtype in self._stored.values()) * self.extents[2] * ROWS * self.tile_columns
+        return sum(dtype.itemsize for dtype in self._stored.values()) * self.extents.parts * ROWS * self.tile_columns
 
     @property
     def loop_cost(self) -> LoopCost:
@@ -189,33 +196,33 @@ class TileKernel(Reader):
             name: self.matrix_output(dtype, transposed=name == "transposed") for name, dtype in self._stored.items()
         }
         # Reductions across blocks are left as partials, which needs no atomics and is deterministic.
-        partials = {
-            "amax": (self.request.amax, (stream.amax_slots(self.grid.clusters),)),
-            "scale_inv": ("amax_in" in self.scalars, (1,)),
-            "column_sums": (self.request.column_sums, (batch, self.row_tiles, parts, self.padded_columns)),
-            "row_sums": (self.request.row_sums, (batch, parts, self.column_tiles, self.tiled_rows)),
-        }
-        return outputs | {
-            name: jax.ShapeDtypeStruct(shape, jnp.float32) for name, (on, shape) in partials.items() if on
-        }
+        shapes: dict[str, tuple[int, ...]] = {}
+        if self.request.amax:
+            shapes["amax"] = (stream.amax_slots(self.grid.clusters),)
+        if "amax_in" in self.scalars:
+            shapes["scale_inv"] = (1,)
+        if self.request.column_sums:
+            shapes["column_sums"] = batch, self.row_tiles, parts, self.padded_columns
+        if self.request.row_sums:
+            shapes["row_sums"] = batch, parts, self.column_tiles, self.tiled_rows
+        return outputs | {name: jax.ShapeDtypeStruct(shape, jnp.float32) for name, shape in shapes.items()}
 
     def scratch(self) -> dict[str, Any]:
-        tile, scratch = (ROWS, self.tile_columns), self.ring_buffers(self.ring.stages)
+        scratch = self.ring_buffers(self.ring.stages)
         for name, dtype in self._stored.items():
-            scratch[f"{name}_smem"] = memory.swizzled(
-                (self.extents[2], *tile[:: -1 if name == "transposed" else 1]), dtype
-            )
+            tile = oriented(ROWS, self.tile_columns, transposed=name == "transposed")
+            scratch[f"{name}_smem"] = memory.swizzled((self.extents.parts, *tile), dtype)
         return scratch
 
     def body(self, refs: Refs) -> None:
         blocks = self.grid.clusters
 
-        def compute(step: jax.Array, slot: jax.Array, carry: Any) -> Any:
+        def compute(tile: jax.Array, slot: jax.Array, carry: Any) -> Any:
             scale, row_amax = carry
-            position = self._position(step)
+            position = self._position(tile)
             noise = [  # Asked for before the wait for the tile.
                 {name: self.load_noise(refs, name, position, part) for name in self.noisy_outputs}
-                for part in range(self.extents[2])
+                for part in range(self.extents.parts)
             ]
             parts = self.evaluate(refs, position, slot)
             row_amax = self._reduce(refs, position, parts, row_amax)
@@ -226,7 +233,7 @@ class TileKernel(Reader):
             self.steps,
             blocks,
             self.ring.stages,
-            fetch=lambda step, slot: self.fetch(refs, self._position(step), slot),
+            fetch=lambda tile, slot: self.fetch(refs, self._position(tile), slot),
             compute=compute,
             flush=functools.partial(self._flush, refs),
             carry=lambda: (self._scale(refs), memory.zeros((ROWS,), LAYOUT.reduce(1)) if self.request.amax else None),
@@ -234,8 +241,8 @@ class TileKernel(Reader):
         if row_amax is not None:
             stream.write_amax(refs.amax, blocks, row_amax.max(axis=0))
 
-    def _position(self, step: jax.Array) -> Position:
-        band, column = lax.div(step, self.column_tiles), lax.rem(step, self.column_tiles)
+    def _position(self, tile: jax.Array) -> Position:
+        band, column = lax.div(tile, self.column_tiles), lax.rem(tile, self.column_tiles)
         return Position(lax.div(band, self.row_tiles), lax.rem(band, self.row_tiles), column)
 
     def _scale(self, refs: Refs) -> jax.Array | None:
@@ -276,10 +283,10 @@ class TileKernel(Reader):
                 memory.store(refs.row_sums.at[position.batch, part, position.column, rows], value.sum(axis=1))
         return row_amax
 
-    def _flush(self, refs: Refs, step: jax.Array) -> None:
-        position = self._position(step)
+    def _flush(self, refs: Refs, tile: jax.Array) -> None:
+        position = self._position(tile)
         for name in self._stored:
-            for part in range(self.extents[2]):
-                window = self.window(position, part)[:: -1 if name == "transposed" else 1]
+            for part in range(self.extents.parts):
+                window = oriented(*self.window(position, part), transposed=name == "transposed")
                 buffer = getattr(refs, f"{name}_smem").at[part]
                 plgpu.copy_smem_to_gmem(buffer, getattr(refs, name).at[position.batch, *window])

@@ -10,9 +10,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_te.kernels import memory
-from pallas_te.kernels.expression import Expression
+from pallas_te.kernels.expression import Expression, Extents
 from pallas_te.kernels.launch import Refs
-from pallas_te.kernels.memory import TMA_ROWS, resize, round_up
+from pallas_te.kernels.memory import TMA_ROWS, oriented, resize, round_up
 from pallas_te.numerics.formulas import Formula
 from pallas_te.numerics.rounding import Noise
 
@@ -20,7 +20,7 @@ ROWS = 64  # One warpgroup's register layout covers 64 rows.
 COLUMNS = 64  # The narrowest tile.
 LAYOUT = plgpu.Layout.WGMMA
 # Mosaic cannot cap a kernel's registers, and two blocks of 128 threads fit an SM however many
-# they take. One computes while the other waits at a barrier.
+# they take. One block computes while the other waits at a barrier.
 MAX_BLOCKS_PER_SM = 2
 
 
@@ -33,7 +33,6 @@ class Matrix(NamedTuple):
 
 
 type Names = tuple[str, ...]
-type Extents = tuple[int, int, int, int]
 
 
 class Position(NamedTuple):
@@ -57,27 +56,29 @@ class Reader:
 
     @staticmethod
     def describe(value: Expression) -> tuple[Formula, tuple[Matrix, ...], Names, Names, Extents]:
-        """All the fields but the last."""
+        """Every field of a `Reader` for `value`, except `tile_columns`."""
         matrices = tuple(Matrix(name, x.dtype, value.parts_of(name)) for name, x in value.matrices.items())
         return value.formula, matrices, tuple(value.per_row), tuple(value.per_column), value.extents
 
     @property
     def span(self) -> tuple[int, int]:
-        """The rows and columns that one step covers."""
+        """The rows and columns that the value is padded to multiples of."""
         return ROWS, self.tile_columns
 
     @property
     def padded_rows(self) -> int:
         """The rows of a matrix in global memory. TMA reads zeros beyond them."""
-        return round_up(self.extents[1], TMA_ROWS)
+        return round_up(self.extents.rows, TMA_ROWS)
 
     @property
     def tiled_rows(self) -> int:
-        return round_up(self.extents[1], self.span[0])
+        span_rows, _ = self.span
+        return round_up(self.extents.rows, span_rows)
 
     @property
     def padded_columns(self) -> int:
-        return round_up(self.extents[3], self.span[1])
+        _, span_columns = self.span
+        return round_up(self.extents.columns, span_columns)
 
     @property
     def row_tiles(self) -> int:
@@ -98,7 +99,8 @@ class Reader:
 
     def operands(self, value: Expression) -> dict[str, jax.Array]:
         """The expression's arrays, flattened and padded."""
-        (batch, rows, _, columns), operands = self.extents, {}
+        batch, rows, _, columns = self.extents
+        operands = {}
         for name, x in value.matrices.items():
             x = x.reshape(batch, rows, -1, columns)
             x = resize(x, (batch, self.padded_rows, x.shape[2], self.padded_columns))
@@ -110,7 +112,7 @@ class Reader:
         return operands
 
     def noise_operands(self, name: str, noise: Noise | None) -> dict[str, jax.Array]:
-        """The words for the output `name`, flattened and padded as the value is."""
+        """The random words for the output `name`, flattened and padded as the value is."""
         assert noise is not None
         batch, rows, parts, columns = self.extents
         return {
@@ -121,11 +123,9 @@ class Reader:
     def load_noise(self, refs: Refs, name: str, position: Position, part: Any, *, transposed: bool = False) -> Noise:
         """A tile's share of `noise_operands`, or its transpose's, straight from global memory."""
         rows, columns = self.window(position, part)
-        words = (
-            getattr(refs, f"{name}_row_words").at[position.batch, rows],
-            getattr(refs, f"{name}_column_words").at[columns],
-        )
-        first, second = words[:: -1 if transposed else 1]
+        row_words = getattr(refs, f"{name}_row_words").at[position.batch, rows]
+        column_words = getattr(refs, f"{name}_column_words").at[columns]
+        first, second = oriented(row_words, column_words, transposed)
         return Noise(memory.load(first, LAYOUT.reduce(1), jnp.int32), memory.load(second, LAYOUT.reduce(0), jnp.int32))
 
     def unpadded(self, x: jax.Array, *, transposed: bool = False) -> jax.Array:
@@ -136,8 +136,8 @@ class Reader:
         return resize(x.reshape(batch, self.padded_rows, parts, -1), self.extents)
 
     def matrix_output(self, dtype: np.dtype, *, transposed: bool = False) -> jax.ShapeDtypeStruct:
-        """What `unpadded` takes."""
-        batch, width = self.extents[0], self.extents[2] * self.padded_columns
+        """The padded shape in which a kernel writes a matrix."""
+        batch, width = self.extents.batch, self.extents.parts * self.padded_columns
         shape = (batch, width, self.tiled_rows) if transposed else (batch, self.padded_rows, width)
         return jax.ShapeDtypeStruct(shape, dtype)
 
@@ -171,14 +171,14 @@ class Reader:
     def load_vectors(self, refs: Refs, position: Position, *, transposed: bool = False) -> dict[str, jax.Array]:
         """The formula's vectors, spread over a tile or its transpose."""
         rows, columns = self.window(position)
-        tile = (ROWS, self.tile_columns)[:: -1 if transposed else 1]
+        tile = oriented(ROWS, self.tile_columns, transposed)
+        row_axis, column_axis = oriented(0, 1, transposed)
 
         def spread(ref: Any, axis: int) -> jax.Array:
-            axis ^= transposed
             return memory.spread(memory.load(ref, LAYOUT.reduce(1 - axis)), tile, axis)
 
-        vectors = {name: spread(getattr(refs, name).at[position.batch, rows], 0) for name in self.per_row}
-        return vectors | {name: spread(getattr(refs, name).at[columns], 1) for name in self.per_column}
+        vectors = {name: spread(getattr(refs, name).at[position.batch, rows], row_axis) for name in self.per_row}
+        return vectors | {name: spread(getattr(refs, name).at[columns], column_axis) for name in self.per_column}
 
     def compute(
         self, refs: Refs, vectors: dict[str, jax.Array], slot: jax.Array, *, transposed: bool = False
@@ -194,12 +194,16 @@ class Reader:
         return value if isinstance(value, tuple) else (value,)
 
     def without_padding(self, position: Position, value: jax.Array, *, transposed: bool = False) -> jax.Array:
-        """Padding is read as zeros, but a vector operand can turn those into anything."""
+        """Zeroes a tile's padding. TMA reads it as zeros, but a vector operand can turn a zero into anything."""
         if not (self.per_row or self.per_column):
             return value
-        tile = ROWS, self.tile_columns
-        for axis, index, size in ((0, position.row, self.extents[1]), (1, position.column, self.extents[3])):
-            if size % self.span[axis]:
-                within = memory.iota(tile[::-1] if transposed else tile, axis ^ transposed, LAYOUT)
-                value = jnp.where(within < size - index * tile[axis], value, 0.0)
+        tile = oriented(ROWS, self.tile_columns, transposed)
+        row_axis, column_axis = oriented(0, 1, transposed)
+        span_rows, span_columns = self.span
+        if self.extents.rows % span_rows:
+            row = memory.iota(tile, row_axis, LAYOUT)
+            value = jnp.where(row < self.extents.rows - position.row * ROWS, value, 0.0)
+        if self.extents.columns % span_columns:
+            column = memory.iota(tile, column_axis, LAYOUT)
+            value = jnp.where(column < self.extents.columns - position.column * self.tile_columns, value, 0.0)
         return value

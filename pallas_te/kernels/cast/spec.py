@@ -17,11 +17,11 @@ class CastSpec(NamedTuple):
     """One set of codes to make.
 
     Attributes:
-      format: Their format.
+      format: The codes' format.
       scheme: What shares a scale.
-      contracts_rows: Whether the GEMM that reads them sums over the rows.
-      transposed: Whether they are stored with the columns before the rows.
-      power_of_two: Whether scales are rounded down to one.
+      contracts_rows: Whether the GEMM that reads the codes sums over the rows.
+      transposed: Whether the codes are stored with the columns before the rows.
+      power_of_two: Whether scales are rounded down to a power of two.
       rounding: How the codes are rounded.
     """
 

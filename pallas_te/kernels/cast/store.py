@@ -1,4 +1,4 @@
-"""The last step of every cast kernel: from a scaled float32 tile to codes in shared memory."""
+"""The epilogue of every cast kernel: from a scaled float32 tile to codes in shared memory."""
 
 from typing import Any
 
@@ -16,7 +16,8 @@ def store_codes(buffer: Any, scaled: jax.Array, spec: CastSpec, noise: Noise | N
     if noise is not None:
         bits = random_bits(*(memory.spread(words, scaled.shape, axis) for axis, words in enumerate(noise)))
     value = nudge(format, spec.rounding, scaled, bits)
-    # Both stay 32 bits wide for the transpose's shuffle. FP8 needs no clip, since its conversion saturates.
+    # Integer and FP8 codes both stay 32 bits wide for the transpose's shuffle.
+    # FP8 needs no clip, since its conversion saturates.
     if isinstance(format, Int):
         value = format.in_low_bits(value)
     if spec.transposed:

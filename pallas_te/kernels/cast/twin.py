@@ -22,13 +22,20 @@ def cast(
     for spec, given, words in zip(specs, amaxes, noise, strict=True):
         tiling = spec.tiling(value)
         if spec.scheme.is_global and given is None:
-            scaled, scale_inv = x if scale is None else x * scale, None
+            scaled = x if scale is None else x * scale
+            scale_inv = None
         else:
-            amax = tiling.amax(x) if given is None else scaling.amax_of(given) if spec.scheme.is_global else given
+            if given is None:
+                amax = tiling.amax(x)
+            elif spec.scheme.is_global:
+                amax = scaling.amax_of(given)
+            else:
+                amax = given
             own_scale = spec.scale(amax)
             scaled = x * tiling.spread(tiling.packed(own_scale), x.shape)
             scale_inv = tiling.packed(scaling.invert(own_scale, amax))
-        data = spec.format.encode(nudge(spec.format, spec.rounding, scaled, words and words.bits()))
+        bits = None if words is None else words.bits()
+        data = spec.format.encode(nudge(spec.format, spec.rounding, scaled, bits))
         made.append(spec.codes(value, data.transpose(spec.stored(value, tuple(range(x.ndim)))), scale_inv))
     reduced = _reduce(x, value, SweepRequest(amax=find_amax, column_sums=column_sums))
     return CastResult(tuple(made), reduced.amax, reduced.column_sums)

@@ -1,8 +1,8 @@
 """JAX's GPU interpreter, taught things that the hardware does and it does not.
 
 * `wgmma` reads shared memory asynchronously, until a wait retires it.
-* A multicast copy lands in every block of the cluster, so it waits for all of them to issue
-  it, and each must know that the others have finished with the buffer.
+* A multicast copy lands in every block of the cluster, so it waits until every block has issued
+  it, and each block must know that the others have finished with the buffer.
 * A pair of Blackwell blocks can split a copy, and report copies and arrivals to the first block alone.
 * `tcgen05` takes MX scales and works across such a pair: see the module `tcgen05`.
 * A conversion to FP8 saturates.
@@ -133,8 +133,8 @@ def _as_plain_barrier(variable: Any) -> Any:
     return types.SimpleNamespace(aval=variable.aval.update(inner_aval=inner))
 
 
-# The base class has no method to override for these, so each rides on one that has.
-_CARRIERS = {
+# The base class has no method to override for these primitives, so each is replaced by a primitive that has one.
+_STAND_INS = {
     gpu_primitives.wgmma_wait_p: gpu_primitives.commit_smem_p,
     gpu_primitives.async_copy_scales_to_tmem_p: gpu_primitives.async_copy_smem_to_tmem_p,
 }
@@ -144,7 +144,8 @@ class _Interpreter(jaxpr_interpret.JaxprInterpreter):
     def interpret(self, jaxpr: Any, token: Any, *args: Any) -> Any:
         jaxpr = getattr(jaxpr, "stands_for", jaxpr)
         eqns = [
-            eqn.replace(primitive=_CARRIERS[eqn.primitive]) if eqn.primitive in _CARRIERS else eqn for eqn in jaxpr.eqns
+            eqn.replace(primitive=_STAND_INS[eqn.primitive]) if eqn.primitive in _STAND_INS else eqn
+            for eqn in jaxpr.eqns
         ]
         return super().interpret(jaxpr.replace(eqns=eqns), token, *args)
 
@@ -178,11 +179,9 @@ class _Interpreter(jaxpr_interpret.JaxprInterpreter):
         return done, []
 
     def _interpret_copy_gmem_to_smem_p(self, eqn: Any, token: Any, get_invals: Any) -> Any:
-        copy = (
-            functools.partial(_multicast, eqn.params["leader_tracked"])
-            if eqn.params["collective_axes"]
-            else _plain_copy
-        )
+        copy: Any = _plain_copy
+        if eqn.params["collective_axes"]:
+            copy = functools.partial(_multicast, eqn.params["leader_tracked"])
         with mock.patch.object(gpu_callbacks, "copy_gmem_to_smem", copy):
             return super()._interpret_copy_gmem_to_smem_p(eqn, token, get_invals)
 

@@ -27,14 +27,14 @@ from pallas_te.kernels.interpret.private import (
     xla_client,
 )
 
-# Asynchronous operations take turns on this many clocks. Two that share one can look ordered
-# when they are not, so there must be more than a cluster ever has in flight.
+# Asynchronous operations are dealt out to this many vector clocks. Two that share a clock can look ordered
+# when they are not, so there must be more clocks than a cluster ever has operations in flight.
 PARAMS = plgpu.InterpretGPUParams(detect_races=True, num_tma_threads_per_device=251)
 # A client has at least a thread a device. A cluster has 6 warpgroups and 8 separate warps, plus the launch itself.
 _THREADS = 24
 
-# The interpreter's state is global, so kernels take turns. A thread of its own also keeps the
-# caller's mesh and default device away from it.
+# The interpreter's state is global, so kernels run one at a time. A thread of its own also keeps the
+# caller's mesh and default device away from the interpreter.
 _worker = concurrent.futures.ThreadPoolExecutor(1, thread_name_prefix="pallas_te_interpreter")
 _compile_lock = threading.Lock()
 _plain_to_int = shared_memory._to_int
@@ -49,10 +49,10 @@ def _device() -> Any:
 
 @functools.lru_cache(maxsize=512)
 def _warpgroup_program(jaxpr: Any) -> Any:
-    shapes = [
+    consts, arguments = (
         [jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype) for v in group] for group in (jaxpr.constvars, jaxpr.invars)
-    ]
-    return jax.jit(functools.partial(thread_map._run, jaxpr)).lower(shapes[0], *shapes[1]).compile()
+    )
+    return jax.jit(functools.partial(thread_map._run, jaxpr)).lower(consts, *arguments).compile()
 
 
 def _run_warpgroup(jaxpr: Any, consts: Any, *arguments: Any) -> None:

@@ -36,7 +36,7 @@ def _blocks(thread: Any, collective_axis: str | None) -> list[int]:
 
 
 class _Instruction:
-    """The next in a thread's pipeline. It names a ref by its stem among the callback's arguments."""
+    """The next instruction in a thread's pipeline. A ref is named by the prefix of the callback's arguments for it."""
 
     def __init__(self, arguments: dict[str, Any]) -> None:
         self.arguments, self.thread = arguments, arguments["thread"]

@@ -11,7 +11,7 @@ from jax import lax
 from pallas_te.kernels.launch import launch
 from pallas_te.kernels.matmul import cublaslt
 from pallas_te.kernels.matmul.blackwell import MX_TILE, BlackwellMatmul
-from pallas_te.kernels.matmul.config import TILE_K, Flags, MatmulConfig, Problem, can_run, pick
+from pallas_te.kernels.matmul.config import TILE_K, Dtypes, Flags, MatmulConfig, Problem, can_run, pick
 from pallas_te.kernels.matmul.cublaslt import K_MAJOR
 from pallas_te.kernels.matmul.hopper import HopperMatmul
 from pallas_te.kernels.matmul.tuning import CUBLASLT, Choice, GemmKey
@@ -46,7 +46,7 @@ def matmul_twin(
     mn_major: Flags = (False, False),
 ) -> jax.Array:
     """`matmul` in plain `jnp`. It sums in float32 under either accumulation."""
-    lhs, rhs = map(_k_last, (lhs, rhs), mn_major)
+    lhs, rhs = map(_k_major, (lhs, rhs), mn_major)
     if scheme.has_blocks:
         spread = Tiling(scheme, 1, 1, contracts_rows=False).spread
         operands = (lhs, lhs_scale_inv), (rhs, rhs_scale_inv)
@@ -67,18 +67,18 @@ def _against_result(
     return lhs_scale_inv, rhs_scale_inv
 
 
-def _k_last(codes: jax.Array, mn_major: bool) -> jax.Array:
+def _k_major(codes: jax.Array, mn_major: bool) -> jax.Array:
     return codes.mT if mn_major else codes
 
 
 def _product_of_codes(lhs: jax.Array, rhs: jax.Array) -> jax.Array:
     if lhs.dtype == rhs.dtype == INT8:
-        pieces = (slice(start, start + MAX_INT8_TERMS) for start in range(0, max(lhs.shape[2], 1), MAX_INT8_TERMS))
-        sums = (lax.dot_general(lhs[..., k], rhs[..., k], K_MAJOR, preferred_element_type=jnp.int32) for k in pieces)
+        spans = (slice(start, start + MAX_INT8_TERMS) for start in range(0, max(lhs.shape[2], 1), MAX_INT8_TERMS))
+        sums = (lax.dot_general(lhs[..., k], rhs[..., k], K_MAJOR, preferred_element_type=jnp.int32) for k in spans)
         return functools.reduce(jnp.add, (total.astype(jnp.float32) for total in sums))
     if not are_float8(lhs.dtype, rhs.dtype):
         return lax.dot_general(lhs.astype(jnp.float32), rhs.astype(jnp.float32), K_MAJOR, lax.Precision.HIGHEST)
-    # bf16 holds every code. Left as FP8, they could get a GPU's short accumulator whatever was asked for.
+    # bf16 holds every code. Left as FP8, the codes could get a GPU's short accumulator whatever was asked for.
     return lax.dot_general(lhs.astype(jnp.bfloat16), rhs.astype(jnp.bfloat16), K_MAJOR, None, jnp.float32)
 
 
@@ -129,26 +129,29 @@ def matmul(
       lhs: FP8 or int8 codes, `(batch, m, k)`.
       rhs: Codes, `(batch, n, k)`: int8 if `lhs` is, and otherwise in either FP8 format.
       lhs_scale_inv: In `Tiling`'s kernel layout for `scheme`: a scalar, `(batch, m)` or `(batch, k / 128, m)`.
-      rhs_scale_inv: The same.
+      rhs_scale_inv: The same, with `n` for `m`.
       bias: `(n,)` or `None`.
       dtype: The result's dtype.
-      accumulation: See `Matmul`. Integers ignore it, and so does Blackwell's kernel, whose accumulator is float32.
+      accumulation: See `Matmul`. int8 ignores it, and so does Blackwell's kernel, whose accumulator is float32.
       config: Overrides the target's choice of configuration, or of cuBLASLt.
-      scheme: That of the right operand. With square blocks there, the left one has 1 x 128 blocks.
+      scheme: The right operand's. If that has square blocks, the left operand has 1 x 128 blocks.
         Blocks need precise accumulation.
       mn_major: Whether each operand is `(batch, k, m or n)` instead. Unless the target `reads_mn_major`,
-        XLA transposes it.
+        XLA transposes such an operand.
 
     Returns:
       `(batch, m, n)`.
     """
     if not target.reads_mn_major:
-        (lhs, rhs), mn_major = map(_k_last, (lhs, rhs), mn_major), (False, False)
+        lhs, rhs = map(_k_major, (lhs, rhs), mn_major)
+        mn_major = False, False
     # These views are dead code unless the twin or cuBLASLt runs.
-    views = _k_last(lhs, mn_major[0]), _k_last(rhs, mn_major[1])
-    problem = batch, m, n, _ = Problem(*views[0].shape[:2], *views[1].shape[1:])
-    arguments = *views, lhs_scale_inv, rhs_scale_inv, bias, dtype, accumulation
-    if 0 in problem or (target.backend == "xla" and not (target.cublaslt and are_float8(lhs.dtype, rhs.dtype))):
+    lhs_view, rhs_view = map(_k_major, (lhs, rhs), mn_major)
+    (batch, m, _), (_, n, k) = lhs_view.shape, rhs_view.shape
+    problem = Problem(batch, m, n, k)
+    arguments = lhs_view, rhs_view, lhs_scale_inv, rhs_scale_inv, bias, dtype, accumulation
+    wants_cublaslt = target.cublaslt and are_float8(lhs.dtype, rhs.dtype)
+    if 0 in problem or (target.backend == "xla" and not wants_cublaslt):
         return matmul_twin(*arguments, scheme)
     if not (lhs.dtype == rhs.dtype == INT8 or are_float8(lhs.dtype, rhs.dtype)):
         raise TypeError(
@@ -166,14 +169,14 @@ def matmul(
         if lhs.dtype == INT8:
             return matmul_twin(*arguments, scheme)
         scales = _against_result(lhs_scale_inv, rhs_scale_inv, scheme)
-        return cublaslt.matmul(*views, *scales, bias, dtype, accumulation)
+        return cublaslt.matmul(lhs_view, rhs_view, *scales, bias, dtype, accumulation)
     if scheme.is_packed and (target.chip != "blackwell" or lhs.dtype == INT8):
         raise ValueError(f"Tensor cores apply MX scales only to FP8 on Blackwell, got {lhs.dtype} on {target.chip}.")
     if not can_run(config, problem, target.chip) and target.chip == "blackwell":
         raise ValueError(f"Blackwell's kernel cannot run {config} on {problem}.")
-    whole = config.split_k == 1
-    fused_bias = {"bias": resize(bias, (round_up(n, config.tile_n),))} if whole and bias is not None else {}
-    stored = lhs.dtype, rhs.dtype, np.dtype(dtype if whole else jnp.float32)
+    is_unsplit = config.split_k == 1
+    fused_bias = {"bias": resize(bias, (round_up(n, config.tile_n),))} if is_unsplit and bias is not None else {}
+    stored = Dtypes(lhs.dtype, rhs.dtype, np.dtype(dtype if is_unsplit else jnp.float32))
     promotes = _must_promote(problem, config, scheme, lhs.dtype)
     kernel: MatmulKernel
     if target.chip == "blackwell":
@@ -192,16 +195,16 @@ def matmul(
         **fused_bias,
     )["out"]
     y = resize(y, (batch * config.split_k, m, n))
-    return y if whole else add_bias(y.reshape(batch, config.split_k, m, n).sum(1), bias, dtype)
+    return y if is_unsplit else add_bias(y.reshape(batch, config.split_k, m, n).sum(1), bias, dtype)
 
 
 def _must_promote(problem: Problem, config: MatmulConfig, scheme: ScaleScheme, codes: np.dtype) -> bool:
-    """Whether each slice of K has to move to a float32 total: to take block scales, or before an int32 overflows."""
+    """Whether each k-step has to move to a float32 total: to take block scales, or before an int32 overflows."""
     return scheme.needs_promotion or (codes == INT8 and config.steps(problem) * TILE_K > MAX_INT8_TERMS)
 
 
 def _padded_codes(codes: jax.Array) -> jax.Array:
-    """To whole swizzled groups of rows, whichever dimension comes last. TMA fills the rest of a tile with zeros."""
+    """Pads to whole swizzled groups of rows, whichever dimension is last. TMA fills the rest of a tile with zeros."""
     batch, rows, columns = codes.shape
     return resize(codes, (batch, round_up(rows, TMA_ROWS), round_up(columns, TILE_K)))
 

@@ -5,12 +5,14 @@ import functools
 import math
 from typing import NamedTuple
 
+import numpy as np
 from jax.experimental import pallas as pl
 
 from pallas_te.kernels.target import CARDS, SMEM_PER_SM, SMEM_RESERVED_PER_BLOCK, Chip
 from pallas_te.numerics.scheme import TENSOR, ScaleScheme
 
-TILE_K = 128  # One 128-byte swizzle span, and the interval of precise accumulation.
+# A *k-step* multiplies this much of K: one 128-byte swizzle span, and the interval of precise accumulation.
+TILE_K = 128
 WARPGROUP_ROWS = 64
 # Each consumer stores through two buffers of its rows by 128 bytes.
 STORE_BUFFERS, STORE_ROW_BYTES = 2, 128
@@ -24,7 +26,7 @@ _TILES: dict[Chip, tuple[tuple[int, int, int], ...]] = {
     "blackwell": ((128, 256, 2), (128, 256, 1), (128, 128, 1)),
 }
 _SPLITS = (1, 2, 4, 8, 16)
-_MIN_STEPS_PER_SPLIT = 4
+_MIN_K_STEPS_PER_SPLIT = 4
 
 # Estimates for an H100 and a B200, in clocks. Only their ratios matter.
 _L2_BYTES_PER_CLOCK: dict[Chip, int] = {"hopper": 4096, "blackwell": 8192}  # What L2 gives the chip.
@@ -32,7 +34,15 @@ _SM_BYTES_PER_CLOCK = 64  # What one SM can take.
 _LAUNCH_CLOCKS = 5000
 
 
-type Flags = tuple[bool, bool]  # One for each operand.
+type Flags = tuple[bool, bool]  # A flag for the left operand, and one for the right.
+
+
+class Dtypes(NamedTuple):
+    """The dtypes that a matmul kernel reads and writes."""
+
+    lhs: np.dtype
+    rhs: np.dtype
+    out: np.dtype
 
 
 class Problem(NamedTuple):
@@ -70,24 +80,24 @@ class MatmulConfig:
 
     @property
     def blackwell_stage_bytes(self) -> int:
-        """There a block holds only its share of the right operand."""
+        """On Blackwell a block holds only its share of the right operand."""
         return (self.tile_m + self.tile_n // self.cluster) * TILE_K
 
     def staged_scales(self, scheme: ScaleScheme) -> dict[str, int]:
-        """How many of each operand's scales travel through the ring with a slice of K."""
+        """How many of each operand's scales travel through the ring with each k-step."""
         if not scheme.needs_promotion:
             return {}
         return {"lhs": self.tile_m} if scheme.is_2d else {"lhs": self.tile_m, "rhs": self.tile_n}
 
     def stages(self, scheme: ScaleScheme = TENSOR) -> int:
-        """As many as shared memory holds, on Hopper."""
+        """The length of Hopper's ring: as many stages as shared memory holds."""
         stores = self.tile_m * STORE_BUFFERS * STORE_ROW_BYTES
         stage = self.stage_bytes + 4 * sum(self.staged_scales(scheme).values())
         return (_USABLE_SMEM - stores) // stage
 
     @property
-    def step_macs(self) -> int:
-        """A block's multiply-adds for one slice of K."""
+    def k_step_macs(self) -> int:
+        """A block's multiply-adds for one k-step."""
         return self.tile_m * self.tile_n * TILE_K
 
     def tiles(self, problem: Problem) -> tuple[int, int]:
@@ -95,12 +105,12 @@ class MatmulConfig:
         return pl.cdiv(problem.m, self.tile_m * self.cluster), pl.cdiv(problem.n, self.tile_n)
 
     def jobs(self, problem: Problem) -> int:
-        """How many pieces of work the clusters share."""
+        """How many jobs the clusters share: one for each tile, in each batch and split of K."""
         m_tiles, n_tiles = self.tiles(problem)
         return problem.batch * self.split_k * m_tiles * n_tiles
 
     def steps(self, problem: Problem) -> int:
-        """How many slices of K each job has."""
+        """How many k-steps each job has."""
         return pl.cdiv(problem.k, TILE_K) // self.split_k
 
     def __str__(self) -> str:
@@ -108,7 +118,7 @@ class MatmulConfig:
 
 
 def blackwell_stages(config: MatmulConfig, scheme: ScaleScheme, consumers: int) -> int:
-    """As many as shared memory holds. Block and MX scales both take four bytes a row."""
+    """As many stages as shared memory holds. Block and MX scales both take four bytes a row."""
     stores = consumers * config.tile_m * STORE_BUFFERS * STORE_ROW_BYTES
     scales = 4 * (config.tile_m + config.tile_n) if scheme.has_blocks else 0
     return (_USABLE_SMEM - stores) // (config.blackwell_stage_bytes + scales)
@@ -129,29 +139,34 @@ def candidates(problem: Problem, sms: int, chip: Chip = "hopper") -> list[Matmul
 
     def is_worth_trying(config: MatmulConfig) -> bool:
         # Splitting K pays only while it puts idle SMs to work.
-        fills_idle_sms = config.jobs(problem) * config.cluster <= sms and config.steps(problem) >= _MIN_STEPS_PER_SPLIT
-        return config.cluster <= sms and (config.split_k == 1 or fills_idle_sms)
+        fills_idle_sms = config.jobs(problem) * config.cluster <= sms
+        is_long_enough = config.steps(problem) >= _MIN_K_STEPS_PER_SPLIT
+        return config.cluster <= sms and (config.split_k == 1 or (fills_idle_sms and is_long_enough))
 
     configs = (MatmulConfig(*tile, split) for tile in _TILES[chip] for split in _SPLITS)
     return [config for config in configs if can_run(config, problem, chip) and is_worth_trying(config)]
 
 
 def estimate_clocks(config: MatmulConfig, problem: Problem, sms: int, chip: Chip = "hopper") -> float:
-    """Whole waves of tiles, each step bound by the tensor cores or by its loads."""
+    """Whole waves of tiles, each k-step bound by the tensor cores or by its loads."""
     jobs, clusters = config.jobs(problem), sms // config.cluster
     busy_sms = min(jobs, clusters) * config.cluster
     from_l2 = (config.tile_m + config.tile_n / config.cluster) * TILE_K
-    card, l2_rate, is_hopper = CARDS[chip], _L2_BYTES_PER_CLOCK[chip], chip == "hopper"
-    step = max(
-        config.step_macs / card.macs_per_sm_clock,
+    card, l2_rate = CARDS[chip], _L2_BYTES_PER_CLOCK[chip]
+    stage_bytes = config.stage_bytes if chip == "hopper" else config.blackwell_stage_bytes
+    k_step = max(
+        config.k_step_macs / card.macs_per_sm_clock,
         from_l2 * busy_sms / l2_rate,
-        (config.stage_bytes if is_hopper else config.blackwell_stage_bytes) / _SM_BYTES_PER_CLOCK,
+        stage_bytes / _SM_BYTES_PER_CLOCK,
     )
+    mainloop = config.steps(problem) * k_step
     epilogue = 500 + config.tile_m * config.tile_n / 32
-    waves, loop = pl.cdiv(jobs, clusters), config.steps(problem) * step
-    # On Blackwell every epilogue but the last runs beside the next tile's loop.
-    clocks = waves * (loop + epilogue) if is_hopper else loop + (waves - 1) * max(loop, epilogue) + epilogue
-    # A soft maximum: where reading the operands sets the pace, more SMs still hide its latency better.
+    waves = pl.cdiv(jobs, clusters)
+    if chip == "hopper":
+        clocks = waves * (mainloop + epilogue)
+    else:  # Every epilogue but the last runs beside the next tile's mainloop.
+        clocks = mainloop + (waves - 1) * max(mainloop, epilogue) + epilogue
+    # A soft maximum: where reading the operands sets the pace, more SMs still hide the latency better.
     clocks = math.hypot(clocks, problem.batch * (problem.m + problem.n) * problem.k / card.dram_bytes_per_clock)
     if config.split_k > 1:
         partial_bytes = 4 * config.split_k * problem.batch * problem.m * problem.n

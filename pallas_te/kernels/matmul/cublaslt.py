@@ -2,7 +2,7 @@
 
 XLA offers every dot to Triton first. There a product of dequantized operands is multiplied in bf16, and a plain
 product of codes gets the short accumulator whatever precision it asks for. But Triton has neither FP8 dot
-algorithm, so a dot that names one goes to cuBLASLt, or fails to compile.
+algorithm, so a dot that names either goes to cuBLASLt, or fails to compile.
 """
 
 import functools
@@ -40,7 +40,7 @@ def matmul(
 ) -> jax.Array:
     """`kernels.matmul.matmul` for inverse scales that broadcast against the result.
 
-    A large bf16 result with scalar scales takes one call. Any other is written in float32, and finished by XLA.
+    A large bf16 result with scalar scales takes one call. Any other result is written in float32, and finished by XLA.
     """
     (batch, m, _), n = lhs.shape, rhs.shape[1]
 

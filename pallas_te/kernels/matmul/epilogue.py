@@ -20,7 +20,7 @@ from pallas_te.numerics.scheme import ScaleScheme
 
 @dataclasses.dataclass(frozen=True)
 class Epilogue:
-    """Stores pieces of `rows` by `width`, which a consumer warpgroup holds in `layout`."""
+    """Stores a tile in *strips* of `rows` by `width`, which a consumer warpgroup holds in `layout`."""
 
     dtype: np.dtype
     scheme: ScaleScheme
@@ -35,7 +35,7 @@ class Epilogue:
     def outputs(self, problem: Problem, split_k: int) -> Shapes:
         batch, m, n, _ = problem
         # TMA clips the stores past the last column, but only if there are two stores' worth of columns:
-        # with one, Mosaic drops the column index, and every store of the tile would land on the first.
+        # with fewer, Mosaic drops the column index, and every strip of the tile would land on the first.
         columns = max(round_up(n, self.width), 2 * self.width)
         return {"out": jax.ShapeDtypeStruct((batch * split_k, round_up(m, TMA_ROWS), columns), self.dtype)}
 
@@ -43,7 +43,7 @@ class Epilogue:
         return {"out_smem": memory.swizzled((consumers * STORE_BUFFERS, self.rows, self.width), self.dtype)}
 
     def tensor_factors(self, refs: Refs) -> tuple[jax.Array, ...]:
-        """What every tile is multiplied by, in turn."""
+        """What every tile is multiplied by, one factor after another."""
         return scaling.safe_factors(refs.lhs_scale_inv[0], refs.rhs_scale_inv[0]) if self.scheme.is_global else ()
 
     def store(
@@ -58,32 +58,38 @@ class Epilogue:
         """Stores `product(i)` at `offsets[i]` columns from the corner of `job`, for each `i` in order."""
         rows, shape = pl.ds(job.row, self.rows), (self.rows, self.width)
         columns = [pl.ds(job.column + offset, self.width) for offset in offsets]
-        vectors = {"scale": refs.rhs_scale_inv.at[job.batch]} if self.scheme.is_per_row else {}
-        vectors |= {"bias": refs.bias} if self.has_bias else {}
+        vectors = {}
+        if self.scheme.is_per_row:
+            vectors["scale"] = refs.rhs_scale_inv.at[job.batch]
+        if self.has_bias:
+            vectors["bias"] = refs.bias
 
-        def load(piece: int) -> dict[str, jax.Array]:
-            return {name: memory.load(ref.at[columns[piece]], self.layout.reduce(0)) for name, ref in vectors.items()}
+        def load(strip: int) -> dict[str, jax.Array]:
+            return {name: memory.load(ref.at[columns[strip]], self.layout.reduce(0)) for name, ref in vectors.items()}
 
         if self.scheme.is_per_row:
             per_row = memory.load(refs.lhs_scale_inv.at[job.batch, rows], self.layout.reduce(1))
             before, after = (memory.spread(factor, shape, 0) for factor in scaling.split_factor(per_row))
         ahead = load(0)
-        # Every tile has an even number of pieces, so the buffers alternate across tiles too.
-        for piece in range(len(offsets)):
-            # One piece ahead hides their latency. A whole tile's would not fit beside the accumulator.
-            loaded, ahead = ahead, load(piece + 1) if piece + 1 < len(offsets) else {}
-            value = product(piece)
+        # Every tile has an even number of strips, so the buffers alternate across tiles too.
+        for strip in range(len(offsets)):
+            # Loading scales and bias one strip ahead hides their latency.
+            # A whole tile's would not fit in registers beside the accumulator.
+            loaded = ahead
+            if strip + 1 < len(offsets):
+                ahead = load(strip + 1)
+            value = product(strip)
             for factor in factors:
                 value *= factor
             if self.scheme.is_per_row:
                 value = value * before * memory.spread(loaded["scale"], shape, 1) * after
             if self.has_bias:
                 value += memory.spread(loaded["bias"], shape, 1)
-            buffer = refs.out_smem.at[consumer * STORE_BUFFERS + piece % STORE_BUFFERS]
+            buffer = refs.out_smem.at[consumer * STORE_BUFFERS + strip % STORE_BUFFERS]
             plgpu.wait_smem_to_gmem(STORE_BUFFERS - 1, wait_read_only=True)
             buffer[...] = value.astype(buffer.dtype)
             plgpu.commit_smem()
-            plgpu.copy_smem_to_gmem(buffer, refs.out.at[job.plane, rows, columns[piece]])
+            plgpu.copy_smem_to_gmem(buffer, refs.out.at[job.plane, rows, columns[strip]])
 
     def store_panels(
         self, refs: Refs, consumer: jax.Array | int, job: Job, factors: Sequence[jax.Array], panels: list[jax.Array]
@@ -91,8 +97,8 @@ class Epilogue:
         """`store` for equal panels that lie side by side in registers."""
         offsets = range(0, len(panels) * panels[0].shape[1], self.width)
 
-        def product(piece: int) -> jax.Array:
-            index, offset = divmod(offsets[piece], panels[0].shape[1])
+        def product(strip: int) -> jax.Array:
+            index, offset = divmod(offsets[strip], panels[0].shape[1])
             return panels[index][:, offset : offset + self.width]
 
         self.store(refs, consumer, job, factors, offsets, product)

@@ -2,16 +2,16 @@
 
 One producer warpgroup keeps a ring of shared-memory slots filled by TMA. One or two consumer
 warpgroups each multiply 64 rows of the tile with `wgmma`. The ring runs on from one tile to
-the next, so the next tile's operands arrive while the consumers store this one.
+the next, so the next tile's operands arrive while the consumers store the finished tile.
 
 Tensor and row scales are applied to the finished tile. Block scales come through the ring with
-their slice of K, and are applied as each slice's product is added to the float32 total.
+their k-step's operands, and are applied as each k-step's product is added to the float32 total.
 int8 differs only in its accumulator, an int32 that is converted as it is read.
 
 Barriers:
   * `full[slot]` completes when the slot's operands and scales have landed.
   * `empty[slot]` completes when every consumer of the cluster has read its scales and retired its MMAs.
-  * `turn[consumer]`, in precise mode, completes when the other consumer has issued its MMAs.
+  * `turn[consumer]`, in precise mode, completes when the other consumer has issued its MMAs (ping-pong).
 """
 
 import dataclasses
@@ -21,14 +21,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_te.kernels import memory
 from pallas_te.kernels.launch import CLUSTER_AXIS, WARPGROUP_AXIS, Grid, LoopCost, Refs, Shapes
-from pallas_te.kernels.matmul.config import TILE_K, WARPGROUP_ROWS, MatmulConfig, Problem
+from pallas_te.kernels.matmul.config import TILE_K, WARPGROUP_ROWS, Dtypes, MatmulConfig, Problem
 from pallas_te.kernels.matmul.epilogue import Epilogue
 from pallas_te.kernels.matmul.schedule import Job, Schedule
 from pallas_te.numerics import scaling
@@ -40,18 +39,18 @@ _LAYOUT = plgpu.Layout.WGMMA
 # Three warpgroups start with 168 registers a thread. The producer gives up most of its share.
 _PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 40, 232
 # Precise mode holds a running total and a fresh accumulator. Over 256 columns the two would
-# need 256 registers, so the accumulator covers 128 at a time.
+# need 256 registers, so the accumulator covers one *panel* of 128 columns at a time.
 _PRECISE_COLUMNS = 128
 _PANEL = WARPGROUP_ROWS, _PRECISE_COLUMNS
 
 
 @dataclasses.dataclass(frozen=True)
 class HopperMatmul:
-    """See the module's docstring. `dtypes` are those of the two operands and the output."""
+    """See the module's docstring."""
 
     problem: Problem
     config: MatmulConfig
-    dtypes: tuple[np.dtype, np.dtype, np.dtype]
+    dtypes: Dtypes
     accumulation: Accumulation
     has_bias: bool
     sms: int
@@ -60,11 +59,11 @@ class HopperMatmul:
     @property
     def name(self) -> str:
         scales = "" if self.scheme.is_global else f"{self.scheme.name}_"
-        codes = "int8_" if self.dtypes[0] == INT8 else ""
+        codes = "int8_" if self.dtypes.lhs == INT8 else ""
         return f"matmul_{codes}{scales}{self.accumulation}_{self.config.tile_m}x{self.config.tile_n}"
 
     def _accumulator(self, shape: tuple[int, int]) -> Any:
-        return plgpu.ACC(shape, jnp.int32 if self.dtypes[0] == INT8 else jnp.float32)
+        return plgpu.ACC(shape, jnp.int32 if self.dtypes.lhs == INT8 else jnp.float32)
 
     @property
     def stages(self) -> int:
@@ -81,7 +80,7 @@ class HopperMatmul:
     @property
     def loop_cost(self) -> LoopCost:
         config = self.config  # The consumers hold up to two stages: one being read, one in flight.
-        return LoopCost((self.stages - 2) * config.stage_bytes, macs=config.step_macs, warpgroups=config.consumers)
+        return LoopCost((self.stages - 2) * config.stage_bytes, macs=config.k_step_macs, warpgroups=config.consumers)
 
     @property
     def _schedule(self) -> Schedule:
@@ -89,34 +88,34 @@ class HopperMatmul:
 
     @property
     def _epilogue(self) -> Epilogue:
-        return Epilogue(self.dtypes[2], self.scheme, self.has_bias, WARPGROUP_ROWS, _LAYOUT)
+        return Epilogue(self.dtypes.out, self.scheme, self.has_bias, WARPGROUP_ROWS, _LAYOUT)
 
     @property
-    def _takes_turns(self) -> bool:
+    def _is_ping_pong(self) -> bool:
         return self.accumulation == "precise" and self.config.consumers == 2
 
     def outputs(self) -> Shapes:
         return self._epilogue.outputs(self.problem, self.config.split_k)
 
     def scratch(self) -> dict[str, Any]:
-        config, (lhs, rhs, _) = self.config, self.dtypes
-        released = (
-            plgpu.Barrier
-            if config.cluster == 1
-            else functools.partial(plgpu.ClusterBarrier, collective_axes=(CLUSTER_AXIS,))
-        )
+        config, stages = self.config, self.stages
         scratch = {
-            "lhs_smem": memory.swizzled((self.stages, config.tile_m, TILE_K), lhs),
-            "rhs_smem": memory.swizzled((self.stages, config.tile_n, TILE_K), rhs),
+            "lhs_smem": memory.swizzled((stages, config.tile_m, TILE_K), self.dtypes.lhs),
+            "rhs_smem": memory.swizzled((stages, config.tile_n, TILE_K), self.dtypes.rhs),
             **self._epilogue.scratch(config.consumers),
-            **{
-                f"{side}_scale_smem": plgpu.SMEM((self.stages, count), jnp.float32)
-                for side, count in self._staged_scales.items()
-            },
-            "full": plgpu.Barrier(num_arrivals=2 + len(self._staged_scales), num_barriers=self.stages),
-            "empty": released(num_arrivals=config.consumers, num_barriers=self.stages),
         }
-        return scratch | ({"turn": plgpu.Barrier(num_barriers=2)} if self._takes_turns else {})
+        for side, count in self._staged_scales.items():
+            scratch[f"{side}_scale_smem"] = plgpu.SMEM((stages, count), jnp.float32)
+        scratch["full"] = plgpu.Barrier(num_arrivals=2 + len(self._staged_scales), num_barriers=stages)
+        if config.cluster == 1:
+            scratch["empty"] = plgpu.Barrier(num_arrivals=config.consumers, num_barriers=stages)
+        else:
+            scratch["empty"] = plgpu.ClusterBarrier(
+                collective_axes=(CLUSTER_AXIS,), num_arrivals=config.consumers, num_barriers=stages
+            )
+        if self._is_ping_pong:
+            scratch["turn"] = plgpu.Barrier(num_barriers=2)
+        return scratch
 
     def body(self, refs: Refs) -> None:
         warpgroup = lax.axis_index(WARPGROUP_AXIS)
@@ -128,39 +127,35 @@ class HopperMatmul:
         )
 
     def _produce(self, refs: Refs, jobs: jax.Array) -> None:
-        config, steps = self.config, self.config.steps(self.problem)
+        config, k_steps = self.config, self._schedule.k_steps
         if config.consumers == 2:
             plgpu.set_max_registers(_PRODUCER_REGISTERS, action="decrease")
 
         @pl.loop(0, jobs)
         def _(index: jax.Array) -> None:
             job = self._schedule.job(index)
-            batch, first = job.batch, job.first
 
-            @pl.loop(0, steps)
-            def _(step: jax.Array) -> None:
-                count = index * steps + step
-                slot, k = lax.rem(count, self.stages), pl.ds((first + step) * TILE_K, TILE_K)
+            @pl.loop(0, k_steps)
+            def _(k_step: jax.Array) -> None:
+                count = index * k_steps + k_step
+                slot, k = lax.rem(count, self.stages), pl.ds((job.first_k_step + k_step) * TILE_K, TILE_K)
                 pl.when(count >= self.stages)(lambda: plgpu.barrier_wait(refs.empty.at[slot]))
-                rows, columns, full = (
-                    pl.ds(job.row, config.tile_m),
-                    pl.ds(job.column, config.tile_n),
-                    refs.full.at[slot],
-                )
-                plgpu.copy_gmem_to_smem(refs.lhs.at[batch, rows, k], refs.lhs_smem.at[slot], full)
+                rows, columns = pl.ds(job.row, config.tile_m), pl.ds(job.column, config.tile_n)
+                full = refs.full.at[slot]
+                plgpu.copy_gmem_to_smem(refs.lhs.at[job.batch, rows, k], refs.lhs_smem.at[slot], full)
                 plgpu.copy_gmem_to_smem(
-                    refs.rhs.at[batch, columns, k],
+                    refs.rhs.at[job.batch, columns, k],
                     refs.rhs_smem.at[slot],
                     full,
                     collective_axes=CLUSTER_AXIS if config.cluster > 1 else None,
                 )
                 for side in self._staged_scales:
                     window = rows if side == "lhs" else columns
-                    scales = getattr(refs, f"{side}_scale_inv").at[batch, first + step, window]
+                    scales = getattr(refs, f"{side}_scale_inv").at[job.batch, job.first_k_step + k_step, window]
                     plgpu.copy_gmem_to_smem(scales, getattr(refs, f"{side}_scale_smem").at[slot], full)
 
         # A block must outlive its neighbour's last arrivals on its barriers.
-        @pl.loop(0, jnp.minimum(jobs * steps, self.stages))
+        @pl.loop(0, jnp.minimum(jobs * k_steps, self.stages))
         def _(slot: jax.Array) -> None:
             plgpu.barrier_wait(refs.empty.at[slot])
 
@@ -168,12 +163,12 @@ class HopperMatmul:
         if self.config.consumers == 2:
             plgpu.set_max_registers(_CONSUMER_REGISTERS, action="increase")
         factors = self._epilogue.tensor_factors(refs)
-        if self._takes_turns:
+        if self._is_ping_pong:
             pl.when(consumer == 1)(lambda: plgpu.barrier_arrive(refs.turn.at[0]))
 
         @pl.loop(0, jobs)
         def _(index: jax.Array) -> None:
-            start = index * self.config.steps(self.problem)
+            start = index * self._schedule.k_steps
             if self.accumulation == "fast":
                 panels = self._accumulate_fast(refs, consumer, start)
             else:
@@ -182,7 +177,7 @@ class HopperMatmul:
             job = job._replace(row=job.row + consumer * WARPGROUP_ROWS)
             self._epilogue.store_panels(refs, consumer, job, factors, panels)
 
-        if self._takes_turns:
+        if self._is_ping_pong:
             pl.when(consumer == 0)(lambda: plgpu.barrier_wait(refs.turn.at[0]))
         plgpu.wait_smem_to_gmem(0)
 
@@ -191,20 +186,20 @@ class HopperMatmul:
         plgpu.wgmma(acc, lhs, refs.rhs_smem.at[slot, pl.ds(column, acc.shape[1])].transpose((1, 0)))
 
     def _accumulate_fast(self, refs: Refs, consumer: jax.Array, start: jax.Array) -> list[jax.Array]:
-        steps, stages = self.config.steps(self.problem), self.stages
+        k_steps, stages = self._schedule.k_steps, self.stages
 
         def run(acc: Any) -> jax.Array:
-            @pl.loop(0, steps)
-            def _(step: jax.Array) -> None:
-                slot = lax.rem(start + step, stages)
+            @pl.loop(0, k_steps)
+            def _(k_step: jax.Array) -> None:
+                slot = lax.rem(start + k_step, stages)
                 plgpu.barrier_wait(refs.full.at[slot])
                 self._multiply(refs, acc, consumer, slot)
-                # This step's MMAs stay in flight, so it is the slot before that comes free.
+                # This k-step's MMAs stay in flight, so the previous slot is the one that comes free.
                 plgpu.wgmma_wait(1)
-                pl.when(step > 0)(lambda: plgpu.barrier_arrive(refs.empty.at[lax.rem(start + step - 1, stages)]))
+                pl.when(k_step > 0)(lambda: plgpu.barrier_arrive(refs.empty.at[lax.rem(start + k_step - 1, stages)]))
 
             total = acc[...]
-            plgpu.barrier_arrive(refs.empty.at[lax.rem(start + steps - 1, stages)])
+            plgpu.barrier_arrive(refs.empty.at[lax.rem(start + k_steps - 1, stages)])
             return total.astype(jnp.float32)
 
         return [pl.run_scoped(run, self._accumulator((WARPGROUP_ROWS, self.config.tile_n)))]
@@ -212,24 +207,26 @@ class HopperMatmul:
     def _accumulate_precisely(
         self, refs: Refs, consumer: jax.Array, start: jax.Array, index: jax.Array
     ) -> list[jax.Array]:
-        job, steps = self._schedule.job(index) if self.scheme.is_2d else None, self.config.steps(self.problem)
+        job = self._schedule.job(index) if self.scheme.is_2d else None
+        k_steps = self._schedule.k_steps
 
         def panel_product(slot: jax.Array, panel: int, acc: Any) -> jax.Array:
-            # Consumers issue strictly in turn, so one adds to its total while the other's MMAs run.
-            if self._takes_turns:
+            # Consumers strictly alternate, so one adds to its total while the other's MMAs run.
+            if self._is_ping_pong:
                 plgpu.barrier_wait(refs.turn.at[consumer])
             self._multiply(refs, acc, consumer, slot, panel * _PRECISE_COLUMNS)
-            if self._takes_turns:
+            if self._is_ping_pong:
                 plgpu.barrier_arrive(refs.turn.at[1 - consumer])
             return acc[...].astype(jnp.float32)
 
-        def square_scales(step: Any) -> list[jax.Array]:
-            return [] if job is None else self._square_scales(refs, job, step)
+        def square_scales(k_step: Any) -> list[jax.Array]:
+            return [] if job is None else self._square_scales(refs, job, k_step)
 
-        def add_step(step: jax.Array, carry: tuple[list[jax.Array], list[jax.Array], jax.Array]) -> Any:
-            totals, squares, slot = list(carry[0]), *carry[1:]
-            # A step ahead, or a consumer would wait for them while it holds the turn.
-            next_squares = square_scales(jnp.minimum(step + 1, steps - 1))
+        def add_step(k_step: jax.Array, carry: tuple[list[jax.Array], list[jax.Array], jax.Array]) -> Any:
+            totals, squares, slot = carry
+            totals = list(totals)
+            # Load square scales a k-step ahead, or a consumer would wait for them while it holds up the other.
+            next_squares = square_scales(jnp.minimum(k_step + 1, k_steps - 1))
             plgpu.barrier_wait(refs.full.at[slot])
             if self._staged_scales:
                 rows = pl.ds(consumer * WARPGROUP_ROWS, WARPGROUP_ROWS)
@@ -248,13 +245,14 @@ class HopperMatmul:
                         plgpu.commit_smem()  # Orders our reads of the scales before TMA overwrites them.
                     plgpu.barrier_arrive(refs.empty.at[slot])
                 totals[panel] += functools.reduce(operator.mul, factors, product)
-            # Counted, since a remainder costs issue slots that the narrow tile does not have.
+            # The slot is counted, since `lax.rem` costs issue slots that the narrow tile does not have.
             return totals, next_squares, jnp.where(slot == self.stages - 1, 0, slot + 1)
 
         zeros = [memory.zeros(_PANEL, _LAYOUT) for _ in range(self.config.tile_n // _PRECISE_COLUMNS)]
-        return lax.fori_loop(0, steps, add_step, (zeros, square_scales(0), lax.rem(start, self.stages)))[0]
+        totals, _, _ = lax.fori_loop(0, k_steps, add_step, (zeros, square_scales(0), lax.rem(start, self.stages)))
+        return totals
 
-    def _square_scales(self, refs: Refs, job: Job, step: jax.Array) -> list[jax.Array]:
+    def _square_scales(self, refs: Refs, job: Job, k_step: jax.Array) -> list[jax.Array]:
         """One scalar a panel, from global memory: in the ring they would cost the widest tile a stage."""
         columns = range(0, self.config.tile_n, _PRECISE_COLUMNS)
-        return [refs.rhs_scale_inv[job.batch, job.first + step, job.column + column] for column in columns]
+        return [refs.rhs_scale_inv[job.batch, job.first_k_step + k_step, job.column + column] for column in columns]

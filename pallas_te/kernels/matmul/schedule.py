@@ -17,18 +17,18 @@ _BAND_ROWS = 2048
 
 
 class Job(NamedTuple):
-    """Where a block's tile lies. `plane` indexes batches and splits of K together, and `first` is a slice of K."""
+    """Where a block's tile lies. `plane` indexes the output's batches and splits of K together."""
 
     plane: jax.Array
     row: jax.Array
     column: jax.Array
     batch: jax.Array
-    first: jax.Array
+    first_k_step: jax.Array
 
 
 @dataclasses.dataclass(frozen=True)
 class Schedule:
-    """Deals the jobs out in turn to as many clusters as `sms` hold."""
+    """Deals the jobs out round-robin to as many clusters as `sms` hold."""
 
     problem: Problem
     config: MatmulConfig
@@ -39,7 +39,7 @@ class Schedule:
         return min(self.config.jobs(self.problem), self.sms // self.config.cluster)
 
     @property
-    def steps(self) -> int:
+    def k_steps(self) -> int:
         return self.config.steps(self.problem)
 
     def share(self) -> jax.Array:
@@ -47,7 +47,7 @@ class Schedule:
         return stream.share(self.config.jobs(self.problem), self.clusters)
 
     def job(self, index: jax.Array, rank: jax.Array | int | None = None) -> Job:
-        """This block's job number `index`, or that of the block with `rank` in its cluster."""
+        """This block's job number `index`, or the matching job of the block with `rank` in the cluster."""
         config = self.config
         m_tiles, n_tiles = config.tiles(self.problem)
         job = lax.axis_index(BLOCK_AXIS) + index * self.clusters
@@ -57,6 +57,7 @@ class Schedule:
         height = jnp.minimum(band, m_tiles - top)
         row = top + lax.rem(within, height)
         if config.cluster > 1:
-            row = row * config.cluster + (lax.axis_index(CLUSTER_AXIS) if rank is None else rank)
-        batch, first = lax.div(plane, config.split_k), lax.rem(plane, config.split_k) * self.steps
-        return Job(plane, row * config.tile_m, lax.div(within, height) * config.tile_n, batch, first)
+            row *= config.cluster
+            row += lax.axis_index(CLUSTER_AXIS) if rank is None else rank
+        batch, first_k_step = lax.div(plane, config.split_k), lax.rem(plane, config.split_k) * self.k_steps
+        return Job(plane, row * config.tile_m, lax.div(within, height) * config.tile_n, batch, first_k_step)

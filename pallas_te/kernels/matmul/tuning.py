@@ -5,7 +5,7 @@ Format, version 1, in JSON:
     {"format": "pallas_te tuning", "version": 1, "devices": {"<device kind>": [<entry>, ...]}}
 
 An entry has the fields of `GemmKey`, and `choice`: `"cublaslt"` or the fields of `MatmulConfig`.
-Without `scaling` it is for tensor scales, and without `lhs_k_first` or `rhs_k_first` for an operand
+Without `scaling` an entry is for tensor scales, and without `lhs_k_first` or `rhs_k_first` for an operand
 whose contracted dimension is last. Readers ignore any other field.
 """
 
@@ -85,7 +85,7 @@ def _entry(fields: Mapping[str, Any]) -> tuple[GemmKey, Choice]:
             raise ValueError(f"cuBLASLt cannot run {key}")
         return key, CUBLASLT
     config = MatmulConfig(**fields["choice"])
-    # The file does not name the chip, so `matmul.choose` checks again for the one that runs.
+    # The file does not name the chip, so `matmul.choose` checks again for the chip that runs.
     chips: list[Chip] = ["blackwell"] if key.scheme.is_packed or any(key.mn_major) else list(CARDS)
     are_integers = all(type(value) is int for value in dataclasses.astuple(config))
     if not (are_integers and any(can_run(config, key.problem, chip) for chip in chips)):
@@ -107,7 +107,7 @@ def read(path: Path) -> dict[str, Table]:
 
 
 def load(path: Path, device: str) -> Table:
-    """This device's table. A file that cannot give one gets a warning, and an empty table."""
+    """This device's table. A file that cannot give a table gets a warning, and an empty table."""
     try:
         tables = read(path)
     except (OSError, ValueError) as error:
