@@ -1,7 +1,7 @@
 """Runs a kernel on shards where the compiler, not the program, decides the sharding.
 
-Under an Auto mesh XLA would all-gather a bare kernel's operands without a word. `call` tells
-Shardy how the dimensions relate, as an einsum does, and is called back with the result.
+Under an Auto mesh XLA would silently all-gather a bare kernel's operands. `call` tells Shardy how the dimensions
+relate, as an einsum's subscripts do. Shardy then calls back with the shardings that it has chosen.
 """
 
 import contextvars
@@ -12,7 +12,7 @@ import itertools
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from types import MappingProxyType
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -41,7 +41,7 @@ class Split(dict[str, Axes]):
     scattered: Mapping[str, Axes] = MappingProxyType({})
 
     def axes(self, names: Iterable[str] | None = None) -> Axes:
-        """Those of the given dimensions, or of all."""
+        """The mesh axes of the given dimensions, or of all dimensions."""
         return mesh_axes.flatten(self.get(name, ()) for name in (self if names is None else names))
 
 
@@ -79,7 +79,7 @@ def call(
       result_dims: The same for the result.
       whole: Dimensions that must not be split.
       contracted: Dimensions that a product sums over.
-      scatterable: Dimensions of its result that `local` can reduce-scatter along.
+      scatterable: Dimensions of the product's result that `local` can reduce-scatter along.
       max_shards: For some dimensions, a number that the count of their shards has to divide.
     """
     mesh = jax.sharding.get_abstract_mesh()
@@ -97,20 +97,39 @@ def call(
             finally:
                 _on_shards.reset(token)
 
-        dims = [tuple(tuple(leaf.split()) for leaf in jax.tree.leaves(tree)) for tree in (operand_dims, result_dims)]
         markers = _markers(mesh)
-        marked = names("marker", len(markers))
-        inputs = dims[0] + tuple((name,) for name in marked)
+        marker_dims = tuple((name,) for name in names("marker", len(markers)))
         partitioned_call = _PartitionedCall(
-            flat, inputs, dims[1], whole, contracted, scatterable, tuple(max_shards.items()), mesh
+            local=flat,
+            operands=_names_by_array(operand_dims) + marker_dims,
+            results=_names_by_array(result_dims),
+            whole=whole,
+            contracted=contracted,
+            scatterable=scatterable,
+            max_shards=tuple(max_shards.items()),
+            mesh=mesh,
         )
         result = jax.tree.unflatten(jax.tree.structure(result_dims), partitioned_call(*arrays, *markers))
     # Inside `shard_map`, a kernel's outputs come back typed as equal on every device.
     return mesh_axes.vary(result, mesh_axes.varying(arrays))
 
 
+def _names_by_array(dims: Any) -> tuple[tuple[str, ...], ...]:
+    return tuple(tuple(leaf.split()) for leaf in jax.tree.leaves(dims))
+
+
+class _Proposal(NamedTuple):
+    """The mesh axes that one array's sharding gives one dimension."""
+
+    name: str
+    axes: Axes
+    size: int
+
+
 @dataclasses.dataclass(frozen=True)
 class _PartitionedCall:
+    """`call` on flat lists of arrays. `operands` and `results` have the names of each array's dimensions."""
+
     local: Callable[..., list[jax.Array]]
     operands: tuple[tuple[str, ...], ...]
     results: tuple[tuple[str, ...], ...]
@@ -135,16 +154,17 @@ class _PartitionedCall:
         return batchable(*arrays)
 
     def _vmap(self, size: int, batched: list[bool], *arrays: jax.Array) -> tuple[list[jax.Array], list[bool]]:
-        name = (f"v{max(map(len, self.results))}",)  # Each level of `vmap` lengthens the results.
+        name = f"v{max(map(len, self.results))}"  # Unique, since each level of `vmap` lengthens the results.
         in_axes = tuple(0 if is_batched else None for is_batched in batched)
-        partitioned_call = dataclasses.replace(
-            self,
-            local=lambda split, *shards: jax.vmap(functools.partial(self.local, _without(split, name[0])), in_axes)(
-                *shards
-            ),
-            operands=tuple(name * is_batched + dims for dims, is_batched in zip(self.operands, batched, strict=True)),
-            results=tuple(name + dims for dims in self.results),
+
+        def local(split: Split, *shards: jax.Array) -> list[jax.Array]:
+            return jax.vmap(functools.partial(self.local, _without(split, name)), in_axes)(*shards)
+
+        operands = tuple(
+            (name, *dims) if is_batched else dims for dims, is_batched in zip(self.operands, batched, strict=True)
         )
+        results = tuple((name, *dims) for dims in self.results)
+        partitioned_call = dataclasses.replace(self, local=local, operands=operands, results=results)
         return partitioned_call(*arrays), [True] * len(self.results)
 
     def _partition(self, mesh: Any, operands: Any, results: Any) -> Any:
@@ -180,33 +200,34 @@ class _PartitionedCall:
         A product keeps a split that its first two operands' contracted dimensions share, then follows its result.
         """
 
-        def offers(dims: tuple[tuple[str, ...], ...], arrays: Any) -> list[tuple[str, Axes, int]]:
-            return [
-                offer
-                for d, x in zip(dims, arrays, strict=True)
-                for offer in zip(d, _spec(mesh, x), x.shape, strict=True)
-            ]
+        def proposals_of(dims: tuple[tuple[str, ...], ...], arrays: Any) -> list[_Proposal]:
+            proposals = []
+            for array_dims, x in zip(dims, arrays, strict=True):
+                proposals += [_Proposal(*entry) for entry in zip(array_dims, _spec(mesh, x), x.shape, strict=True)]
+            return proposals
 
-        wishes = [wish for wish in offers(self.operands, operands) if not wish[0].startswith(("marker", "unread"))]
+        # In order of priority.
+        proposals = [p for p in proposals_of(self.operands, operands) if not p.name.startswith(("marker", "unread"))]
         if self.contracted:
             shared = []
             for name in self.contracted:
-                (_, lhs, size), (_, rhs, _), *_ = (wish for wish in wishes if wish[0] == name)
-                shared.append((name, mesh_axes.common_prefix(lhs, rhs), size))
-            wishes = shared + offers(self.results, results) + wishes
+                lhs, rhs, *_ = (proposal for proposal in proposals if proposal.name == name)
+                shared.append(_Proposal(name, mesh_axes.common_prefix(lhs.axes, rhs.axes), lhs.size))
+            proposals = shared + proposals_of(self.results, results) + proposals
         split = Split()
-        for name, axes, size in wishes:
+        for name, axes, size in proposals:
             free = tuple(axis for axis in axes if axis not in split.axes())
             while dict(self.max_shards).get(name, size) % mesh_axes.device_count(mesh, free):
                 free = free[:-1]
             if free and name not in split and name not in self.whole:
                 split[name] = free
-        split.scattered = {
-            name: extra
-            for name, axes, size in offers(self.results, results)
-            if name in self.scatterable and size % mesh_axes.device_count(mesh, axes) == 0
-            if (extra := mesh_axes.beyond(axes, split.axes([name]), split.axes(self.contracted)))
-        }
+        scattered = {}
+        for name, axes, size in proposals_of(self.results, results):
+            if name in self.scatterable and size % mesh_axes.device_count(mesh, axes) == 0:
+                extra = mesh_axes.beyond(axes, split.axes([name]), split.axes(self.contracted))
+                if extra:
+                    scattered[name] = extra
+        split.scattered = scattered
         return split
 
 
@@ -244,23 +265,24 @@ def _markers(mesh: AbstractMesh) -> list[jax.Array]:
 def _identify(mesh: AbstractMesh, markers: Any) -> AbstractMesh:
     """The mesh of Auto axes in which XLA describes one call's shardings.
 
-    Inside a partly manual `shard_map` it gives no axis names, and numbers the devices afresh for
-    each call. The markers, whose shardings we know, show in which order.
+    Inside a partly manual `shard_map` XLA gives no axis names, and numbers the devices afresh for
+    each call. The markers, whose shardings we know, show the order of the axes in that numbering.
     """
     for order in itertools.permutations(mesh.auto_axes):
         candidate = AbstractMesh(tuple(mesh.shape[axis] for axis in order), order)
         expected = (NamedSharding(candidate, jax.P(axis))._to_xla_hlo_sharding(1) for axis in mesh.auto_axes)
-        if all(_tiles(x.sharding._to_xla_hlo_sharding(1)) == _tiles(y) for x, y in zip(markers, expected, strict=True)):
+        if all(
+            _holders(x.sharding._to_xla_hlo_sharding(1)) == _holders(y) for x, y in zip(markers, expected, strict=True)
+        ):
             return candidate
     raise ValueError(
         f"pallas_te cannot match XLA's shardings to mesh axes {mesh.auto_axes}. Make them manual or Explicit."
     )
 
 
-def _tiles(sharding: Any) -> list[set[int]]:
-    """Which devices hold each piece of a vector."""
+def _holders(sharding: Any) -> list[set[int]]:
+    """Which devices hold each shard of a vector."""
     if sharding.is_replicated():
         return []
-    return list(
-        map(set, np.reshape(sharding.tile_assignment_devices(), (sharding.tile_assignment_dimensions()[0], -1)))
-    )
+    shards = sharding.tile_assignment_dimensions()[0]
+    return [set(devices) for devices in np.reshape(sharding.tile_assignment_devices(), (shards, -1))]

@@ -1,7 +1,7 @@
 """Norms whose rows may be split across devices, or too wide for one block.
 
-Whole rows take the row kernels. Otherwise each statistic is a pass of the tile kernel, summed
-across devices, so the result is that of one device.
+Whole rows take the row kernels. Otherwise each statistic is a `sweep`, summed
+across devices, so the result equals what one device would compute.
 """
 
 import jax
@@ -42,10 +42,13 @@ def forward(
         return result._replace(amax=amaxes.of_whole_tensor(result.amax, split.axes(), shapes.amax))
 
     rows = " ".join(auto.names("r", x.ndim - 1))
-    statistics = dict.fromkeys(shapes.statistics, rows)
-    dims = statistics, None if shapes.wide is None else f"{rows} f", None if shapes.amax is None else "found"
+    result_dims = Normalized(
+        statistics=dict.fromkeys(shapes.statistics, rows),  # type: ignore[arg-type]
+        wide=None if shapes.wide is None else f"{rows} f",
+        amax=None if shapes.amax is None else "found",
+    )
     operand_dims = f"{rows} f", dict.fromkeys(parameters, "f")
-    return auto.call(target, local, (x, parameters), operand_dims, Normalized(*dims), whole=("found",))  # type: ignore[arg-type]
+    return auto.call(target, local, (x, parameters), operand_dims, result_dims, whole=("found",))
 
 
 def backward(
@@ -80,11 +83,9 @@ def _forward_in_passes(
     target: Target, norm: Norm, x: jax.Array, parameters: Arrays, wanted: Output, feature_axes: Axes
 ) -> Normalized:
     dims = Dims(0, x.ndim - 1, 1)
-    stats = (
-        {"mean": _row_means(target, Expression({"x": x}, {}, {}, Moment(1), dims), feature_axes)}
-        if norm.centred
-        else {}
-    )
+    stats = {}
+    if norm.centred:
+        stats["mean"] = _row_means(target, Expression({"x": x}, {}, {}, Moment(1), dims), feature_axes)
     variance = _row_means(target, Expression({"x": x}, stats, {}, Moment(2), dims), feature_axes)
     stats = stats | {"rstd": lax.rsqrt(variance + norm.epsilon)}
     if isinstance(wanted, str) and wanted == "statistics":
@@ -100,7 +101,9 @@ def _backward_in_passes(
     matrices, dims = {"x": x, "dy": dy}, Dims(0, x.ndim - 1, 1)
     scale = row_kernels.scale_only(parameters)
     means = _row_means(target, Expression(matrices, statistics, scale, NormProjections(norm), dims), feature_axes)
-    projections = {name: means[..., index] for index, name in enumerate(("along", "offset")[: means.shape[-1]])}
+    projections = {"along": means[..., 0]}
+    if norm.centred:
+        projections["offset"] = means[..., 1]
     gradient = Expression(matrices, statistics | projections, scale, NormGradient(norm), dims)
     dx = cast.sweep(target, gradient, SweepRequest(wide=x.dtype)).wide
     if not parameters:

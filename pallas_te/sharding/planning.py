@@ -23,10 +23,12 @@ class GemmDims(NamedTuple):
     def names(self) -> tuple[tuple[str, ...], ...]:
         """A name for each dimension of lhs, rhs and the result."""
         b, m, k, n = (tuple(f"{group}{i}" for i in range(count)) for group, count in zip("bmkn", self, strict=False))
-        return b + (k + m if self.lhs_mn_major else m + k), b + (n + k if self.rhs_k_major else k + n), b + m + n
+        lhs = k + m if self.lhs_mn_major else m + k
+        rhs = n + k if self.rhs_k_major else k + n
+        return b + lhs, b + rhs, b + m + n
 
     def spread(self, split: Spec) -> tuple[Spec, ...]:
-        """From an entry for each of the batch, m, k and n dimensions, in that order, to those of each array."""
+        """The specs of lhs, rhs and the result, from an entry for each batch, m, k and n dimension, in that order."""
         order = [f"{group}{i}" for group, count in zip("bmkn", self, strict=False) for i in range(count)]
         return tuple(tuple(split[order.index(name)] for name in names) for names in self.names())
 
@@ -39,7 +41,7 @@ class Collectives:
       gather_lhs: For each dimension, the axes to all-gather over, after the cast.
       gather_rhs: The same for the right operand.
       scatter: For each dimension of the result, the axes to reduce-scatter partial products over.
-      sum: The axes to all-reduce them over.
+      sum: The axes to all-reduce partial products over.
     """
 
     gather_lhs: Spec
@@ -49,7 +51,8 @@ class Collectives:
 
     @classmethod
     def none(cls, dims: GemmDims) -> "Collectives":
-        return cls(*(((),) * len(names) for names in dims.names()))  # type: ignore[arg-type]
+        lhs, rhs, result = (((),) * len(names) for names in dims.names())
+        return cls(lhs, rhs, result)
 
     @property
     def are_none(self) -> bool:
@@ -83,7 +86,7 @@ def plan(
     Args:
       dims: The product's dimensions.
       lhs: The left operand's sharding.
-      rhs: The right operand's.
+      rhs: The right operand's sharding.
       wanted: The sharding asked of the result, if any. It is met where that costs nothing extra.
       may_sum: Whether the result may be a sum of partial products.
       keep_lhs: Whether the left operand has to stay as it is.
@@ -93,9 +96,14 @@ def plan(
     asked = dict(zip(result_names, wanted, strict=True)) if wanted is not None else {}
     b, m, k, n = ([name for name in left | right if name[0] == group] for group in "bmkn")
     summable = k if may_sum else []
-    # Where x and w want one axis for different dimensions, the axes of x's batch stay with x (FSDP)
-    # and those of its sequence go to w (sequence parallelism). A matrix has both on its rows.
-    batch_axes = [(name, left[name][: 1 if len(m) == 1 else None]) for name in m[:1]]
+    # Where x and w want one mesh axis for different dimensions, the axes of x's batch stay with x (FSDP)
+    # and the axes of x's sequence go to w (sequence parallelism).
+    batch_axes = []
+    if len(m) == 1:  # A matrix has both on its rows, where the first axis counts as the batch's.
+        batch_axes.append((m[0], left[m[0]][:1]))
+    elif m:
+        batch_axes.append((m[0], left[m[0]]))
+    # Dimensions claim mesh axes in this order of priority.
     claims = [
         *(left.items() if keep_lhs else ()),
         *((name, side[name]) for side in (left, right) for name in b),
@@ -124,10 +132,12 @@ def plan(
 
     summed = flatten(split[name] for name in k)
     scatter = tuple(beyond(asked.get(name, ()), split[name], summed) for name in result_names)
-    collectives = Collectives(
-        gathers(left), gathers(right), scatter, tuple(a for a in summed if a not in flatten(scatter))
-    )
-    operands = spec(lhs_names, collectives.gather_lhs), spec(rhs_names, collectives.gather_rhs)
+    all_reduced = tuple(axis for axis in summed if axis not in flatten(scatter))
+    collectives = Collectives(gathers(left), gathers(right), scatter, all_reduced)
     return ShardingPlan(
-        *operands, spec(result_names, scatter), collectives, tuple(split[name] for name in b + m + k + n)
+        lhs=spec(lhs_names, collectives.gather_lhs),
+        rhs=spec(rhs_names, collectives.gather_rhs),
+        result=spec(result_names, scatter),
+        collectives=collectives,
+        split=tuple(split[name] for name in b + m + k + n),
     )

@@ -1,8 +1,8 @@
 """Block scales for a shard that does not fall on block boundaries.
 
 Such a shard holds parts of blocks that continue on other devices. Each part goes into a *padded block*:
-128 places, with zeros where the other devices' elements would be. The kernels treat those as whole blocks,
-and devices exchange the amaxes of the blocks that they share, so every scale is one device's.
+128 places, with zeros where the other devices' elements would be. The kernels treat padded blocks as whole
+blocks. Devices exchange the amaxes of the blocks that they share, so every scale equals what one device would find.
 """
 
 import math
@@ -31,13 +31,13 @@ def _whole_along(x: jax.Array, axis: int) -> jax.Array:
 
 
 def _take(x: jax.Array, indices: jax.Array, axis: int) -> jax.Array:
-    """Zeros for indices past the end."""
+    """`jnp.take`, with zeros for indices past the end."""
     taken = jnp.take(_whole_along(x, axis), _whole_along(indices.ravel(), 0), axis, mode="fill", fill_value=0)
     return _whole_along(taken, axis)
 
 
 def _group_max(bits: jax.Array, groups: jax.Array, count: int) -> jax.Array:
-    """Along the first dimension. Entries of a group past `count` are dropped."""
+    """The maximum of each group along the first dimension. Entries of a group past `count` are dropped."""
     return _whole_along(jax.ops.segment_max(_whole_along(bits, 0), _whole_along(groups, 0), count), 0)
 
 
@@ -85,9 +85,8 @@ class Shard(NamedTuple):
         """Lays the flattened group, on `axis`, out in padded blocks."""
         starts, run = self._starts(), self._run
         within = jnp.arange(self._blocks_per_run * BLOCK_SIZE) - starts % BLOCK_SIZE
-        source = jnp.where(
-            (within >= 0) & (within < run), within + run * jnp.arange(len(starts))[:, None], x.shape[axis]
-        )
+        is_local = (within >= 0) & (within < run)
+        source = jnp.where(is_local, within + run * jnp.arange(len(starts))[:, None], x.shape[axis])
         return _take(x, source, axis)
 
     def unpad(self, x: jax.Array, axis: int) -> jax.Array:
@@ -97,20 +96,20 @@ class Shard(NamedTuple):
         return _take(x, firsts + jnp.arange(self._run), axis)
 
     def share_blocks(self, amax: jax.Array, axis: int) -> jax.Array:
-        """From an amax for each padded block, on `axis`, to that of the whole block."""
+        """From an amax for each padded block, on `axis`, to the amax of the whole block, across devices."""
         return self._share(amax, axis, self._starts() // BLOCK_SIZE + jnp.arange(self._blocks_per_run))
 
     def share_elements(self, amax: jax.Array, axis: int) -> jax.Array:
-        """The same from an amax for each element."""
+        """`share_blocks`, from an amax for each element."""
         return self._share(amax, axis, (self._starts() + jnp.arange(self._run)) // BLOCK_SIZE)
 
     def _share(self, amax: jax.Array, axis: int, blocks: jax.Array) -> jax.Array:
         bits, run = jnp.moveaxis(magnitude_bits(amax), axis, 0), self._run
-        # First among this device's entries, which may hold a block more than once.
+        # First take maxima among this device's entries, which may hold a block more than once.
         blocks = blocks.ravel()
         local = jnp.cumsum(blocks != jnp.roll(blocks, 1))
         bits = _take(_group_max(bits, local, len(blocks) + 1), local, 0)
-        # Only blocks that leave a run go on the wire. No two of them start within one run or block.
+        # Only blocks that leave a run go on the wire. No two such blocks start within one run or block.
         stride = max(run, BLOCK_SIZE)
         slots, firsts = -(-math.prod(self._whole) // stride), blocks * BLOCK_SIZE
         is_shared = firsts // run != (firsts + BLOCK_SIZE - 1) // run

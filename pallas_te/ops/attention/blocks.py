@@ -11,7 +11,7 @@ from jax import lax
 from pallas_te.ops.attention.masks import Block, Gradients, Pattern
 
 # A loop's blocks all have one shape, so causal attention takes several loops, each with more keys than the last.
-# With four it does 62% of the full work, where the least possible is 50%. Each is compiled by itself.
+# Four loops do 62% of the full work, where the least possible is 50%. Each loop is compiled by itself.
 _CAUSAL_LOOPS = 4
 
 
@@ -28,13 +28,15 @@ class _Loop(NamedTuple):
 def forward[T](attend: Callable[[Block], T], pattern: Pattern, size: int, whole: Block, empty: T) -> T:
     """Fills the arrays of `empty`, each `(batch, queries, ...)`, with the results of blocks of `size` queries."""
 
-    def step(results: T, block: Block) -> T:
+    def store_block(results: T, block: Block) -> T:
         def store(result: jax.Array, part: jax.Array) -> jax.Array:
             return lax.dynamic_update_slice_in_dim(result, part, block.first_query, 1)
 
         return jax.tree.map(store, results, attend(block))
 
-    return attend(whole) if whole.q.shape[1] <= size else _each_block(step, empty, pattern, size, whole)
+    if whole.q.shape[1] <= size:
+        return attend(whole)
+    return _each_block(store_block, empty, pattern, size, whole)
 
 
 def backward(
@@ -44,7 +46,7 @@ def backward(
     if whole.q.shape[1] <= size:
         return pull_back(whole, *per_query)
 
-    def step(totals: Gradients, block: Block) -> Gradients:
+    def add_block(totals: Gradients, block: Block) -> Gradients:
         parts = pull_back(block, *(_rows(x, block.first_query, block.q.shape[1]) for x in per_query))
         at_query, at_key = (0, block.first_query, 0, 0), (0, block.first_key, 0, 0)
         dbias = totals.bias
@@ -56,7 +58,7 @@ def backward(
     # Many blocks add to one key's gradient, so those sums are kept in float32.
     operands = Gradients(whole.q, whole.k, whole.v, whole.masks.bias)
     zeros = jax.tree.map(lambda x: jnp.zeros_like(x, jnp.promote_types(x.dtype, jnp.float32)), operands)
-    totals = _each_block(step, zeros._replace(q=jnp.zeros_like(whole.q)), pattern, size, whole)
+    totals = _each_block(add_block, zeros._replace(q=jnp.zeros_like(whole.q)), pattern, size, whole)
     return jax.tree.map(lambda total, x: total.astype(x.dtype), totals, operands)
 
 
@@ -74,7 +76,7 @@ def _loops(pattern: Pattern, size: int, queries: int, keys: int) -> list[_Loop]:
     return [*loops, loop(full * size, 1, rest)] if rest else loops
 
 
-def _each_block[T](step: Callable[[T, Block], T], carry: T, pattern: Pattern, size: int, whole: Block) -> T:
+def _each_block[T](visit: Callable[[T, Block], T], carry: T, pattern: Pattern, size: int, whole: Block) -> T:
     queries, keys = whole.q.shape[1], whole.k.shape[1]
     before, _ = pattern.reach(max(queries, keys))
     for loop in _loops(pattern, size, queries, keys):
@@ -82,7 +84,7 @@ def _each_block[T](step: Callable[[T, Block], T], carry: T, pattern: Pattern, si
         def body(index: Any, carry: T, loop: _Loop = loop) -> T:
             first_query, last_start = loop.start + index * loop.queries, loop.key_limit - loop.keys
             first_key = jnp.clip(first_query - before, 0, last_start) if last_start else 0
-            return step(carry, _part(whole, loop, first_query, first_key))
+            return visit(carry, _part(whole, loop, first_query, first_key))
 
         carry = body(0, carry) if loop.blocks == 1 else lax.fori_loop(0, loop.blocks, body, carry)
     return carry
@@ -106,7 +108,10 @@ def _rows(x: jax.Array, first: Any, count: int) -> jax.Array:
 
 def _corner(mask: jax.Array, first_query: Any, first_key: Any) -> tuple[Any, ...]:
     """Where a block starts in an array that broadcasts against the scores."""
-    return 0, 0, first_query if mask.shape[2] > 1 else 0, first_key if mask.shape[3] > 1 else 0
+    _, _, queries, keys = mask.shape
+    row = first_query if queries > 1 else 0
+    column = first_key if keys > 1 else 0
+    return 0, 0, row, column
 
 
 def _indices(corner: tuple[Any, ...]) -> list[jax.Array]:

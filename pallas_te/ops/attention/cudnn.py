@@ -1,7 +1,7 @@
 """cuDNN's flash attention, for every mask.
 
-It knows causal masks, causal windows and lengths by itself. Any other mask has to reach it as a bias with an
-entry for each query and key, which is made for one block of queries at a time.
+cuDNN knows causal masks, causal windows and lengths by itself. Any other mask has to reach cuDNN as a bias with an
+entry for each query and key. That bias is made for one block of queries at a time.
 """
 
 import functools
@@ -20,7 +20,7 @@ from pallas_te.ops.attention.masks import Block, Gradients, Pattern, finite_bias
 
 # Enough to fill the GPU. A block's bf16 bias over 8,192 keys takes 32 MiB.
 QUERIES_PER_BLOCK = 2048
-# A bias that differs between sequences or heads takes smaller blocks, which those fill instead.
+# A bias that differs between sequences or heads takes smaller blocks: the sequences or heads then fill the GPU.
 _BIAS_ROWS, _FEWEST_QUERIES = 8 * QUERIES_PER_BLOCK, 128
 
 type Saved = tuple[jax.Array, jax.Array]  # The result, and each softmax's logsumexp as (batch, queries, heads).
@@ -44,7 +44,8 @@ def obstacle(device: Device, pattern: Pattern, operands: Block) -> str | None:
     """Why cuDNN cannot compute this attention and its gradients on a GPU, if it cannot."""
     q, bias = operands.q, operands.masks.bias
     # Only on Hopper does the backward pass take heads of 256 in every version that JAX supports.
-    head_dim, largest_head = q.shape[3], 256 if device.chip == "hopper" else 128
+    largest_head = 256 if device.chip == "hopper" else 128
+    head_dim = q.shape[3]
     if device.capability < (8, 0):
         return f"it needs an NVIDIA GPU of compute capability 8 or more, and this is a {device.kind}"
     if q.dtype not in (jnp.bfloat16, jnp.float16):
@@ -62,7 +63,7 @@ def obstacle(device: Device, pattern: Pattern, operands: Block) -> str | None:
     try:
         heads = jax.ShapeDtypeStruct((1, 2, 1, head_dim), q.dtype)
         jax.eval_shape(lambda x: jax.nn.dot_product_attention(x, x, x, implementation="cudnn"), heads)
-    except (RuntimeError, SystemError) as error:  # The second is what a missing libcudnn raises.
+    except (RuntimeError, SystemError) as error:  # A missing libcudnn raises `SystemError`.
         return f"JAX cannot load or use the library ({error})"
     return None
 
@@ -165,7 +166,7 @@ def _call_with_bias(pattern: Pattern, block: Block) -> _Call:
 def _safe_bias(bias: jax.Array, mask: jax.Array, dtype: Any) -> jax.Array:
     """A bias with the same softmax, whose largest visible entry in each row is small.
 
-    With one like -1e9 on every key, a float32 logsumexp loses the scores, and the gradients come out many times too
+    With a bias like -1e9 on every key, a float32 logsumexp loses the scores, and the gradients come out many times too
     large. And JAX masks by adding -2**41, or -2**15 in float16, so no visible key may sink below that.
     """
     bias = bias.astype(jnp.float32)
@@ -183,7 +184,7 @@ def _run(call: _Call, block: Block) -> Saved:
 
 
 def _pull_back(call: _Call, block: Block, y: jax.Array, logsumexp: jax.Array, dy: jax.Array) -> Gradients:
-    """Traces the forward call again and puts the saved results in place of its own, which leaves it dead."""
+    """Traces the forward call again, and swaps the saved results into its pullback. The new call is then dead code."""
     dead, pullback = jax.vjp(call.attend, *map(_to_even_length, (block.q, block.k, block.v)), block.masks.bias)
 
     def restored(residual: jax.Array) -> jax.Array:
@@ -201,7 +202,7 @@ def _is_logsumexp(residual: jax.Array) -> bool:
 
 
 def _to_even_length(x: jax.Array) -> jax.Array:
-    """JAX refuses the gradient of an odd one."""
+    """JAX refuses the gradient of a sequence of odd length."""
     return resize(x, (x.shape[0], round_up(x.shape[1], 2), *x.shape[2:]))
 
 

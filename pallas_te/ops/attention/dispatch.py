@@ -63,7 +63,8 @@ def _warn_of_blocks(reason: str) -> None:
 def _attend(implementation: Implementation, pattern: Pattern, *operands: Any) -> jax.Array:
     if implementation == "xla":
         return checkpoint_name(xla.whole(pattern, Block(*operands)), checkpoint.ATTENTION)
-    # Typed alike, so that JAX sums the gradient of a bias that the shards of a `shard_map` share.
+    # Mark every operand as varying over the same mesh axes. JAX transposes that cast into a `psum`, which
+    # sums the gradient of a bias that the shards of a `shard_map` share.
     return _differentiable(implementation, pattern, *mesh_axes.vary(operands, mesh_axes.varying(operands)))
 
 
@@ -79,7 +80,8 @@ def _forward(implementation: Implementation, pattern: Pattern, *operands: Any) -
 
 @default_modes()
 def _backward(implementation: Implementation, pattern: Pattern, residuals: Any, dy: jax.Array) -> tuple[Any, ...]:
-    (_, backward), (operands, saved, witness) = _PASSES[implementation], residuals
+    _, backward = _PASSES[implementation]
+    operands, saved, witness = residuals
     gradients = backward(pattern, Block(*operands), saved, lax.stop_gradient(dy))
     dq, dk, dv, dbias = first_order.guarded(gradients, (witness, dy))
     return dq, dk, dv, Masks(bias=dbias)

@@ -51,7 +51,7 @@ class Masks(NamedTuple):
 
 
 class Block(NamedTuple):
-    """Consecutive queries, and consecutive keys that include all those they see. It may be the whole sequence.
+    """Consecutive queries, and consecutive keys that include every key they see. It may be the whole sequence.
 
     Attributes:
       q: `(batch, queries, heads, head_dim)`.
@@ -59,7 +59,7 @@ class Block(NamedTuple):
       v: Like `k`.
       masks: For these queries and keys.
       first_query: The place of the first query in its sequence.
-      first_key: That of the first key.
+      first_key: The place of the first key.
     """
 
     q: jax.Array
@@ -71,7 +71,7 @@ class Block(NamedTuple):
 
 
 class Gradients(NamedTuple):
-    """Those of a block's operands. `bias` is `None` if it has none."""
+    """The gradients of a block's operands. `bias` is `None` if the block has no bias."""
 
     q: jax.Array
     k: jax.Array
@@ -97,7 +97,10 @@ def visible(pattern: Pattern, block: Block) -> jax.Array:
 
 
 def finite_bias(bias: jax.Array | None) -> jax.Array | None:
-    """Leaves hiding to `visible`. Then `-inf` cannot make a NaN, nor the lowest number lose to a masked key."""
+    """Zeroes the entries that hide a key, and leaves the hiding to `visible`.
+
+    Then `-inf` cannot make a NaN, and a key with the lowest number cannot score below a masked key.
+    """
     return None if bias is None else jnp.where(_hides(bias), 0, bias)
 
 
@@ -106,7 +109,7 @@ def _hides(bias: jax.Array) -> jax.Array:
 
 
 def sees_a_key(seen: jax.Array) -> jax.Array:
-    """From `visible`, in a shape that broadcasts against q.
+    """Whether each query sees any key, from `visible`'s result, in a shape that broadcasts against q.
 
     A query that sees none must get zeros. A softmax would give it the mean of all values, later tokens' included.
     """

@@ -18,7 +18,7 @@ from pallas_te.ops.attention import cudnn
 from pallas_te.ops.attention.masks import Block, Gradients, Masks, Pattern
 from pallas_te.sharding import auto, collectives
 
-# Query heads are written as key heads by group, so that both are split alike.
+# Query heads are reshaped to (key heads, group), so that query and key heads are split alike.
 _QUERIES, _KEYS, _STATISTICS = "batch queries heads group dim", "batch keys heads dim", "batch queries heads group"
 _WHOLE = "queries", "keys", "group", "dim", "one0", "one1", "one2", "one3", "one4"
 
@@ -34,16 +34,15 @@ def forward(pattern: Pattern, operands: Block) -> cudnn.Saved:
         return tuple(_by_group(x, 2, k) for x in _examples_in_the_batch(attend)(q, k, v, masks))
 
     grouped, names = _grouped(operands)
-    y, logsumexp = map(
-        _merged(2), auto.call(Target("xla"), local, grouped, names, (_QUERIES, _STATISTICS), whole=_WHOLE)
-    )
-    return y, logsumexp
+    y, logsumexp = auto.call(Target("xla"), local, grouped, names, (_QUERIES, _STATISTICS), whole=_WHOLE)
+    return _merged(2)(y), _merged(2)(logsumexp)
 
 
 def backward(pattern: Pattern, operands: Block, saved: cudnn.Saved, dy: jax.Array) -> Gradients:
     """`cudnn.backward`."""
     grouped, names = _grouped(operands)
-    bias_names = names[-1].bias
+    *_, mask_names = names
+    bias_names = mask_names.bias
 
     def pull_back(q: jax.Array, k: jax.Array, v: jax.Array, masks: Masks, *per_query: jax.Array) -> Gradients:
         y, logsumexp, dy = per_query

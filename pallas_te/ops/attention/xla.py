@@ -16,7 +16,7 @@ QUERIES_PER_BLOCK = 256
 
 def whole(pattern: Pattern, block: Block) -> jax.Array:
     """`jax.nn.dot_product_attention`, which stores every score."""
-    if pattern.dropout_rate:  # It gives no access to its weights.
+    if pattern.dropout_rate:  # JAX's function gives no access to the attention weights.
         return _attend(pattern, block)
     seen, bias = visible(pattern, block), finite_bias(block.masks.bias)
     y = jax.nn.dot_product_attention(block.q, block.k, block.v, bias, seen, implementation="xla")
