@@ -75,8 +75,10 @@ def numerics_report(loss: Callable[..., jax.Array], parameters: Any, *batch: Any
     uses = collections.Counter[str]()
     for number, site in [*enumerate(found, 1), (0, Site(None, None, (), ""))]:
         if number in calls:
-            uses[name := _name(site)] += 1
-            name += f" #{uses[name]}" * (uses[name] > 1)
+            name = _name(site)
+            uses[name] += 1
+            if uses[name] > 1:
+                name += f" #{uses[name]}"
             rows += _rows(name, site, recipes[number], list(calls[number].values()))
     return NumericsReport(tuple(rows))
 
@@ -87,7 +89,9 @@ def _weight(site: Site) -> Origin | None:
 
 def _name(site: Site) -> str:
     weight = _weight(site)
-    return " + ".join(sorted(weight.names)) or "kernel" if weight else site.scope or "product"
+    if weight is None:
+        return site.scope or "product"
+    return " + ".join(sorted(weight.names)) or "kernel"
 
 
 def _rows(name: str, site: Site, recipe: Recipe, shards: list[list[Call]]) -> Iterator[Row]:
@@ -99,26 +103,29 @@ def _rows(name: str, site: Site, recipe: Recipe, shards: list[list[Call]]) -> It
     for index, calls in sorted(by_layer.items()):
         for position, (tensor, formats) in enumerate(zip((lhs, rhs, gradient), _formats(recipe), strict=True)):
             if casts := [_figures(measures) for measures in zip(*(call[position] for call in calls), strict=True)]:
-                layer = name + (str(list(index)) if index else "")
+                layer = f"{name}{list(index)}" if index else name
                 yield Row(layer, tensor, formats, *map(float, np.max(casts, axis=0)))
 
 
 def _by_layer(loops: Sequence[Loop], depths: list[int], shards: list[list[Call]]) -> dict[tuple[int, ...], list[Call]]:
-    """Groups the calls by their turn of the loops at `depths`."""
+    """Groups the calls by their iteration of the loops at `depths`."""
     lengths = [loop.length or 0 for loop in loops]
-    if not depths or not all(lengths):  # Under a `cond`, the calls do not show which turns made them.
+    if not depths or not all(lengths):  # Under a `cond`, the calls do not show which iterations made them.
         return {(): [call for calls in shards for call in calls]}
     groups = collections.defaultdict(list)
     for calls in shards:
-        for count, call in enumerate(reversed(calls)):  # The backward pass comes to the last turn first.
-            turns = np.unravel_index(count * math.prod(lengths) // len(calls), lengths)
-            index = (lengths[depth] - 1 - turns[depth] if loops[depth].reverse else turns[depth] for depth in depths)
-            groups[tuple(map(int, index))].append(call)
+        for count, call in enumerate(reversed(calls)):  # The backward pass comes to the last iteration first.
+            iterations = np.unravel_index(count * math.prod(lengths) // len(calls), lengths)
+            index = []
+            for depth in depths:
+                iteration = int(iterations[depth])
+                index.append(lengths[depth] - 1 - iteration if loops[depth].reverse else iteration)
+            groups[tuple(index)].append(call)
     return groups
 
 
 def _formats(recipe: Recipe) -> list[str]:
-    """Those of x, the kernel and y's gradient."""
+    """The formats of x, the weight and dy."""
     roles = (
         (("forward", "lhs"), ("drhs", "rhs")),
         (("forward", "rhs"), ("dlhs", "rhs")),

@@ -16,11 +16,11 @@ TENSORS: Final = ("activation", "weight", "gradient")
 
 @dataclasses.dataclass(frozen=True)
 class Row:
-    """One tensor of one product. Two products read it; where they cast it differently, each figure is the worse.
+    """One tensor of one product. Two GEMMs read it. Where they cast it differently, each figure is the worse.
 
     Attributes:
       layer: The path of the kernel, with `[i]` for a layer of a stack and `#2` for a second use.
-      tensor: `"activation"`, `"weight"`, or `"gradient"`: that of the product's output.
+      tensor: `"activation"`, `"weight"`, or `"gradient"`, which is the gradient of the product's output.
       format: What it is cast to.
       amax: Its largest magnitude. If that is not finite, the other figures are NaN.
       flushed: The share of its non-zero values that became zero.
@@ -86,7 +86,7 @@ class NumericsReport:
         if any(0 < row.amax < math.inf for row in self.rows):
             panels["amax"].set_xscale("log", nonpositive="mask")
         broken = {row.layer for row in self.rows if not math.isfinite(row.amax)}
-        labels = [layer + " (not finite)" * (layer in broken) for layer in places]
+        labels = [f"{layer} (not finite)" if layer in broken else layer for layer in places]
         panels["amax"].set_yticks(range(len(places)), labels, fontsize=8)
         panels["amax"].set_ylim(len(places) - 0.5, -0.5)
         figure.legend(*panels["amax"].get_legend_handles_labels(), loc="outside upper right", ncols=3)
@@ -96,4 +96,8 @@ class NumericsReport:
 
 
 def _percent(share: float) -> str:
-    return "<0.01%" if 0 < share < 1e-4 else f"{share:.2%}" if share else "0"
+    if not share:
+        return "0"
+    if 0 < share < 1e-4:
+        return "<0.01%"
+    return f"{share:.2%}"

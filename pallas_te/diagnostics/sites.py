@@ -13,7 +13,7 @@ from pallas_te.ops.product.observe import site_p
 
 
 class Loop(NamedTuple):
-    """A `scan` around a product. A `cond` counts as one of unknown length."""
+    """A `scan` around a product. A `cond` counts as a loop of unknown length."""
 
     length: int | None
     reverse: bool = False
@@ -28,7 +28,7 @@ class Origin(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Site:
-    """One product, with the origins of its operands. That of an operand which depends on the batch is `None`."""
+    """One product, with the origins of its operands. An operand that depends on the batch has `None`."""
 
     lhs: Origin | None
     rhs: Origin | None
@@ -73,12 +73,11 @@ def _rewritten(program: Any, inputs: Origins, loops: tuple[Loop, ...], sites: li
             inside = *loops, Loop(None)
             params["branches"] = tuple(_rewritten(b, operands[1:], inside, sites)[0] for b in params["branches"])
         elif equation.primitive.name == "scan":
-            sliced = [
-                origin._replace(depths=origin.depths | {len(loops)})
-                if origin is not None and inner.aval.shape != outer.aval.shape
-                else origin
-                for origin, outer, inner in zip(operands, equation.invars, _open(params["jaxpr"]).invars, strict=True)
-            ]
+            sliced = []
+            for origin, outer, inner in zip(operands, equation.invars, _open(params["jaxpr"]).invars, strict=True):
+                if origin is not None and inner.aval.shape != outer.aval.shape:
+                    origin = origin._replace(depths=origin.depths | {len(loops)})
+                sliced.append(origin)
             inside = *loops, Loop(params["length"], params["reverse"])
             params["jaxpr"] = _rewritten(params["jaxpr"], sliced, inside, sites)[0]
         elif key := next((key for key in ("jaxpr", "call_jaxpr") if _is_call(equation, params.get(key))), None):

@@ -30,14 +30,14 @@ class AttentionConfig:
       num_heads: The number of query heads.
       num_kv_heads: The number of key and value heads, each shared by consecutive query heads. Default: `num_heads`.
       head_dim: The size of a head. Default: the input's features over `num_heads`.
-      causal: Whether a token sees only itself and earlier ones.
+      causal: Whether a token sees only itself and earlier tokens.
       rotary_base: Turns on rotary embeddings. Features `i` and `i + head_dim / 2` form a pair, as in Hugging Face's
         Llama, which turns by `rotary_base ** (-2 * i / head_dim)` radians a position.
       rotary_frequencies: Instead of a base, those `head_dim / 2` angles themselves.
       dropout_rate: The share of attention weights to drop in training.
       implementation: `"cudnn"`; `"blockwise"`, which is XLA on a block of queries at a time; `"xla"`, which stores
         every score; or `"auto"`: cuDNN on a GPU where it can take the case, and otherwise `"blockwise"`.
-      sliding_window: A token sees only those fewer than this many places away: if causal, itself and the
+      sliding_window: A token sees only tokens fewer than this many places away: if causal, itself and the
         `sliding_window - 1` before it, as in Hugging Face's Mistral.
     """
 
@@ -85,7 +85,7 @@ class AttentionConfig:
 
 
 def frequencies(config: AttentionConfig, head_dim: int) -> np.ndarray | None:
-    """The radians by which each pair of features turns from one position to the next, if they do."""
+    """The radians by which each pair of features turns from one position to the next, if rotary is on."""
     if config.rotary_base is None and config.rotary_frequencies is None:
         return None
     if head_dim % 2:
@@ -139,19 +139,19 @@ def attend(
 
     Attention weights are dropped if there is a `key`.
     """
-    shape = q.shape[0], q.shape[2], q.shape[1], k.shape[1]
+    batch_size, queries, num_heads, _ = q.shape
+    keys = k.shape[1]
+    shape = batch_size, num_heads, queries, keys
     masks, positions = _checked_masks(extras, shape), _checked_positions(config, extras.positions, q)
     batch, heads = spec_of(q)[0], spec_of(k)[2]
     heads = tuple(axis for axis in heads if axis not in batch)
     if key is not None:  # Drawn whole, so that the same weights are dropped on any mesh.
         for_queries, for_keys = jax.random.split(_own_key(key, q))
         sharding = _sharding((batch, heads, (), ()), q)
-        masks = masks._replace(
-            query_noise=jax.random.bits(for_queries, (*shape[:3], 1), jnp.uint32, out_sharding=sharding).view(
-                jnp.int32
-            ),
-            key_noise=jax.random.bits(for_keys, (1, 1, 1, shape[3]), jnp.uint32).view(jnp.int32),
-        )
+        per_query = batch_size, num_heads, queries, 1
+        query_noise = jax.random.bits(for_queries, per_query, jnp.uint32, out_sharding=sharding).view(jnp.int32)
+        key_noise = jax.random.bits(for_keys, (1, 1, 1, keys), jnp.uint32).view(jnp.int32)
+        masks = masks._replace(query_noise=query_noise, key_noise=key_noise)
     pattern = Pattern(config.causal, config.sliding_window, 0.0 if key is None else config.dropout_rate)
     local, operands = functools.partial(_attend_locally, config, pattern), (q, k, v, masks, positions)
     mesh = mesh_axes.mesh_of(operands)
@@ -159,7 +159,9 @@ def attend(
         return local(*operands)
 
     def like_scores(x: jax.Array) -> jax.P:
-        return partition((batch if x.shape[0] > 1 else (), heads if x.shape[1] > 1 else ()))
+        batch_axes = batch if x.shape[0] > 1 else ()
+        head_axes = heads if x.shape[1] > 1 else ()
+        return partition((batch_axes, head_axes))
 
     # Each device gets whole sequences for its heads, so attention needs no sharding rule of its own.
     by_head = partition((batch, (), heads))
@@ -174,7 +176,7 @@ def _checked_masks(extras: Extras, shape: tuple[int, int, int, int]) -> Masks:
     )
     batch, _, queries, keys = shape
     for name, x in (("padding_mask", padding), ("mask", mask)):
-        # A float mask may be Flax's, where 0 hides, or an additive one, where 0 shows.
+        # A float mask is ambiguous: in Flax's masks 0 hides a key, and in additive masks 0 shows it.
         if x is not None and not jnp.isdtype(x.dtype, ("bool", "integral")):
             raise TypeError(
                 f"{name} must be boolean or integer, and true where a key is seen, got {x.dtype}. "
@@ -183,7 +185,7 @@ def _checked_masks(extras: Extras, shape: tuple[int, int, int, int]) -> Masks:
     if bias is not None and not jnp.issubdtype(bias.dtype, jnp.floating):
         raise TypeError(f"bias must be a float array, got {bias.dtype}. Pass a boolean one as mask.")
     for name, x in (("mask", mask), ("bias", bias)):
-        # With fewer dimensions, one meant for the batch could be taken for the heads or the queries.
+        # With fewer dimensions, a dimension meant for the batch could be taken for the heads or the queries.
         if x is not None and (x.ndim != 4 or any(a not in (1, b) for a, b in zip(x.shape, shape, strict=True))):
             raise ValueError(
                 f"{name} must have shape (batch, heads, queries, keys) = {shape}, or 1 for any of them, got {x.shape}."
@@ -214,7 +216,7 @@ def _checked_segments(name: str, given: ArrayLike, batch: int, length: int) -> j
 
 
 def _checked_positions(config: AttentionConfig, given: ArrayLike | None, q: jax.Array) -> jax.Array | None:
-    """In a shape that broadcasts against (batch, heads, queries, keys)."""
+    """The positions, in a shape that broadcasts against (batch, heads, queries, keys)."""
     if given is None:
         return None
     positions, (batch, queries, _, head_dim) = jnp.asarray(given), q.shape

@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from pallas_te.layers._rules import Choice, Path
+from pallas_te.layers._rules import LayerRecipe, Path
 from pallas_te.numerics.recipe import Recipe
 from pallas_te.ops.context import resolve_recipe
 
@@ -51,7 +51,8 @@ class ConversionTable:
     rows: tuple[Row, ...]
 
     def __rich__(self) -> Table:
-        total, quantized = sum(row.weights for row in self.rows), sum(row.weights for row in self.rows if row.recipe)
+        total = sum(row.weights for row in self.rows)
+        quantized = sum(row.weights for row in self.rows if row.recipe)
         table = Table(caption=f"{quantized:,} of {total:,} weights are in quantized layers.")
         for heading in ("Path", "Layer", "Weights", "Quantized", "Why"):
             table.add_column(heading, justify="right" if heading == "Weights" else "left", overflow="fold")
@@ -72,29 +73,32 @@ def _describe(recipe: Recipe | None) -> str:
         return "no"
     if recipe.forward is None or (quantizer := recipe.forward.rhs or recipe.forward.lhs) is None:
         return "backward only"
-    scales = quantizer.scheme.description
-    return f"{quantizer.format!r}, {'delayed' if recipe.history else scales}"
+    scales = "delayed" if recipe.history else quantizer.scheme.description
+    return f"{quantizer.format!r}, {scales}"
 
 
-def rows_of(path: Path, layer: Any, parameters: Mapping[str, Any], verdict: Choice | str | None) -> list[Row]:
+def rows_of(path: Path, layer: Any, parameters: Mapping[str, Any], verdict: LayerRecipe | str | None) -> list[Row]:
     """The row, if any, of a module with these parameters of its own.
 
     `verdict` is a dense layer's recipe, or why it has none. It is `None` for any other module.
     """
-    # By name as well as by rank, since stacked layers have vectors of rank 2.
+    # Weights are told by name as well as by rank, since stacked layers have vectors of rank 2.
+    least_rank = 2 if verdict is None else 0
     shapes = [
         value.shape
         for name, value in parameters.items()
-        if not name.endswith(("bias", "scale")) and getattr(value, "ndim", 0) >= (2 if verdict is None else 0)
+        if not name.endswith(("bias", "scale")) and getattr(value, "ndim", 0) >= least_rank
     ]
     recipe = None
     if isinstance(layer, _ATTENTION):
         reason = "attention's scores and weighted sum have no weights"
     elif not shapes and (verdict is None or not parameters):
         return []
-    elif isinstance(verdict, Choice):
+    elif isinstance(verdict, LayerRecipe):
         recipe = resolve_recipe(verdict.recipe)
-        reason = verdict.source or ("" if recipe else "the recipe is None")
+        reason = verdict.source
+        if not reason and not recipe:
+            reason = "the recipe is None"
     else:
         reason = verdict or why_not_dense(layer)
     return [Row("/".join(path), type(layer).__name__, sum(map(math.prod, shapes)), recipe, reason)]

@@ -12,8 +12,8 @@ from pallas_te.ops.context import INHERIT, RecipeLike, resolve_recipe
 type Path = tuple[str, ...]
 
 
-class Choice(NamedTuple):
-    """A layer's recipe, and where that came from if it is not the model's."""
+class LayerRecipe(NamedTuple):
+    """A layer's recipe, and where the recipe came from, if it is not the model's."""
 
     recipe: RecipeLike
     source: str = ""
@@ -21,14 +21,14 @@ class Choice(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """The arguments of `convert`."""
+    """The arguments of `convert`: the model's recipe, and pairs of a path pattern and another recipe."""
 
     recipe: RecipeLike
     rules: tuple[tuple[str, RecipeLike], ...]
 
     @classmethod
     def of(cls, recipe: RecipeLike, rules: Mapping[str, RecipeLike] | None) -> Self:
-        """Checks them."""
+        """Checks the arguments."""
         resolve_recipe(recipe)
         rules = {} if rules is None else rules
         if not isinstance(rules, Mapping) or not all(isinstance(pattern, str) for pattern in rules):
@@ -40,12 +40,14 @@ class Plan:
                 raise ValueError(f"In rules[{pattern!r}]: {error}") from None
         return cls(recipe, tuple(rules.items()))
 
-    def choose(self, path: Path, own: RecipeLike = INHERIT) -> Choice:
+    def choose(self, path: Path, own: RecipeLike = INHERIT) -> LayerRecipe:
         """The first rule that matches, or else the layer's `own` recipe, or else the model's."""
         for pattern, recipe in self.rules:
             if _matches(pattern, path):
-                return Choice(recipe, f"rule {pattern!r}")
-        return Choice(self.recipe) if own in (INHERIT, self.recipe) else Choice(own, "its own recipe")
+                return LayerRecipe(recipe, f"rule {pattern!r}")
+        if own in (INHERIT, self.recipe):
+            return LayerRecipe(self.recipe)
+        return LayerRecipe(own, "its own recipe")
 
     def check(self, paths: Iterable[Path]) -> None:
         """Raises unless every rule is the first to match one of `paths`, the modules that have parameters."""
@@ -72,8 +74,8 @@ class Plan:
             unclaimed -= claimed
             yield pattern, recipe, claimed
 
-    def check_effect(self, verdicts: Mapping[Path, Choice | str]) -> None:
-        """Raises if a rule's recipe reaches no layer that can take it, and warns if no recipe reaches any.
+    def check_effect(self, verdicts: Mapping[Path, LayerRecipe | str]) -> None:
+        """Raises if a rule's recipe reaches no layer that can take it, and warns if no layer gets a recipe.
 
         `verdicts` has, for each module with parameters, its recipe or why it can have none.
         """
@@ -86,7 +88,7 @@ class Plan:
                 )
         is_wanted = any(recipe is not None for recipe in (self.recipe, *dict(self.rules).values()))
         if is_wanted and all(isinstance(verdict, str) or verdict.recipe is None for verdict in verdicts.values()):
-            reasons = {path: v if isinstance(v, str) else v.source or "no recipe" for path, v in verdicts.items()}
+            reasons = {path: _reason(verdict) for path, verdict in verdicts.items()}
             warnings.warn(
                 f"This conversion quantizes no product: {_listed(reasons) or 'the model has no parameters'}. "
                 "For products in your own code, call pallas_te.einsum or pallas_te.dot_general.",
@@ -94,13 +96,23 @@ class Plan:
             )
 
 
+def _reason(verdict: LayerRecipe | str) -> str:
+    """Why a module is not quantized."""
+    if isinstance(verdict, str):
+        return verdict
+    return verdict.source or "no recipe"
+
+
 def _listed(reasons: Mapping[Path, str], most: int = 4) -> str:
     named = [f"{'/'.join(path) or 'the model'} ({reason})" for path, reason in reasons.items()]
-    return ", ".join(named[:most]) + (f" and {len(named) - most} more" if len(named) > most else "")
+    text = ", ".join(named[:most])
+    if len(named) > most:
+        text += f" and {len(named) - most} more"
+    return text
 
 
-def unconverted(own: RecipeLike) -> Choice:
-    """The choice for a layer of this package that no conversion has reached."""
+def unconverted(own: RecipeLike) -> LayerRecipe:
+    """The recipe of a layer of this package that no conversion has reached."""
     return Plan(INHERIT, ()).choose((), own)
 
 
@@ -110,5 +122,5 @@ def _matches(pattern: str, path: Path) -> bool:
 
 
 def takes_a_recipe(layer: Any) -> bool:
-    """Whether `layer` is one of this package's own, or a subclass of one, with a `recipe`."""
+    """Whether `layer` has a `recipe`, and its class is or derives from a layer of this package."""
     return "recipe" in vars(layer) and any(cls.__module__.startswith(f"{__package__}.") for cls in type(layer).__mro__)

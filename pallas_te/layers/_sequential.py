@@ -1,6 +1,7 @@
 """What the two `Sequential`s have in common: the stages that each layer stands for, and the runs that they form.
 
-A layer that fuses has a method `_stages(x)`, which gives its stages for an input of x's shape and dtype.
+A *run* is a stretch of neighbouring layers that fuse. A layer that fuses has a method `_stages(x)`, which gives its
+stages for an input of x's shape and dtype.
 """
 
 import dataclasses
@@ -58,7 +59,7 @@ def check_quantize(layer: Any) -> None:
 
 
 def quantize_stages(layer: Any, x: Any, draw: Callable[[], Any]) -> list[Stage]:
-    """The value is cast as a product's input would be, and the gradient as that of a product's output."""
+    """The value is cast as a product's input would be, and the gradient as a product's dy would be."""
     check_quantize(layer)
     if (recipe := resolve_recipe(layer.recipe)) is None:
         return []
@@ -92,8 +93,8 @@ class Fuser:
 
     Attributes:
       kinds: The layers that fuse.
-      take_codes: Those that a run may hand a `QuantizedTensor`. Any other gets an array, so that
-        a model which works with no recipe works with one.
+      take_codes: The layers that a run may hand a `QuantizedTensor`. Any other layer gets an array, so that
+        a model which works with no recipe also works with a recipe.
     """
 
     kinds: tuple[type, ...]
@@ -126,5 +127,8 @@ class Fuser:
         groups = [(fuses, list(run)) for fuses, run in itertools.groupby(layers, self.fuses)]
         functions: list[Callable[..., Any]] = []
         for (fuses, run), (_, following) in itertools.pairwise([*groups, (False, [])]):
-            functions += [functools.partial(fused, run, following)] if fuses else run
+            if fuses:
+                functions.append(functools.partial(fused, run, following))
+            else:
+                functions += run
         return functions

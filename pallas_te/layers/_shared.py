@@ -1,6 +1,7 @@
 """What the NNX and Linen layers have in common: which parameters each has, and which op it calls.
 
 Both kinds of module keep their options under the same attribute names, and pass themselves as `layer`.
+In the layers, as in Flax, a *kernel* is a weight matrix.
 """
 
 import dataclasses
@@ -55,7 +56,7 @@ class Parameter(NamedTuple):
     inputs: int = 0
 
     def initialize(self, key: jax.Array, dtype: Any) -> Any:
-        """Initializes it as a matrix or a vector, as Flax does, and keeps any partitioning annotation."""
+        """Initializes the parameter as a matrix or a vector, as Flax does, and keeps any partitioning annotation."""
         fan_in, fan_out = math.prod(self.shape[: self.inputs]), math.prod(self.shape[self.inputs :])
         value = self.init(key, (fan_in, fan_out) if self.inputs else (fan_out,), dtype)
         if isinstance(value, nnx.VariableMetadata):
@@ -87,13 +88,13 @@ def with_states(values: Values, states: dict[str, jax.Array | None]) -> Values:
 
 
 def rounds_stochastically(layer: Any) -> bool:
-    """Whether the layer has a recipe, which needs a key."""
+    """Whether the layer's recipe rounds stochastically, and so needs a key."""
     recipe = resolve_recipe(getattr(layer, "recipe", None))
     return recipe is not None and recipe.is_stochastic
 
 
 def with_keys(layer: Any, values: Values, draw: Callable[[], Any]) -> Values:
-    """If the layer's recipe needs them, gives each kernel a key from `draw`."""
+    """If the layer's recipe rounds stochastically, gives each kernel a key from `draw`."""
     keyed = {}
     for name, kernel in values.items():
         if name.endswith("kernel") and rounds_stochastically(layer):
@@ -120,7 +121,7 @@ def norm_parameters(
     scale_init = layer.scale_init or (ZEROS if layer.zero_centered else jax.nn.initializers.ones)
     return {
         "scale": Parameter((features,), scale_init) if scale else None,
-        bias_name: bias and Parameter((features,), bias),
+        bias_name: None if bias is None else Parameter((features,), bias),
     }
 
 
@@ -139,7 +140,7 @@ def dense_parameters(layer: Any, inputs: Sizes, outputs: Sizes, batch: tuple[int
 
 
 def contracted_dims(axis: Sizes, batch_dims: Sizes, ndim: int) -> tuple[int, ...]:
-    """`axis` as sorted, non-negative dimensions, which is the order of the kernel's own."""
+    """`axis` as sorted, non-negative dimensions, which is the order of the kernel's dimensions."""
     axes, batch = as_tuple(axis), as_tuple(batch_dims)
     if sorted(batch) != list(range(len(batch))):
         raise ValueError(f"The batch dimensions must be x's leading ones, (0, 1, ...), got {batch}.")

@@ -55,7 +55,7 @@ def wide(value: Any) -> Any:
 
 
 def _promoted(layer: Any, x: Any, values: Values) -> tuple[Any, np.dtype, np.dtype]:
-    """The input as the ops take it, the dtype that Flax would compute in, and the product's."""
+    """The input as the ops take it, the dtype that Flax would compute in, and the dtype of the product."""
     x = x if isinstance(x, QuantizedTensor) else jnp.asarray(x)
     dtype = layer_dtype(layer)
     if dtype is None:
@@ -67,7 +67,9 @@ def _promoted(layer: Any, x: Any, values: Values) -> tuple[Any, np.dtype, np.dty
             "quantized. Give it bfloat16, float16 or float32, or leave it out with a rule such as {'its/path': None}."
         )
     out_dtype = dot.result_dtype(getattr(layer, "preferred_element_type", None), dtype)
-    return x if x.dtype in WIDE_DTYPES else x.astype(dtype), dtype, out_dtype
+    if x.dtype not in WIDE_DTYPES:
+        x = x.astype(dtype)
+    return x, dtype, out_dtype
 
 
 def apply_dense(
@@ -122,14 +124,15 @@ def apply_einsum(
         y = einsum.quantized_einsum(subscripts, x, kernel, out_dtype=out_dtype, **options)
         return y if bias is None else y + bias.astype(dtype)
 
-    product, epilogue = batch + rows + columns, None
+    product, fused_bias = batch + rows + columns, None
     order = [output.index(letter) for letter in product]
     if (spec := tensors.out_spec(out_sharding, len(output), (x, kernel))) is not None:
         options["out_sharding"] = jax.P(*(spec[dim] or None for dim in order))
     if bias is not None and not batch:  # The matmul's epilogue has one bias for all batches.
-        epilogue, bias = bias.transpose(order).reshape([sizes[letter] for letter in columns]), None
+        fused_bias = bias.transpose(order).reshape([sizes[letter] for letter in columns])
+        bias = None
     if list(left) != batch + rows + contracted:
         x = x.transpose([left.index(letter) for letter in batch + rows + contracted])
-    y = dense.dense_general(x, kernel, epilogue, batch=len(batch), contracted=len(contracted), **options)
+    y = dense.dense_general(x, kernel, fused_bias, batch=len(batch), contracted=len(contracted), **options)
     y = y.transpose([product.index(letter) for letter in output])
     return y if bias is None else y + bias.astype(dtype)

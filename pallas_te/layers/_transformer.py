@@ -65,10 +65,10 @@ def kernel_inits(
     init: Initializer, fsdp_axes: AxesLike, tensor_axes: AxesLike, annotate: Annotate
 ) -> dict[str, Initializer]:
     """Each kernel's initializer. FSDP splits its hidden dimension, and tensor parallelism its heads or width."""
-    named = mesh_axes.as_axes(fsdp_axes), mesh_axes.as_axes(tensor_axes)
-    if set(named[0]) & set(named[1]):
+    fsdp_names, tensor_names = mesh_axes.as_axes(fsdp_axes), mesh_axes.as_axes(tensor_axes)
+    if set(fsdp_names) & set(tensor_names):
         raise ValueError(f"fsdp_axes and tensor_axes must differ, got {fsdp_axes!r} and {tensor_axes!r}.")
-    fsdp, tensor = (axes[0] if len(axes) == 1 else axes or None for axes in named)
+    fsdp, tensor = _spec_entry(fsdp_names), _spec_entry(tensor_names)
     splits = {
         "qkv": (fsdp, tensor, None, None),
         "query": (fsdp, tensor, None),
@@ -77,7 +77,14 @@ def kernel_inits(
         "wi": (fsdp, None, tensor),
         "wo": (tensor, fsdp),
     }
-    return {name: annotate(init, split) if any(named) else init for name, split in splits.items()}
+    return {name: annotate(init, split) if fsdp_names or tensor_names else init for name, split in splits.items()}
+
+
+def _spec_entry(axes: mesh_axes.Axes) -> AxesLike:
+    """Mesh axes as a user would write them for one dimension: `None`, a name, or a tuple of names."""
+    if len(axes) == 1:
+        return axes[0]
+    return axes or None
 
 
 def sequences(name: str, x: Any) -> jax.Array:
@@ -124,8 +131,8 @@ def apply_attention(
         q, (k, v) = q.astype(dtype), jnp.unstack(kv.astype(dtype), axis=3)
     attended = _attention.attend(config, q, k, v, extras, key)
     # Asking for x's sharding makes the sum over the heads a reduce-scatter under sequence parallelism.
-    stream = partition(spec_of(x)) if mesh_axes.mesh_of(x).explicit_axes else None
-    return sublayers["out"](attended, out_sharding=stream, amax_axes=amax_axes)
+    like_x = partition(spec_of(x)) if mesh_axes.mesh_of(x).explicit_axes else None
+    return sublayers["out"](attended, out_sharding=like_x, amax_axes=amax_axes)
 
 
 def add_branch(x: jax.Array, branch: jax.Array, rate: float, key: jax.Array | None) -> jax.Array:

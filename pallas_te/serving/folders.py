@@ -20,7 +20,8 @@ from pallas_te.serving.placement import is_box, is_frozen
 from pallas_te.sharding.axes import as_spec, flatten, partition
 
 _ARRAYS = "arrays"
-_DRAFT = f"{record.FILE}.partial"  # The record, until the arrays are whole. It marks what is there as this function's.
+# The record's name until the arrays are whole. It marks a folder's contents as an unfinished save of ours.
+_DRAFT = f"{record.FILE}.partial"
 _ORBAX_FILES = "_METADATA", "manifest.ocdbt"
 
 type Folder = str | os.PathLike[str]
@@ -34,7 +35,7 @@ def save_frozen(folder: Folder, parameters: Any) -> None:
     never loaded, and the next save replaces it.
 
     Args:
-      folder: One that holds anything is refused, so a model that is being served is never touched.
+      folder: A folder that holds anything is refused, so a model that is being served is never touched.
       parameters: Everything in it is saved, frozen or not.
     """
     orbax, folder = _orbax(), _checked(folder)
@@ -66,7 +67,7 @@ def save_frozen(folder: Folder, parameters: Any) -> None:
             checkpointer.save(plain / _ARRAYS, arrays)
             checkpointer.wait_until_finished()
             _check_arrays(checkpointer, plain / _ARRAYS, arrays)
-        if is_writer:  # The record comes last and at once, so a folder that has one is whole.
+        if is_writer:  # The record comes last and at once, so a folder with a record is whole.
             (folder / _DRAFT).rename(folder / record.FILE)
     except BaseException:
         if is_writer:
@@ -79,7 +80,7 @@ def save_frozen(folder: Folder, parameters: Any) -> None:
 
 
 def _unfinished(folder: pathlib.Path) -> list[pathlib.Path]:
-    """What a save that did not end has left, the mark last."""
+    """The files that an unfinished save has left. The draft record, which marks them, comes last."""
     if not (folder / _DRAFT).exists():
         return []
     return [*folder.glob(_ARRAYS), *folder.glob(f"{_ARRAYS}.orbax-checkpoint-tmp*"), folder / _DRAFT]
@@ -144,10 +145,10 @@ def load_frozen(folder: Folder, like: Any = None) -> Any:
             raise ValueError(f"{folder} is damaged: {_name(path)} does not match its checksum.")
         if is_frozen(weight := templates[path]):
             leaves[path] = frozen.with_scales(dataclasses.replace(weight, codes=held["codes"]), held["scale_inv"])
+        elif "prng" in entry:
+            leaves[path] = jax.random.wrap_key_data(held["value"], impl=entry["prng"])
         else:
-            leaves[path] = (
-                jax.random.wrap_key_data(held["value"], impl=entry["prng"]) if "prng" in entry else held["value"]
-            )
+            leaves[path] = held["value"]
     if like is None:
         return _nested(leaves)
     return placement.unboxed(jax.tree.unflatten(jax.tree.structure(like, is_frozen), [leaves[path] for path in given]))
@@ -233,7 +234,7 @@ def _annotations(like: Any) -> dict[Path, jax.P]:
 
 
 def _sharding(leaf: Any, annotation: jax.P | None) -> jax.sharding.Sharding:
-    """That of a leaf of `like`, or of the float weight that it stands for."""
+    """The sharding of a leaf of `like`, or of the float weight that it stands for."""
     sharding, mesh = getattr(leaf.codes if is_frozen(leaf) else leaf, "sharding", None), jax.sharding.get_mesh()
     spec = sharding.spec if isinstance(sharding, NamedSharding) else jax.P()
     if is_frozen(leaf):

@@ -70,13 +70,14 @@ def freeze(
     return served
 
 
-def _frozen(name: str, weight: Any, use: uses.Use, inputs: list[Any]) -> FrozenWeight:
+def _frozen(name: str, weight: Any, use: uses.WeightUse, inputs: list[Any]) -> FrozenWeight:
     if use.quantizer.is_stochastic:
         raise ValueError(
             f"The recipe rounds {name} stochastically, anew for each use, so no codes can stand for it. "
             "Freeze under a recipe whose forward product rounds it to nearest."
         )
-    state = next((index if index is None else inputs[index] for index in use.state), None)
+    state_index = use.state[0] if use.state else None
+    state = None if state_index is None else inputs[state_index]
     if isinstance(weight, jax.ShapeDtypeStruct) or isinstance(state, jax.ShapeDtypeStruct):
         raise TypeError(f"Freezing needs the values of {name} and its state. For shapes, use jax.eval_shape on freeze.")
     stack = weight.shape[: weight.ndim - len(use.layout.order)]
@@ -92,11 +93,12 @@ def _frozen(name: str, weight: Any, use: uses.Use, inputs: list[Any]) -> FrozenW
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _cast(quantizer: Quantizer, layout: Layout, weight: jax.Array, state: jax.Array | None) -> FrozenWeight:
-    """With the casts that a product would run, so that the codes are the same on any back end."""
+    """Freezes with the casts that a product would run, so that the codes are the same on any back end."""
     tiling, depth = layout.tiling(quantizer.scheme), weight.ndim - len(layout.order)
     mapped = depth + (layout.batch if tiling else 0)
     x = weight.transpose(layout.stored(tuple(range(weight.ndim))))
-    if any((spec := spec_of(x))[:mapped]):  # The ops cannot be mapped over a split dimension.
+    spec = spec_of(x)
+    if any(spec[:mapped]):  # The ops cannot be mapped over a split dimension.
         x = jax.reshard(x, jax.typeof(x).sharding.update(spec=partition(((),) * mapped + spec[mapped:])))
     stage = CastStage(x.dtype, quantizer.without_history(), tiling, ((),) * (x.ndim - mapped))
 
@@ -109,9 +111,10 @@ def _cast(quantizer: Quantizer, layout: Layout, weight: jax.Array, state: jax.Ar
         tensor = mesh.run([dataclasses.replace(stage, scale=scale)], x)
         return tensor.data, tensor.scale_inv
 
-    each: Callable[..., Any] = cast
+    state_axis = 0 if state is not None and state.ndim > 2 else None  # A stacked state has a history for each layer.
+    cast_all: Callable[..., Any] = cast
     for _ in range(mapped):
-        each = jax.vmap(each, (0, 0 if state is not None and state.ndim > 2 else None))
-    codes, scale_inv = each(x, state)
+        cast_all = jax.vmap(cast_all, (0, state_axis))
+    codes, scale_inv = cast_all(x, state)
     how: dict[str, Any] = {"format": quantizer.format, "granularity": quantizer.granularity, "layout": layout}
     return frozen.with_scales(FrozenWeight(codes=codes, scale_inv=scale_inv, dtype=x.dtype, **how), scale_inv)

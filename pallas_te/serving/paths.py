@@ -11,8 +11,8 @@ from pathlib import Path
 def plain(folder: Path) -> Iterator[Path]:
     """An absolute path to an existing `folder` that Orbax takes literally.
 
-    It reads `[`, `*` and `?` as a pattern and a backslash as a separator, and then writes, with no error, a
-    checkpoint that cannot be read. So for any unusual name it gets a temporary link.
+    Orbax reads `[`, `*` and `?` as a pattern and a backslash as a separator, and then writes, with no error, a
+    checkpoint that cannot be read. So for any unusual name Orbax gets a temporary link.
     """
     folder = folder.resolve()
     if re.fullmatch(r"[\w/.=,+ -]+", str(folder)) and ".__lock" not in str(folder):

@@ -1,4 +1,4 @@
-"""From the sharding of a float weight to those of its codes and scales."""
+"""From the sharding of a float weight to the shardings of its codes and scales."""
 
 import dataclasses
 from typing import Any
@@ -14,7 +14,7 @@ from pallas_te.sharding.axes import as_spec, device_count, partition
 
 
 def is_box(node: Any) -> bool:
-    """Whether it is Linen's annotation of an array, such as `nn.Partitioned`."""
+    """Whether `node` is Linen's annotation of an array, such as `nn.Partitioned`."""
     return hasattr(type(node), "replace_boxed")
 
 
@@ -30,7 +30,7 @@ def placed(weight: FrozenWeight, where: Any) -> Any:
     if not isinstance(where, NamedSharding):
         return jax.tree.map(lambda _: where, weight)
     specs = placed(weight, where.spec)
-    # Where shards cut through blocks, each gets all the scales along that dimension.
+    # Where shards cut through blocks, each shard gets all the scales along that dimension.
     shape = frozen.scale_dims(weight, frozen.natural_shape(weight), 1)
     split = zip(shape, as_spec(specs.scale_inv, len(shape)), strict=True)
     scales = tuple(() if size % device_count(where.mesh, axes) else axes for size, axes in split)

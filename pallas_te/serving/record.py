@@ -93,7 +93,7 @@ def template(entry: Entry) -> Any:
 
 
 def checksums(arrays: Sequence[Any]) -> list[int]:
-    """Orbax does not check the bytes that it reads. These are found where the arrays are, however they are split."""
+    """Orbax does not check the bytes that it reads. These sums run on the arrays' devices, under any sharding."""
     return [int(total) for total in jax.device_get([_checksum(_in_words(x)) for x in arrays])]
 
 
@@ -105,9 +105,8 @@ def _in_words(x: Any) -> Any:
 def _checksum(x: jax.Array) -> jax.Array:
     x = jnp.stack([x.real, x.imag], -1) if jnp.iscomplexobj(x) else x
     bits = x if x.dtype == jnp.bool_ else lax.bitcast_convert_type(x, f"uint{min(8 * x.dtype.itemsize, 32)}")
-    odd = jnp.uint32(1)
+    odd = jnp.uint32(1)  # Each element is weighted by twice its flat index, plus 1.
     for dim in range(bits.ndim):
-        odd += lax.broadcasted_iota(jnp.uint32, bits.shape, dim) * np.uint32(
-            2 * math.prod(bits.shape[dim + 1 :]) % 2**32
-        )
+        stride = np.uint32(2 * math.prod(bits.shape[dim + 1 :]) % 2**32)
+        odd += lax.broadcasted_iota(jnp.uint32, bits.shape, dim) * stride
     return jnp.sum(bits.astype(jnp.uint32) * odd, dtype=jnp.uint32)

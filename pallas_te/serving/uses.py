@@ -10,14 +10,14 @@ from pallas_te.numerics.frozen import Layout
 from pallas_te.numerics.recipe import Quantizer
 from pallas_te.ops.weights.frozen import weight_p
 
-# What gives its operands back, at most on other devices.
+# Primitives that return their operands unchanged, except perhaps for their sharding.
 _IDENTITIES = {"sharding_constraint", "reshard", "pvary", "stop_gradient", "name", "optimization_barrier"}
 _CALLS = {"jit", "closed_call", "checkpoint", "remat2", "shard_map", "scan", "custom_jvp_call", "custom_vjp_call"}
 
 type Inputs = Sequence[int | None]  # For each variable, the input that it is, or is one layer of.
 
 
-class Use(NamedTuple):
+class WeightUse(NamedTuple):
     """How a product reads its weight. `state` has the input that is the scaling state, if there is a state."""
 
     quantizer: Quantizer
@@ -25,15 +25,19 @@ class Use(NamedTuple):
     state: tuple[int | None, ...]
 
 
-def weights(program: Any) -> dict[int, Use]:
-    """The inputs that have just one kind of use, by position. The program's constants count on from its arguments."""
-    uses: dict[int | None, set[Use | None]] = collections.defaultdict(set)
+def weights(program: Any) -> dict[int, WeightUse]:
+    """The inputs that have just one kind of use, by position. Constants are numbered after the arguments."""
+    uses: dict[int | None, set[WeightUse | None]] = collections.defaultdict(set)
     variables = [*program.jaxpr.invars, *program.jaxpr.constvars]
     _follow(program.jaxpr, dict(zip(variables, range(len(variables)), strict=True)), uses)
-    return {index: use for index, (use, *others) in uses.items() if index is not None and use and not others}
+    found = {}
+    for index, (use, *other_uses) in uses.items():
+        if index is not None and use is not None and not other_uses:
+            found[index] = use
+    return found
 
 
-def _follow(jaxpr: Any, found: dict[Any, int | None], uses: dict[int | None, set[Use | None]]) -> Inputs:
+def _follow(jaxpr: Any, found: dict[Any, int | None], uses: dict[int | None, set[WeightUse | None]]) -> Inputs:
     def read(variables: Sequence[Any]) -> Inputs:
         return [None if isinstance(variable, core.Literal) else found.get(variable) for variable in variables]
 
@@ -44,22 +48,23 @@ def _follow(jaxpr: Any, found: dict[Any, int | None], uses: dict[int | None, set
     for equation in jaxpr.eqns:
         name, params, operands = equation.primitive.name, equation.params, list(read(equation.invars))
         results: Inputs = []
-        otherwise: Inputs = []
+        other_reads: Inputs = []
         if equation.primitive is weight_p:
-            uses[operands[0]].add(Use(params["quantizer"], params["layout"], tuple(operands[1:])))
+            weight, *state = operands
+            uses[weight].add(WeightUse(params["quantizer"], params["layout"], tuple(state)))
         elif name in _IDENTITIES:
             results = operands
         elif name in _CALLS:
             results = enter(params["jaxpr"] if "jaxpr" in params else params["call_jaxpr"], operands)
         elif name == "cond":
-            otherwise = [result for branch in params["branches"] for result in enter(branch, operands[1:])]
+            other_reads = [result for branch in params["branches"] for result in enter(branch, operands[1:])]
         elif name == "while":
             start, carried = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
             enter(params["cond_jaxpr"], operands[:start] + operands[carried:])
-            otherwise = [*enter(params["body_jaxpr"], operands[start:]), *operands[carried:]]
+            other_reads = [*enter(params["body_jaxpr"], operands[start:]), *operands[carried:]]
         else:
-            otherwise = operands
-        for index in otherwise:
+            other_reads = operands
+        for index in other_reads:
             uses[index].add(None)
         found |= zip(equation.outvars, results, strict=False)
     return read(jaxpr.outvars)

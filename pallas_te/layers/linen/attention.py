@@ -71,11 +71,12 @@ class MultiHeadAttention(nn.Module):
         deterministic: bool | None = None,
         amax_axes: AxesLike = None,
     ) -> jax.Array:
-        is_cross = (
-            self.has_variable("params", "key_value") if self.has_variable("params", "out") else memory is not None
-        )
+        is_built = self.has_variable("params", "out")
+        is_cross = self.has_variable("params", "key_value") if is_built else memory is not None
         _transformer.check_memory(is_cross, memory, memory_segment_ids=memory_segment_ids)
-        x, memory = _transformer.sequences("x", x), None if memory is None else _transformer.sequences("memory", memory)
+        x = _transformer.sequences("x", x)
+        if memory is not None:
+            memory = _transformer.sequences("memory", memory)
         heads = _transformer.heads(self.attention, x.shape[-1], cross=is_cross, tensor_axes=self.tensor_axes)
         inits = _transformer.kernel_inits(self.kernel_init, self.fsdp_axes, self.tensor_axes, nn.with_partitioning)
         options, norm = _fields(self, "use_bias", "dtype", "param_dtype", "recipe"), _fields(self, "norm", "epsilon")
@@ -165,17 +166,15 @@ class TransformerLayer(nn.Module):
         x = add(x, attend(x, padding_mask=padding_mask, mask=mask, bias=bias, positions=positions, **both))
         if is_decoder:
             attend = MultiHeadAttention(_transformer.for_memory(self.attention), name="cross_attention", **attending)
-            x = add(
+            attended = attend(
                 x,
-                attend(
-                    x,
-                    memory,
-                    padding_mask=memory_padding_mask,
-                    mask=memory_mask,
-                    memory_segment_ids=memory_segment_ids,
-                    **both,
-                ),
+                memory,
+                padding_mask=memory_padding_mask,
+                mask=memory_mask,
+                memory_segment_ids=memory_segment_ids,
+                **both,
             )
+            x = add(x, attended)
         inits = _transformer.kernel_inits(self.kernel_init, self.fsdp_axes, self.tensor_axes, nn.with_partitioning)
         mlp = LayerNormMLP(
             self.intermediate_dim,

@@ -35,7 +35,8 @@ def declare(layer: Any, parameters: _shared.Parameters, fsdp_axes: AxesLike = No
         if parameter is None:
             continue
         if name.endswith("kernel"):
-            shape, dim = list(parameter.shape), int(name == "wo_kernel")
+            shape = list(parameter.shape)
+            dim = 1 if name == "wo_kernel" else 0  # FSDP splits the hidden dimension.
             if shape[dim] % shards:
                 raise ValueError(
                     f"fsdp_axes {fsdp_axes!r} span {shards} devices, which cannot split {name}'s {shape[dim]}."
@@ -53,8 +54,10 @@ def declare(layer: Any, parameters: _shared.Parameters, fsdp_axes: AxesLike = No
 def param(layer: Any, name: str, shape: tuple[int, ...], init: Initializer, *args: Any) -> Any:
     """`layer.param`. Flax would check a frozen weight by the shape of its codes, which are transposed."""
     stored = layer.get_variable("params", name)
+    if stored is None:
+        return layer.param(name, lambda *args: _placed(init(*args)), *args)
     if not is_frozen(stored):
-        return layer.param(name, init if stored is not None else lambda *args: _placed(init(*args)), *args)
+        return layer.param(name, init, *args)
     if stored.shape != tuple(shape):
         raise errors.ScopeParamShapeError(name, layer.scope.path_text, stored.shape, shape)
     return layer.param(name, lambda key: stored)
@@ -73,7 +76,7 @@ def _placed(value: Any) -> Any:
 
 
 def rounding_key(layer: Any) -> Any:
-    """A key from the layer's stream. `init` needs none, and nor may a call that is not differentiated."""
+    """A key from the layer's stream. `init` needs no key, and a call that is not differentiated may need none."""
     if layer.has_rng(ROUNDING):
         return layer.make_rng(ROUNDING)
     return jax.random.key(0) if layer.is_initializing() else NoKeyYet()
@@ -149,7 +152,7 @@ class RMSNorm(nn.Module):
 class Dense(nn.Module):
     """`pallas_te.dense`, with the parameters of Flax's `Dense`: `kernel` and `bias`.
 
-    It takes an array or a `QuantizedTensor`. With a `quantizer` it returns one. A call's `lhs_bound`
+    It takes an array or a `QuantizedTensor`. With a `quantizer` it returns a `QuantizedTensor`. A call's `lhs_bound`
     replaces x's amax, as in `pallas_te.dot_general`.
     """
 

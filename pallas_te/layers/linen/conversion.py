@@ -53,7 +53,7 @@ def _field_modules(module: Any) -> Iterator[Any]:
 
 
 def _set_flag(module: Any, name: str, value: Any) -> None:
-    """Flags a scope, and those of the children that Flax bound along with it. Later children inherit the flag."""
+    """Flags a scope, and the scopes of the children that Flax bound along with it. Later children inherit the flag."""
     module.scope.flags = FrozenDict({**module.scope.flags, name: value})
     for child in _field_modules(module):
         has_own_plan = name == MARK and hasattr(type(child), "_stock_class")
@@ -62,7 +62,7 @@ def _set_flag(module: Any, name: str, value: Any) -> None:
 
 
 def _parameters(variables: Any) -> dict[Path, Any]:
-    """By path, and with no partitioning annotations."""
+    """The parameters by path, with no partitioning annotations."""
     flat = traverse_util.flatten_dict(variables.get("params", {}))
     return {path: next(iter(jax.tree.leaves(value)), None) for path, value in flat.items()}
 
@@ -124,7 +124,7 @@ def _converted_class(cls: Any, plan: Plan, prefix: Path) -> Any:
         return output, variables
 
     def call_method(self: Any, method: Any, args: Any, kwargs: Any) -> Any:
-        """Flax sends every call through here, even `nn.apply(Stock.encode, model)`, which passes all else by."""
+        """Flax sends every call through here, even `nn.apply(Stock.encode, model)`, which bypasses our methods."""
         with interceptor.active():
             output = cls._call_wrapped_method(self, method, args, kwargs)
         is_applied_root = self.scope is not None and not prefix and not self.is_initializing()
@@ -149,7 +149,7 @@ def _converted_class(cls: Any, plan: Plan, prefix: Path) -> Any:
         and (name == "__call__" or not name.startswith("__"))
     }
     namespace = methods | {
-        # These two are for `method=Stock.encode` and `method=lambda ...`, which pass the methods by.
+        # These two are for `method=Stock.encode` and `method=lambda ...`, which bypass the wrapped methods.
         "apply": nn.nowrap(_intercepted(cls.apply)),
         "init_with_output": nn.nowrap(_intercepted(init_with_output)),
         "_call_wrapped_method": nn.nowrap(call_method),
@@ -179,7 +179,7 @@ def survey(model: Any, args: Any, kwargs: Any) -> Iterator[Row]:
     arrays = {i: x for i, x in enumerate(leaves) if isinstance(x, jax.Array | np.ndarray | jax.ShapeDtypeStruct)}
 
     def call(module: Any, *args: Any, **kwargs: Any) -> Any:
-        _set_flag(module, SEEN, [uuid.uuid4().hex])  # Nor may `nn.jit` reuse the trace of an earlier table.
+        _set_flag(module, SEEN, [uuid.uuid4().hex])  # Unique, so that `nn.jit` cannot reuse an earlier table's trace.
         if isinstance(method, str):
             return getattr(module, method)(*args, **kwargs)
         return getattr(method, "__func__", method)(module, *args, **kwargs)

@@ -1,6 +1,6 @@
 """The interceptor that quantizes Flax's Linen layers, wherever their scope is marked as converted.
 
-The mark is one of the scope's flags. Flax hands those down to every child and through every lifted
+The mark is one of the scope's flags. Flax hands flags down to every child and through every lifted
 transformation, and `nn.jit` has them in its cache key, so stock and converted models never share a trace.
 """
 
@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from flax import linen as nn
 
 from pallas_te.layers import _conversion_table, _rules, _shared, _stock
-from pallas_te.layers._rules import Choice, Path, Plan
+from pallas_te.layers._rules import LayerRecipe, Path, Plan
 from pallas_te.layers.linen import basic
 from pallas_te.numerics.frozen import refuse
 from pallas_te.numerics.recipe import Recipe
@@ -26,7 +26,7 @@ MARK = "pallas_te.mark"
 # While a table is made, the list of the paths seen so far. As it grows, it keeps `nn.jit` from skipping a module.
 SEEN = "pallas_te.seen"
 
-type Visits = dict[Path, tuple[nn.Module, Choice | str | None]]
+type Visits = dict[Path, tuple[nn.Module, LayerRecipe | str | None]]
 
 visits: contextvars.ContextVar[Visits] = contextvars.ContextVar("visits")
 _innermost: contextvars.ContextVar[object | None] = contextvars.ContextVar("innermost", default=None)
@@ -41,7 +41,7 @@ class Mark:
 
     def __init__(self, plan: Plan, prefix: Path, root: Path, shapes: dict[Path, Any]) -> None:
         self.plan, self.prefix, self.root, self.shapes = plan, prefix, root, shapes
-        self.verdicts: dict[Path, Choice | str] = {}
+        self.verdicts: dict[Path, LayerRecipe | str] = {}
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Mark) and (self.plan, self.prefix, self.root) == (other.plan, other.prefix, other.root)
@@ -87,11 +87,11 @@ def _intercept(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -
     if (seen := layer.scope.flags.get(SEEN)) is not None and layer.path not in visits.get():
         visits.get()[layer.path] = layer, verdict
         seen.append("/".join(layer.path))
-    if mark is not None and not isinstance(mark.verdicts.get(path := mark.relative(layer.path)), Choice):
+    if mark is not None and not isinstance(mark.verdicts.get(path := mark.relative(layer.path)), LayerRecipe):
         mark.verdicts[path] = verdict or _conversion_table.why_not_dense(layer)
-    if mark is None or not isinstance(verdict, Choice):
+    if mark is None or not isinstance(verdict, LayerRecipe):
         return call(*args, **kwargs)
-    _check_jit_twins(layer, mark)
+    _check_jit_lookalikes(layer, mark)
     if _rules.takes_a_recipe(layer):
         object.__setattr__(layer, "recipe", verdict.recipe)  # A bound module is a copy, made for this call.
         return call(*args, **kwargs)
@@ -105,10 +105,12 @@ def _intercept(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -
             f"{'/'.join(layer.path)!r} is called under an nn.intercept_methods that was entered inside the converted "
             "model, and quantizing it would skip that interceptor. Enter it around apply, or leave the layer out."
         )
-    return (_einsum if isinstance(layer, nn.Einsum) else _dense)(layer, recipe, *args, **kwargs)
+    if isinstance(layer, nn.Einsum):
+        return _einsum(layer, recipe, *args, **kwargs)
+    return _dense(layer, recipe, *args, **kwargs)
 
 
-def _verdict(layer: Any) -> Choice | str | None:
+def _verdict(layer: Any) -> LayerRecipe | str | None:
     """A dense layer's recipe, or why it has none. `None` for any other module."""
     mark = layer.scope.flags.get(MARK)
     if _rules.takes_a_recipe(layer):
@@ -120,21 +122,23 @@ def _verdict(layer: Any) -> Choice | str | None:
     return None
 
 
-def _check_jit_twins(layer: Any, mark: Mark) -> None:
+def _check_jit_lookalikes(layer: Any, mark: Mark) -> None:
     """`nn.jit` uses one trace for equal modules, whatever their paths, so rules must not tell them apart."""
     path, names = layer.path[len(mark.root) :], layer.scope.debug_path[len(mark.root) :]
-    for depth in (depth + 1 for depth, name in enumerate(names) if "jit(" in name and mark.plan.rules):
+    for depth, name in enumerate(names, 1):
+        if not mark.plan.rules or "jit(" not in name:
+            continue
         subtrees: dict[Path, dict[Path, Any]] = {}
         for parameter, shape in mark.shapes.items():
             for cut in range(1, len(parameter)):
                 subtrees.setdefault(parameter[:cut], {})[parameter[cut:]] = shape
         recipe = mark.plan.choose(mark.prefix + path).recipe
-        for twin, subtree in subtrees.items():
+        for other, subtree in subtrees.items():
             if subtree == subtrees.get(path[:depth]) and (
-                mark.plan.choose(mark.prefix + twin + path[depth:]).recipe != recipe
+                mark.plan.choose(mark.prefix + other + path[depth:]).recipe != recipe
             ):
                 raise ValueError(
-                    f"The rules treat {'/'.join(path[:depth])!r} and {'/'.join(twin)!r} differently, but the first is "
+                    f"The rules treat {'/'.join(path[:depth])!r} and {'/'.join(other)!r} differently, but the first is "
                     "under nn.jit, which may use its trace for both. Treat them alike, or jit the whole model instead."
                 )
 

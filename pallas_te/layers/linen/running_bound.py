@@ -38,7 +38,7 @@ class RunningBound(nn.Module):
         use_running_average: bool | None = None,
         axis_names: AxesLike = None,
     ) -> jax.Array:
-        """Moves the statistics, then the bound, and returns that. The arguments are those of the NNX layer's call."""
+        """Updates the statistics, then the bound, and returns the bound. The NNX layer lists the arguments."""
         fixed = self.use_running_average if use_running_average is None else use_running_average
         check_flag("use_running_average", fixed)
         check_flag("per_channel", self.per_channel)

@@ -20,7 +20,7 @@ class Activation(nn.Module):
     """One of `pallas_te.norm_mlp`'s activations, computed in float32.
 
     Attributes:
-      activation: Its name. A gated one activates the first half of the last dimension, and multiplies by the second.
+      activation: Its name. If gated, it activates the first half of the last dimension, and multiplies by the second.
       stacked: Take `(..., parts, features)` instead, so that a mesh can split `features` without parting the halves.
     """
 
@@ -86,13 +86,18 @@ class Sequential(nn.Sequential):
 
     @nn.compact
     def __call__(self, *args: Any, out_sharding: OutSharding = None, amax_axes: AxesLike = None, **kwargs: Any) -> Any:
-        """Applies the layers in turn. `out_sharding` is the result's, and `amax_axes` reaches every fused layer."""
+        """Applies the layers in order. `out_sharding` is the result's, and `amax_axes` reaches every fused layer."""
         if not self.layers:
             raise ValueError("Sequential needs at least one layer, got none.")
         first, *others = _FUSER.functions(self.layers, kwargs, out_sharding, amax_axes)
         y = first(*args, **kwargs)
         for function in others:
-            y = function(*y) if isinstance(y, tuple) else function(**y) if isinstance(y, dict) else function(y)
+            if isinstance(y, tuple):
+                y = function(*y)
+            elif isinstance(y, dict):
+                y = function(**y)
+            else:
+                y = function(y)
         return y
 
 

@@ -143,7 +143,9 @@ class MultiHeadAttention(_WithDropout):
           An array of x's shape and sharding.
         """
         _transformer.check_memory(self.memory_features is not None, memory, memory_segment_ids=memory_segment_ids)
-        x, memory = _transformer.sequences("x", x), None if memory is None else _transformer.sequences("memory", memory)
+        x = _transformer.sequences("x", x)
+        if memory is not None:
+            memory = _transformer.sequences("memory", memory)
         sublayers = {name: getattr(self, name) for name in ("qkv", "query", "key_value", "out") if hasattr(self, name)}
         extras = Extras(padding_mask, mask, bias, positions, segment_ids, memory_segment_ids)
         key = self._dropout_key(deterministic, rngs)
@@ -251,15 +253,13 @@ class TransformerLayer(_WithDropout):
         }
         x = add(x, self.self_attention(x, padding_mask=padding_mask, mask=mask, bias=bias, positions=positions, **both))
         if self.cross_attention is not None:
-            x = add(
+            attended = self.cross_attention(
                 x,
-                self.cross_attention(
-                    x,
-                    memory,
-                    padding_mask=memory_padding_mask,
-                    mask=memory_mask,
-                    memory_segment_ids=memory_segment_ids,
-                    **both,
-                ),
+                memory,
+                padding_mask=memory_padding_mask,
+                mask=memory_mask,
+                memory_segment_ids=memory_segment_ids,
+                **both,
             )
+            x = add(x, attended)
         return add(x, self.mlp(x, amax_axes=amax_axes))

@@ -33,7 +33,7 @@ TRAINED = nnx.Any(nnx.Param, ScalingState)
 
 
 def rounding_key(layer: Any) -> Any:
-    """A key from the layer's stream. Without one, a call that is not differentiated may still do."""
+    """A key from the layer's stream. Without a stream, a call that is not differentiated may still run."""
     return getattr(layer, ROUNDING)() if hasattr(layer, ROUNDING) else NoKeyYet()
 
 
@@ -48,7 +48,7 @@ class Layer(nnx.Module):
 
     def _declare(self, parameters: _shared.Parameters, dtype: DTypeLike, rngs: nnx.Rngs, **metadata: Metadata) -> None:
         self.param_dtype, self._names = dtype, tuple(parameters)
-        self._ranks = tuple(parameter and len(parameter.shape) for parameter in parameters.values())
+        self._ranks = tuple(None if parameter is None else len(parameter.shape) for parameter in parameters.values())
         for name, parameter in parameters.items():
             if parameter is None:
                 setattr(self, name, nnx.data(None))
@@ -129,7 +129,7 @@ class RMSNorm(Layer):
 class DenseGeneral(Layer):
     """Contracts the dimensions `axis` into `out_features`, with the parameters of Flax's `LinearGeneral`.
 
-    It takes an array or a `QuantizedTensor`. With a `quantizer` it returns one. A call's `lhs_bound`
+    It takes an array or a `QuantizedTensor`. With a `quantizer` it returns a `QuantizedTensor`. A call's `lhs_bound`
     replaces x's amax, as in `pallas_te.dot_general`.
     """
 
@@ -214,15 +214,10 @@ class LayerNormDenseGeneral(Layer):
     ) -> None:
         self.norm, self.epsilon, self.zero_centered = norm, epsilon, zero_centered
         self.use_bias, self.dtype, self.recipe = use_bias, dtype, recipe
-        self.scale_init, self.ln_bias_init, self.kernel_init, self.bias_init = (
-            scale_init,
-            ln_bias_init,
-            kernel_init,
-            bias_init,
-        )
-        parameters = _shared.fused_norm_parameters(self, in_features) | _shared.dense_parameters(
-            self, in_features, out_features
-        )
+        self.scale_init, self.ln_bias_init = scale_init, ln_bias_init
+        self.kernel_init, self.bias_init = kernel_init, bias_init
+        parameters = _shared.fused_norm_parameters(self, in_features)
+        parameters |= _shared.dense_parameters(self, in_features, out_features)
         self._declare(parameters, param_dtype, rngs)
 
     def __call__(self, x: jax.Array, out_sharding: OutSharding = None, **axes: Unpack[ManualAxes]) -> jax.Array:

@@ -11,7 +11,7 @@ from flax import nnx
 
 from pallas_te.layers import _conversion_table, _rules, _shared, _stock
 from pallas_te.layers._conversion_table import Row
-from pallas_te.layers._rules import Choice, Path, Plan
+from pallas_te.layers._rules import LayerRecipe, Path, Plan
 from pallas_te.layers._shared import ROUNDING
 from pallas_te.layers.nnx import basic
 from pallas_te.numerics import history
@@ -70,7 +70,7 @@ def _stock_class(layer: nnx.Module) -> Any:
     return next((stock for stock in _CONVERTED if isinstance(layer, stock)), None)
 
 
-@functools.cache  # One class for each, so that two conversions of a model have equal graphs.
+@functools.cache  # One subclass for each class, so that two conversions of a model have equal graphs.
 def _converted_class(cls: type, stock: type) -> type:
     def reduce(self: Any, protocol: int) -> Any:  # Pickle could not find this class by its name.
         return _blank, (cls, stock), self.__getstate__()
@@ -89,7 +89,7 @@ def _modules(model: nnx.Module) -> Iterator[tuple[Path, Any]]:
 
 
 def _parameters(module: nnx.Module) -> dict[str, Any]:
-    """The module's own, also from its lists and dictionaries."""
+    """The module's own parameters, also from its lists and dictionaries."""
     leaves = jax.tree.leaves_with_path(vars(module), lambda node: isinstance(node, nnx.Variable | nnx.Module))
     return {
         jax.tree_util.keystr(path, simple=True, separator="/"): leaf.get_value()
@@ -138,7 +138,7 @@ def _fit_states(path: Path, layer: Any) -> None:
 
 
 def _fit_stream(path: Path, layer: Any) -> None:
-    """Gives the layer keys if its recipe needs them. They come from its path, until `nnx.reseed` sets others."""
+    """Gives the layer keys if its recipe needs them. The keys come from its path, until `nnx.reseed` sets others."""
     if _shared.rounds_stochastically(layer) and not hasattr(layer, ROUNDING):
         name = next(name for name in _parameters(layer) if name.endswith("kernel"))
         key = jax.random.key(zlib.crc32("/".join(path).encode()) >> 1)
@@ -147,10 +147,11 @@ def _fit_stream(path: Path, layer: Any) -> None:
 
 
 def _stack_shape(path: Path, layer: Any, name: str) -> tuple[int, ...]:
-    """The leading dimensions that a layer made under `vmap` or `scan` has more than a single one."""
+    """The leading dimensions that a layer made under `vmap` or `scan` has, beyond a single layer's."""
     kernel = getattr(layer, name).shape
     if isinstance(layer, basic.Layer):
-        return kernel[: len(kernel) - dict(zip(layer._names, layer._ranks, strict=True))[name]]  # type: ignore[operator]
+        ranks: dict[str, Any] = dict(zip(layer._names, layer._ranks, strict=True))
+        return kernel[: len(kernel) - ranks[name]]
     depths = [depth for depth in range(len(kernel) + 1) if _could_be_stacked(layer, kernel, depth)]
     if len(depths) != 1:
         raise ValueError(
@@ -170,10 +171,10 @@ def _could_be_stacked(layer: Any, kernel: tuple[int, ...], depth: int) -> bool:
     return single == tuple(layer.kernel_shape)
 
 
-def _verdict(layer: Any) -> Choice | str | None:
+def _verdict(layer: Any) -> LayerRecipe | str | None:
     """A dense layer's recipe, or why it has none. `None` for any other module."""
     if _rules.takes_a_recipe(layer):
-        return Choice(layer.recipe, getattr(layer, "_recipe_source", _rules.unconverted(layer.recipe).source))
+        return LayerRecipe(layer.recipe, getattr(layer, "_recipe_source", _rules.unconverted(layer.recipe).source))
     if stock := _stock_class(layer):
         return _stock.obstacle(layer, stock) or _conversion_table.NOT_CONVERTED
     return None

@@ -46,7 +46,7 @@ class RunningBound(nnx.Module):
         use_running_average: bool | None = None,
         axis_names: AxesLike = None,
     ) -> jax.Array:
-        """Moves the statistics, then the bound, and returns that: float32, with no gradient.
+        """Updates the statistics, then the bound, and returns the bound: float32, with no gradient.
 
         Args:
           x: A bfloat16, float16 or float32 array. Its infinities and NaNs do not count.

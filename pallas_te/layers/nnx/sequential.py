@@ -20,7 +20,7 @@ class Activation(nnx.Module):
     """One of `pallas_te.norm_mlp`'s activations, computed in float32.
 
     Args:
-      activation: Its name. A gated one activates the first half of the last dimension, and multiplies by the second.
+      activation: Its name. If gated, it activates the first half of the last dimension, and multiplies by the second.
       stacked: Take `(..., parts, features)` instead, so that a mesh can split `features` without parting the halves.
     """
 
@@ -94,7 +94,7 @@ class Sequential(nnx.Sequential):
     """
 
     def __call__(self, *args: Any, out_sharding: OutSharding = None, amax_axes: AxesLike = None, **kwargs: Any) -> Any:
-        """Applies the layers in turn. `out_sharding` is the result's, and `amax_axes` reaches every fused layer."""
+        """Applies the layers in order. `out_sharding` is the result's, and `amax_axes` reaches every fused layer."""
         functions = _FUSER.functions(list(self.layers), kwargs, out_sharding, amax_axes)
         return nnx.Sequential(*functions)(*args, **kwargs)
 
