@@ -28,6 +28,8 @@ from pallas_te.numerics.modes import default_modes
 from pallas_te.sharding import axes as mesh_axes
 from pallas_te.sharding.axes import Axes, Spec
 
+type Arrays = tuple[jax.Array, ...]
+
 _on_shards = contextvars.ContextVar("on_shards", default=False)
 
 
@@ -90,10 +92,10 @@ def call(
         count = len(arrays)  # `flat` outlives this trace, and so must not hold the arrays.
 
         @default_modes()
-        def flat(split: Split, *shards: jax.Array) -> list[jax.Array]:
+        def flat(split: Split, *shards: jax.Array) -> Arrays:
             token = _on_shards.set(True)
             try:
-                return jax.tree.leaves(local(split, *jax.tree.unflatten(structure, shards[:count])))
+                return tuple(jax.tree.leaves(local(split, *jax.tree.unflatten(structure, shards[:count]))))
             finally:
                 _on_shards.reset(token)
 
@@ -128,9 +130,9 @@ class _Proposal(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class _PartitionedCall:
-    """`call` on flat lists of arrays. `operands` and `results` have the names of each array's dimensions."""
+    """`call` on flat tuples of arrays. `operands` and `results` have the names of each array's dimensions."""
 
-    local: Callable[..., list[jax.Array]]
+    local: Callable[..., Arrays]
     operands: tuple[tuple[str, ...], ...]
     results: tuple[tuple[str, ...], ...]
     whole: tuple[str, ...]
@@ -139,8 +141,8 @@ class _PartitionedCall:
     max_shards: tuple[tuple[str, int], ...]
     mesh: AbstractMesh
 
-    def __call__(self, *arrays: jax.Array) -> list[jax.Array]:
-        partitioned = custom_partitioning(lambda *arrays: tuple(self.local(Split(), *arrays)))
+    def __call__(self, *arrays: jax.Array) -> Arrays:
+        partitioned = custom_partitioning(functools.partial(self.local, Split()))
         # Shardy wants each list of special names in order of first appearance.
         used = dict.fromkeys(name for dims in self.operands + self.results for name in dims)
         partitioned.def_partition(
@@ -149,15 +151,15 @@ class _PartitionedCall:
             reduction_factors=self.contracted,
             need_replication_factors=tuple(name for name in used if name in self.whole),
         )
-        batchable = custom_vmap(lambda *arrays: list(partitioned(*arrays)))
+        batchable = custom_vmap(partitioned.__call__)
         batchable.def_vmap(self._vmap)
         return batchable(*arrays)
 
-    def _vmap(self, size: int, batched: list[bool], *arrays: jax.Array) -> tuple[list[jax.Array], list[bool]]:
+    def _vmap(self, size: int, batched: list[bool], *arrays: jax.Array) -> tuple[Arrays, tuple[bool, ...]]:
         name = f"v{max(map(len, self.results))}"  # Unique, since each level of `vmap` lengthens the results.
         in_axes = tuple(0 if is_batched else None for is_batched in batched)
 
-        def local(split: Split, *shards: jax.Array) -> list[jax.Array]:
+        def local(split: Split, *shards: jax.Array) -> Arrays:
             return jax.vmap(functools.partial(self.local, _without(split, name)), in_axes)(*shards)
 
         operands = tuple(
@@ -165,7 +167,7 @@ class _PartitionedCall:
         )
         results = tuple((name, *dims) for dims in self.results)
         partitioned_call = dataclasses.replace(self, local=local, operands=operands, results=results)
-        return partitioned_call(*arrays), [True] * len(self.results)
+        return partitioned_call(*arrays), (True,) * len(self.results)
 
     def _partition(self, mesh: Any, operands: Any, results: Any) -> Any:
         config = jax.config
@@ -189,7 +191,7 @@ class _PartitionedCall:
         def local(*shards: jax.Array) -> tuple[jax.Array, ...]:
             # This is traced while compiling, under whichever mesh is in force then. Shards have none.
             with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
-                return tuple(self.local(split, *shards))
+                return self.local(split, *shards)
 
         return mesh, local, shardings(self.results, split.scattered), shardings(self.operands, {})
 
@@ -256,7 +258,7 @@ def _spec(mesh: Any, array: Any) -> Spec:
     return mesh_axes.as_spec(spec, array.ndim)
 
 
-def _markers(mesh: AbstractMesh) -> list[jax.Array]:
+def _markers(mesh: AbstractMesh) -> Arrays:
     """For `_identify`: an array split over each Auto axis, when inside a partly manual `shard_map`."""
     axes = mesh.auto_axes if mesh.manual_axes else ()
     return [lax.with_sharding_constraint(jnp.arange(mesh.shape[axis]), jax.P(axis)) for axis in axes]

@@ -1,14 +1,23 @@
 """A `shard_map` that stays right, and can be differentiated, inside another `shard_map`."""
 
-import dataclasses
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
+from pallas_te import _reverse_mode
 from pallas_te.sharding import axes as mesh_axes
 from pallas_te.sharding.axes import Axes
+
+type _Residuals = dict[Axes, list[jax.Array]]
+
+
+class _Grouping(NamedTuple):
+    """How to rebuild a pullback from grouped residuals: its tree, and the axes that each leaf varies on."""
+
+    tree: Any
+    keys: tuple[Axes, ...]
 
 
 def shard_map(
@@ -29,42 +38,39 @@ def shard_map(
         return mapped(function, in_specs, out_specs)
 
     # JAX would stack the residuals over the outer mesh axes that they vary on as well as over `axes`, and then reject
-    # its own program. So a custom VJP passes the residuals out and back in, grouped by the axes that each varies on.
+    # its own program. So a custom rule passes the residuals out and back in, grouped by the axes that each varies on.
     subsets = (subset for count in range(len(axes) + 1) for subset in itertools.combinations(axes, count))
     residual_specs = {subset: jax.P(subset or None) for subset in subsets}
 
-    def forward(*arguments: Any) -> tuple[Any, tuple["_Grouping", Any]]:
-        groupings = []
+    def jvp(arguments: Any, tangents: Any) -> tuple[Any, Any]:
+        structure, flat_tangents = jax.tree.structure(arguments), jax.tree.leaves(tangents)
+        wanted = {index: x for index, x in enumerate(flat_tangents) if _reverse_mode.is_differentiated(x)}
+        flat_specs = jax.tree.leaves(jax.tree.broadcast(in_specs, arguments))
+        gradient_specs = {index: flat_specs[index] for index in wanted}
+        groupings: list[_Grouping] = []
 
-        def local(*shards: Any) -> tuple[Any, dict[Axes, list[jax.Array]]]:
-            result, pullback = jax.vjp(function, *shards)
-            leaves, structure = jax.tree.flatten(pullback)
-            keys = tuple(tuple(axis for axis in axes if axis in mesh_axes.varying(leaf)) for leaf in leaves)
-            groupings.append(_Grouping(structure, keys))
-            keyed = list(zip(keys, leaves, strict=True))
-            return result, {subset: [leaf[None] for key, leaf in keyed if key == subset] for subset in residual_specs}
+        def forward(*shards: Any) -> tuple[Any, _Residuals]:
+            leaves = dict(enumerate(jax.tree.leaves(shards)))
 
-        result, residuals = mapped(local, in_specs, (out_specs, residual_specs))(*arguments)
-        return result, (groupings[-1], residuals)
+            def of_wanted(chosen: dict[int, jax.Array]) -> Any:
+                return function(*structure.unflatten((leaves | chosen).values()))
 
-    def backward(saved: tuple["_Grouping", Any], cotangent: Any) -> Any:
-        grouping, residuals = saved
+            result, pullback = jax.vjp(of_wanted, {index: leaves[index] for index in gradient_specs})
+            saved, tree = jax.tree.flatten(pullback)
+            keys = tuple(tuple(axis for axis in axes if axis in mesh_axes.varying(x)) for x in saved)
+            groupings.append(_Grouping(tree, keys))
+            keyed = list(zip(keys, saved, strict=True))
+            return result, {subset: [x[None] for key, x in keyed if key == subset] for subset in residual_specs}
 
-        def local(residuals: dict[Axes, list[jax.Array]], cotangent: Any) -> Any:
-            queues = {subset: iter(leaves) for subset, leaves in residuals.items()}
-            return jax.tree.unflatten(grouping.structure, [next(queues[key])[0] for key in grouping.keys])(cotangent)
+        def backward(residuals: _Residuals, cotangent: Any) -> dict[int, jax.Array]:
+            (tree, keys), queues = groupings[-1], {subset: iter(saved) for subset, saved in residuals.items()}
+            (gradients,) = tree.unflatten([next(queues[key])[0] for key in keys])(cotangent)
+            return gradients
 
-        return mapped(local, (residual_specs, out_specs), in_specs)(residuals, cotangent)
+        result, residuals = mapped(forward, in_specs, (out_specs, residual_specs))(*arguments)
+        pullback = mapped(backward, (residual_specs, out_specs), gradient_specs)
+        return result, _reverse_mode.tangent(result, wanted, residuals, pullback)
 
-    differentiable = jax.custom_vjp(lambda *arguments: mapped(function, in_specs, out_specs)(*arguments))
-    differentiable.defvjp(forward, backward)
+    differentiable = jax.custom_jvp(lambda *arguments: mapped(function, in_specs, out_specs)(*arguments))
+    differentiable.defjvp(jvp, symbolic_zeros=True)
     return differentiable
-
-
-@jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class _Grouping:
-    """How to rebuild a pullback from grouped residuals: its tree, and the axes that each leaf varies on."""
-
-    structure: Any
-    keys: tuple[Axes, ...]

@@ -8,14 +8,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.custom_derivatives import SymbolicZero
 
+from pallas_te._reverse_mode import is_differentiated, no_tangent, tangent
 from pallas_te.kernels.target import Target
 from pallas_te.numerics.modes import default_modes
 from pallas_te.numerics.tensor import QuantizedTensor
 from pallas_te.numerics.tiling import is_aligned
 from pallas_te.ops import first_order
-from pallas_te.ops.chain import reverse_mode
 from pallas_te.ops.product.stage import DenseStage
 from pallas_te.ops.stages.base import Needs, Stage
 from pallas_te.ops.stages.lazy import LazyTensor, TraceContext
@@ -125,14 +124,10 @@ def _with_tokens_folded(stage: Stage) -> Stage:
 
 def _needs(stages: Stages, tangents: _Sinks | None = None) -> list[Needs]:
     """What each stage has to deliver, given the tangents of the sinks, or none if nothing is differentiated."""
-
-    def is_differentiated(tangent: Any) -> bool:
-        return tangent is not None and not isinstance(tangent, SymbolicZero)
-
     tangents = tangents or _Sinks(None, ({},) * len(stages))
     needs, input_gradient = [], is_differentiated(tangents.x)
     for index, named in enumerate(tangents.stages):
-        gradients = frozenset(name for name, tangent in named.items() if is_differentiated(tangent))
+        gradients = frozenset(name for name in named if is_differentiated(named[name]))
         output_quantizer = stages[index + 1].input_quantizer if index + 1 < len(stages) else None
         needs.append(Needs(input_gradient, gradients, output_quantizer))
         input_gradient = needs[-1].backward
@@ -193,13 +188,13 @@ def _differentiable_jvp(call: _Call, primals: Any, tangents: Any) -> tuple[Tenso
     (x, stages, sinks), (_, _, sink_tangents) = primals, tangents
     needs = _needs(stages, sink_tangents)
     y, residuals = _forward(call, x, stages, needs)
-    zeros = jax.tree.map(reverse_mode.no_tangent, y)
+    zeros = jax.tree.map(no_tangent, y)
     if not needs[-1].backward:
         return y, zeros
     witness = first_order.witness(sinks)  # Ties the results to the operands, so that a second derivative raises.
     wanted = _differentiated(sink_tangents, needs)
     # `pullback` outlives this trace, and so holds only shapes.
-    abstract_stages, dtypes = jax.eval_shape(lambda: stages), jax.tree.map(lambda tangent: tangent.dtype, wanted)
+    abstract_stages, dtypes = jax.eval_shape(lambda: stages), jax.tree.map(lambda x: x.dtype, wanted)
 
     def pullback(saved: Any, dy: jax.Array) -> _Sinks:
         residuals, witness = saved
@@ -208,8 +203,8 @@ def _differentiable_jvp(call: _Call, primals: Any, tangents: Any) -> tuple[Tenso
         return first_order.guarded(_as_varying(gradients, call.varying), (witness, dy))
 
     wide: Any = y.carrier if isinstance(y, QuantizedTensor) else y
-    tangent = reverse_mode.tangent(wide, wanted, (residuals, witness), pullback)
+    y_tangent = tangent(wide, wanted, (residuals, witness), pullback)
     wide = first_order.guarded(wide, witness)
     if isinstance(y, QuantizedTensor):
-        return dataclasses.replace(y, carrier=wide), dataclasses.replace(zeros, carrier=tangent)
-    return wide, tangent
+        return dataclasses.replace(y, carrier=wide), dataclasses.replace(zeros, carrier=y_tangent)
+    return wide, y_tangent

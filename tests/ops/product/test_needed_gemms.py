@@ -13,6 +13,7 @@ from pallas_te.layers import linen
 from pallas_te.offline import traffic
 from tests.support import oracle
 from tests.support.helpers import RECIPES, shaped
+from tests.support.layouts import DENSE, WAYS, called, cpu_mesh
 
 ALL_RECIPES = RECIPES | {"int8": te.Int8(stochastic=True), "recast": te.CurrentScaling(recast=True)}
 
@@ -71,6 +72,22 @@ def test_one_traced_function_can_be_differentiated_in_several_ways_at_once(funct
 
     assert_same(jax.grad(loss)(arrays), every)
     assert_same(gradients(traced_once, arrays, ["kernel"]), every)
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_on_a_mesh_a_weight_with_no_gradient_has_no_wgrad(way):
+    layout, mesh = DENSE["column, sequence, fsdp"], cpu_mesh(way)
+    arrays = operands(x=(4, 8, 32), kernel=(32, 48), bias=(48,))
+    dense = called(way, te.dense, layout)
+
+    def step(names, arrays):
+        return gradients(lambda x, kernel, bias: dense(x, kernel, bias), arrays, names)
+
+    with jax.set_mesh(mesh):
+        arrays = dict(zip(arrays, jax.device_put(tuple(arrays.values()), layout.operands), strict=True))
+        some, every = (jax.jit(step, static_argnums=0).trace(names, arrays) for names in (("x",), ("x", "kernel")))
+        assert (str(some.jaxpr).count("dot_general"), str(every.jaxpr).count("dot_general")) == (2, 3)
+        assert_same(some.lower().compile()(arrays), every.lower().compile()(arrays))
 
 
 def test_the_history_of_a_layer_that_is_not_trained_gets_every_amax():
