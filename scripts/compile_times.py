@@ -13,7 +13,8 @@ from jax.sharding import AxisType
 import pallas_te as te
 from examples import train_lm
 from examples.data import text
-from pallas_te.cli import cases, inputs, machine, workloads
+from pallas_te.cli import machine
+from pallas_te.harness import cases, inputs, workloads
 from pallas_te.kernels.target import CARDS, Target
 from pallas_te.offline import compile_for_gpu, gpu_mesh, stand_in
 

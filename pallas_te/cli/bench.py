@@ -6,8 +6,9 @@ import warnings
 
 from rich.console import Console
 
-from pallas_te.cli import counted, machine, results, terminal, timed, timers, workloads
+from pallas_te.cli import counted, machine, results, terminal, timed
 from pallas_te.cli.terminal import CommandError
+from pallas_te.harness import timers, workloads
 from pallas_te.offline import stand_in, topology
 
 SIZES = workloads.Sizes()
@@ -50,7 +51,7 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
         console.print(f"These are counts for {machine.a_card(chip)}, not timings. Timings need a {chip.title()} GPU.")
         rows = counted.measure(chosen, functools.partial(workloads.stack, target, SIZES), chip)
         describe = counted.describe
-    found = results.Results(arguments.json, timed=bool(gpu), label=label, method=method, chip=chip)
+    found = results.Log(arguments.json, timed=bool(gpu), label=label, method=method, chip=chip)
     console.print(f"Method: {method.removesuffix('.')}.\n{machine.one_line()}\n", soft_wrap=True)
     with warnings.catch_warnings(action="ignore", category=stand_in.StandInWarning):  # The method has said it.
         for row in rows:

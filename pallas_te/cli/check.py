@@ -12,9 +12,11 @@ import jax
 import numpy as np
 from rich.console import Console
 
-from pallas_te.cli import inputs, machine, terminal, tolerances, workers
-from pallas_te.cli.cases import Case, Outputs, all_cases, essential_cases
+from pallas_te.cli import machine, terminal, workers
 from pallas_te.cli.workers import Outcome
+from pallas_te.harness import inputs, tolerances
+from pallas_te.harness.cases import Case, Outputs, all_cases, essential_cases
+from pallas_te.harness.errors import summarize
 from pallas_te.kernels.target import INTERPRETERS, Target
 
 _GPU_REPEATS = 10
@@ -80,7 +82,7 @@ def run_case(case: Case, target: Target, rng: np.random.Generator, repeats: int,
                 return Outcome(used, f"{name} differs from the reference{by}")
             worst = max(worst, used)
     except Exception as error:
-        return Outcome(math.inf, terminal.summarize(error))
+        return Outcome(math.inf, summarize(error))
     return Outcome(worst)
 
 

@@ -4,10 +4,12 @@ from collections.abc import Callable, Iterable, Iterator
 
 from rich.console import Console
 
-from pallas_te.cli import inputs, terminal
-from pallas_te.cli.models import OURS
+from pallas_te.cli import terminal
 from pallas_te.cli.results import Row
-from pallas_te.cli.workloads import MODEL_TITLES, TWIN, Program, Workload
+from pallas_te.harness import inputs
+from pallas_te.harness.errors import summarize
+from pallas_te.harness.models import OURS
+from pallas_te.harness.workloads import MODEL_TITLES, TWIN, Program, Workload
 from pallas_te.kernels.target import Chip
 from pallas_te.offline import compiler, traffic
 
@@ -36,7 +38,7 @@ def measure(workloads: Iterable[Workload], stack: Callable[[str], Program], chip
                 if workload.group == "block":
                     row["stack_temporary_mib"] = count_program(stack(name), chip)["temporary_mib"]
             except Exception as error:
-                row["error"] = terminal.summarize(error)
+                row["error"] = summarize(error)
             yield row
 
 

@@ -8,11 +8,11 @@ from unittest import mock
 import jax
 from rich.console import Console
 
-from pallas_te.cli import inputs, machine, terminal, workloads
-from pallas_te.cli.models import OURS
-from pallas_te.cli.recipes import MODES
+from pallas_te.cli import machine, terminal
 from pallas_te.cli.terminal import CommandError
-from pallas_te.cli.workloads import Program
+from pallas_te.harness import catalogue, inputs, workloads
+from pallas_te.harness.models import OURS
+from pallas_te.harness.workloads import Program
 from pallas_te.kernels import launch, stream
 from pallas_te.kernels.launch import LoopCost
 from pallas_te.kernels.matmul import config as matmul_config
@@ -48,7 +48,7 @@ class Subject(NamedTuple):
     extra: bool = False
 
 
-class Row(NamedTuple):
+class Inspection(NamedTuple):
     """What is known of one kernel."""
 
     name: str
@@ -86,18 +86,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def subjects(chip: Chip = "hopper") -> Iterator[Subject]:
-    """The matmul in each tile configuration and mode, then the memory-bound kernels of `bench`."""
+    """The matmul in each tile configuration and variant, then the memory-bound kernels of `bench`."""
     problem = next(iter(workloads.matmul_problems(SIZES).values()))
-    target, (tensor, tiled, integer) = machine.card(chip), MODES[chip]
+    target = machine.card(chip)
+    tensor, tiled, integer = catalogue.MATMULS[chip]
     for config in matmul_config.candidates(problem, target.sms, chip):
-        for mode in (*tensor, *tiled, *integer):
-            program = workloads.matmul_programs(target, *problem[1:], mode, config)[OURS]
-            yield Subject(f"matmul {mode} {config}", program, chip, mode.int8 and mode.scaling in ("block", "square"))
+        for variant in (*tensor, *tiled, *integer):
+            program = workloads.matmul_programs(target, problem.m, problem.n, problem.k, variant, config)[OURS]
+            yield Subject(f"matmul {variant} {config}", program, chip, variant.is_extra)
     for workload in workloads.memory_bound(target, SIZES):
         yield Subject(workload.name, workload.programs[OURS], chip, workload.extra)
 
 
-def inspect(subject: Subject) -> Row:
+def inspect(subject: Subject) -> Inspection:
     """Compiles `subject`, and notes how its kernel was planned on the way."""
     planned: list[launch.Kernel] = []
     call = launch._call
@@ -111,7 +112,7 @@ def inspect(subject: Subject) -> Row:
         (kernel,) = machine_code.compile_kernels(function, *inputs.abstract(arguments), chip=subject.chip)
     if not kernel.sass:
         raise CommandError("reading SASS needs nvdisasm. Install it with: pip install nvidia-cuda-nvdisasm")
-    return Row(subject.name, kernel, planned[0].loop_cost, sass.main_loop(kernel.sass), subject.chip)
+    return Inspection(subject.name, kernel, planned[0].loop_cost, sass.main_loop(kernel.sass), subject.chip)
 
 
 def run(arguments: argparse.Namespace, console: Console) -> int:
@@ -122,23 +123,23 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
     chosen = [subject for subject in matching if arguments.all or not subject.extra]
     if not chosen:
         raise CommandError(f"--only matches nothing but {_EXTRAS}. Add --all to take them.")
-    rows = list(map(inspect, terminal.with_progress(chosen, console)))
+    inspections = list(map(inspect, terminal.with_progress(chosen, console)))
     headers = ["registers", "spilled bytes", "shared KiB", "blocks per SM", "KiB in flight"]
     resources = terminal.table("Resources", ["kernel"], headers)
     loops = terminal.table("Main loop", ["kernel"], [*sass.KINDS, "issue", "budget"])
-    for row in rows:
-        name, kernel, loop_cost, loop, _ = row
+    for found in inspections:
+        name, kernel, loop_cost, loop, _ = found
         sizes = kernel.smem_bytes // 1024, kernel.blocks_per_sm, loop_cost.bytes_in_flight // 1024
         resources.add_row(name, *map(str, (kernel.registers, kernel.spill_bytes, *sizes)))
         mix = sass.mix(loop)
-        counts = *(mix[kind] for kind in sass.KINDS), row.issue_slots, round(row.budget)
+        counts = *(mix[kind] for kind in sass.KINDS), found.issue_slots, round(found.budget)
         loops.add_row(name, *map(str, counts))
     console.print(
         resources, loops, _EXPLANATION.format(card=machine.a_card(chip), needed=bytes_in_flight_needed(chip) // 1024)
     )
     if len(chosen) < len(matching):
         console.print(_LEFT_OUT)
-    problems = [f"FAILED: {row.name} {problem}." for row in rows for problem in row.problems]
+    problems = [f"FAILED: {found.name} {problem}." for found in inspections for problem in found.problems]
     for problem in problems:
         console.print(problem, style="red")
     return 1 if problems else 0

@@ -17,7 +17,7 @@ def add_argument(parser: argparse.ArgumentParser) -> None:
     )
 
 
-class Results:
+class Log:
     """The rows so far, and their file if there is one. `complete` in it says whether the run reached its end."""
 
     def __init__(self, path: Path | None, **header: Any) -> None:

@@ -61,8 +61,3 @@ def table(title: str | None, labels: Sequence[str], figures: Sequence[str]) -> T
     columns = [Column(header, overflow="fold") for header in labels]
     columns += [Column(header, justify="right", overflow="fold") for header in figures]
     return Table(*columns, title=title, title_justify="left", box=box.SIMPLE_HEAD)
-
-
-def summarize(error: Exception) -> str:
-    """An exception in one line. A compiler's can run to pages."""
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"

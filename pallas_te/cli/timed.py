@@ -8,11 +8,13 @@ import numpy as np
 from rich.console import Console
 from rich.table import Table
 
-from pallas_te.cli import inputs, terminal, timers
-from pallas_te.cli.models import BF16, OURS
+from pallas_te.cli import terminal
 from pallas_te.cli.results import Row
-from pallas_te.cli.timers import Timer
-from pallas_te.cli.workloads import COPY, MODEL_TITLES, Group, Program, Workload
+from pallas_te.harness import inputs, timers
+from pallas_te.harness.errors import summarize
+from pallas_te.harness.models import BF16, OURS
+from pallas_te.harness.timers import Timer
+from pallas_te.harness.workloads import COPY, MODEL_TITLES, Group, Program, Workload
 from pallas_te.offline import traffic
 
 _TITLES = {
@@ -62,7 +64,7 @@ def measure(workloads: Iterable[Workload], timer: Timer) -> Iterator[Row]:
                 # The twin is credited with our bytes, so that the ratio of rates is one of times.
                 work = workload.flops or workload.programs[COPY if name == COPY else OURS].operand_bytes()
             except Exception as error:
-                row["error"] = terminal.summarize(error)
+                row["error"] = summarize(error)
             else:
                 rates[name] = work / seconds / 1e12
                 row |= {"seconds": seconds, "rate": rates[name], "unit": "TFLOP/s" if workload.flops else "TB/s"}

@@ -10,17 +10,20 @@ from typing import NamedTuple
 import numpy as np
 from rich.console import Console
 
-from pallas_te.cli import cases, check, machine, results, terminal, timed, timers, workloads
-from pallas_te.cli.recipes import RECIPES, Mode, lacks, products
+from pallas_te.cli import check, machine, results, terminal, timed
 from pallas_te.cli.terminal import CommandError
+from pallas_te.harness import cases, timers, workloads
+from pallas_te.harness.errors import summarize
+from pallas_te.harness.recipes import RECIPES, lacks, products
+from pallas_te.harness.variants import MatmulVariant
 from pallas_te.kernels.matmul import config, tuning
-from pallas_te.kernels.matmul.tuning import CUBLASLT, Case, Choice
+from pallas_te.kernels.matmul.tuning import CUBLASLT, Choice, GemmKey
 from pallas_te.kernels.target import Target
 from pallas_te.numerics.formats import WIDE_DTYPES
 
 
 class Trial(NamedTuple):
-    """One choice on one case: its time, or what was wrong with it."""
+    """One choice for one matmul: its time, or what was wrong with it."""
 
     choice: Choice
     seconds: float = math.inf
@@ -29,7 +32,7 @@ class Trial(NamedTuple):
 
 class _Job(NamedTuple):
     name: str
-    case: Case
+    key: GemmKey
 
 
 def _sizes(text: str) -> tuple[int, ...]:
@@ -60,20 +63,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     results.add_argument(parser)
 
 
-def _name(case: Case) -> str:
-    return f"{case.m}x{case.n}x{case.k} {Mode.of(case)} {case.out}{' bias' * case.bias}"
+def _name(key: GemmKey) -> str:
+    name = f"{key.m}x{key.n}x{key.k} {MatmulVariant.of(key)} {key.out}"
+    return f"{name} bias" if key.bias else name
 
 
-def try_choice(target: Target, timer: timers.Timer, case: Case, choice: Choice) -> Trial:
+def try_choice(target: Target, timer: timers.Timer, key: GemmKey, choice: Choice) -> Trial:
     """Checks `choice` against a float32 product and, if it is right, times it."""
-    rng, checked = np.random.default_rng(0), cases.matmul_case(case, choice, on_gpu=True, chip=target.chip)
+    rng, checked = np.random.default_rng(0), cases.matmul_case(key, choice, on_gpu=True, chip=target.chip)
     if problem := check.run_case(checked, target, rng, repeats=1).problem:
         return Trial(choice, problem=problem)
     try:
         program = workloads.Program(functools.partial(checked.call, target), checked.inputs)
         return Trial(choice, timed.time_program(program, timer, rng).seconds)
     except Exception as error:
-        return Trial(choice, problem=terminal.summarize(error))
+        return Trial(choice, problem=summarize(error))
 
 
 def run(arguments: argparse.Namespace, console: Console) -> int:
@@ -95,30 +99,31 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
         for sizes in ((hidden, qkv), (hidden, hidden), (hidden, 2 * intermediate), (intermediate, hidden))
     ]
     options = arguments.dtype, arguments.bias, RECIPES[arguments.recipe], target.chip
-    found = (case for layer in arguments.layers or default for case in products(layer, *options))
+    found = (key for layer in arguments.layers or default for key in products(layer, *options))
     # The largest product first, since it has the most to gain if the run is cut short.
-    by_size = sorted(dict.fromkeys(found), key=lambda case: -math.prod(case.problem))
-    jobs = [_Job(_name(case), case) for case in by_size]
+    by_size = sorted(dict.fromkeys(found), key=lambda key: -math.prod(key.problem))
+    jobs = [_Job(_name(key), key) for key in by_size]
 
     timer, failures = timers.best_available(), []
-    log = results.Results(arguments.json, timed=True, label=f"timed on {device}", method=timer.method, chip=target.chip)
+    log = results.Log(arguments.json, timed=True, label=f"timed on {device}", method=timer.method, chip=target.chip)
     console.print(f"Method: {timer.method}.\n{machine.one_line()}\n", soft_wrap=True)
     table = terminal.table(f"Timed on {device}", ["M x N x K", "winner"], ["TFLOP/s", "over default", "over cuBLASLt"])
-    for name, case in terminal.with_progress(jobs, console):
-        configs = config.candidates(case.problem, target.sms, target.chip)
-        choices: list[Choice] = [*configs, *[CUBLASLT] * case.suits_cublaslt]
+    for name, key in terminal.with_progress(jobs, console):
+        choices: list[Choice] = list(config.candidates(key.problem, target.sms, target.chip))
+        if key.suits_cublaslt:
+            choices.append(CUBLASLT)
         trials = {}
         for choice in choices:
-            trials[choice] = try_choice(target, timer, case, choice)
-            _tell(name, case, trials[choice], log, console)
+            trials[choice] = try_choice(target, timer, key, choice)
+            _tell(name, key, trials[choice], log, console)
         failures += [f"FAILED: {name}, {trial.choice}: {trial.problem}" for trial in trials.values() if trial.problem]
         best = min(trials.values(), key=lambda trial: trial.seconds)
         if best.problem:
             continue
-        _store(path, device, case, best.choice, console)  # Now, so that an interrupted run keeps what it has.
-        others = config.pick(case.problem, target.sms, target.chip), CUBLASLT
+        _store(path, device, key, best.choice, console)  # Now, so that an interrupted run keeps what it has.
+        others = config.pick(key.problem, target.sms, target.chip), CUBLASLT
         ratios = (_ratio(best, trials.get(other)) for other in others)
-        table.add_row(name, str(best.choice), f"{_rate(case, best):,.0f}", *ratios)
+        table.add_row(name, str(best.choice), f"{_rate(key, best):,.0f}", *ratios)
 
     log.finish()
     console.print(table)
@@ -130,16 +135,16 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
     return 1 if failures else 0
 
 
-def _rate(case: Case, trial: Trial) -> float:
-    return 2 * math.prod(case.problem) / trial.seconds / 1e12
+def _rate(key: GemmKey, trial: Trial) -> float:
+    return 2 * math.prod(key.problem) / trial.seconds / 1e12
 
 
-def _tell(name: str, case: Case, trial: Trial, log: results.Results, console: Console) -> None:
+def _tell(name: str, key: GemmKey, trial: Trial, log: results.Results, console: Console) -> None:
     row: results.Row = {"workload": name, "implementation": str(trial.choice)}
     if trial.problem:
         row["error"] = trial.problem
     else:
-        row |= {"seconds": trial.seconds, "rate": _rate(case, trial), "unit": "TFLOP/s"}
+        row |= {"seconds": trial.seconds, "rate": _rate(key, trial), "unit": "TFLOP/s"}
     log.add(row)
     console.print(f"{name}, {trial.choice}: {trial.problem or timed.describe(row)}", soft_wrap=True)
 
@@ -148,9 +153,9 @@ def _ratio(best: Trial, other: Trial | None) -> str:
     return "-" if other is None else "failed" if other.problem else f"{other.seconds / best.seconds:.2f}x"
 
 
-def _store(path: Path, device: str, case: Case, choice: Choice, console: Console) -> None:
+def _store(path: Path, device: str, key: GemmKey, choice: Choice, console: Console) -> None:
     try:
-        backup = tuning.store(path, device, {case: choice})
+        backup = tuning.store(path, device, {key: choice})
     except OSError as error:
         raise CommandError(f"cannot write {path}: {error.strerror}.") from error
     if backup is not None:

@@ -9,8 +9,8 @@ import pytest
 
 from pallas_te.cli import bench, inputs, machine, models, timers, transformer, workloads
 from pallas_te.cli.main import main
-from pallas_te.cli.models import BF16, FLAX_FP8, OURS, XLA_FP8
-from pallas_te.cli.recipes import Mode
+from pallas_te.harness.models import BF16, FLAX_FP8, OURS, XLA_FP8
+from pallas_te.harness.recipes import Mode
 from pallas_te.kernels.target import Target
 from pallas_te.numerics import history
 from pallas_te.offline import compiler, topology, traffic
@@ -186,7 +186,7 @@ def test_an_unwritable_report_is_refused_before_any_work(monkeypatch, capsys, tm
 
 @pytest.mark.offline
 def test_counts_are_labelled_as_counts(monkeypatch, run_bench):
-    monkeypatch.setattr("pallas_te.cli.models.IMPLEMENTATIONS", (BF16,))  # The others only take longer.
+    monkeypatch.setattr("pallas_te.harness.models.IMPLEMENTATIONS", (BF16,))  # The others only take longer.
     sizes = workloads.Sizes(1024, (workloads.Model("small", 512, 1024, 1024),), depth=2)
     status, out, report, rows = run_bench(sizes, "--counts", "--only", "transpose 4096", "--only", "mlp")
     assert status == 0, out

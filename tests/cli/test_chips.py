@@ -11,7 +11,7 @@ from jax import lax
 
 from pallas_te.cli import bench, cases, check, counted, inputs, machine, models, timed, timers, transformer, workloads
 from pallas_te.cli.main import main
-from pallas_te.cli.recipes import MODES
+from pallas_te.harness.recipes import MODES
 from pallas_te.kernels import matmul, norm
 from pallas_te.kernels.cast import mx, per_block, per_tensor
 from pallas_te.kernels.matmul.config import SCALINGS, Problem, candidates

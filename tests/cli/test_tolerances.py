@@ -4,7 +4,7 @@ import pytest
 
 from pallas_te import E4M3, E5M2
 from pallas_te.cli import cases, inputs
-from pallas_te.cli.tolerances import (
+from pallas_te.harness.tolerances import (
     Close,
     accumulator_noise,
     codes_at_own_scale,

@@ -9,7 +9,7 @@ from jax import lax
 import pallas_te as te
 from pallas_te.cli import machine, timed, tune
 from pallas_te.cli.main import main
-from pallas_te.cli.recipes import RECIPES
+from pallas_te.harness.recipes import RECIPES
 from pallas_te.kernels import matmul
 from pallas_te.kernels.cast import mx, per_block, per_tensor
 from pallas_te.kernels.matmul import tuning

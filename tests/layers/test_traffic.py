@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import pytest
 
 import pallas_te as te
-from pallas_te.cli import counted, inputs, models, workloads
+from pallas_te.cli import counted
+from pallas_te.harness import inputs, models, workloads
 from pallas_te.kernels.target import Target
 from pallas_te.layers import linen
 from pallas_te.offline import compiler, traffic

@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_te.cli.cases.common import BF16, F32, Case, Outputs, case_name
-from pallas_te.cli.inputs import Random
-from pallas_te.cli.tolerances import ATTENTION_NOISE, Close
+from pallas_te.harness.cases.case import Case, Outputs, case_name
+from pallas_te.harness.inputs import Random
+from pallas_te.harness.sizes import BF16, F32
+from pallas_te.harness.tolerances import ATTENTION_NOISE, Close
 from pallas_te.kernels.target import Target
 from pallas_te.ops.attention import cudnn, dispatch
 from pallas_te.ops.attention.masks import Masks, Pattern

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from pallas_te.cli.cases import products
-from pallas_te.cli.cases.common import Case
-from pallas_te.cli.recipes import RECIPES, lacks
+from pallas_te.harness.cases import matmuls
+from pallas_te.harness.cases.case import Case
+from pallas_te.harness.recipes import RECIPES, lacks
 from pallas_te.kernels.target import Chip
 
 # The kinds of case that go with each preset, in the order in which they run. A `{way}` is Blackwell's one orientation.
@@ -53,14 +53,15 @@ _OTHER_FAMILIES = "transpose", "layer_norm in passes backward"
 def cases(on_gpu: bool, chip: Chip, int8: bool, every: Sequence[Case]) -> list[Case]:
     """Chooses from `every` case, and adds the presets' matmuls. The default recipe comes first."""
     largest = {case.kind: case for case in every}  # Each kind's shapes are listed from small to large.
+    way = "one-way " if chip == "blackwell" else ""
     chosen = []
     for name, kinds in _KINDS.items():
         if lacks(RECIPES[name], chip, int8):
             continue
-        chosen += products.of_recipe(RECIPES[name], on_gpu, chip)
+        chosen += matmuls.of_recipe(RECIPES[name], on_gpu, chip)
         if name == "current":
             chosen.append(largest[_PLAIN_CAST[chip]])
-        chosen += (largest[kind.format(way="one-way " * (chip == "blackwell"))] for kind in kinds)
+        chosen += (largest[kind.format(way=way)] for kind in kinds)
         if name == "current":
             chosen += (case for case in every if case.kind.startswith("attention"))
     chosen += (largest[kind] for kind in _OTHER_FAMILIES)

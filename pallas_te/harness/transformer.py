@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import optax
 from jax.typing import DTypeLike
 
-from pallas_te.cli import models
-from pallas_te.cli.inputs import Random, Tokens
+from pallas_te.harness import models
+from pallas_te.harness.inputs import Random, Tokens
 from pallas_te.layers import _attention, linen
 
 _OPTIMIZER = optax.adamw(1e-5)  # Slow enough that a few hundred steps on one batch keep the values typical.

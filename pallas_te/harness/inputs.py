@@ -11,12 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from pallas_te.kernels.expression import Expression
-from pallas_te.kernels.matmul.config import TILE_K, Problem, Scaling
+from pallas_te.kernels.expression import Dims, Expression
+from pallas_te.kernels.matmul.config import TILE_K, Problem
 from pallas_te.numerics import history, microscaling
 from pallas_te.numerics.formats import Format
+from pallas_te.numerics.formulas import Activation, ActivationGradient, Formula, Identity, Norm
 from pallas_te.numerics.rounding import Noise
-from pallas_te.numerics.scheme import BLOCK_SIZE
+from pallas_te.numerics.scheme import BLOCK_SIZE, ScaleScheme
+from pallas_te.numerics.tiling import Shape
 
 # Below this, drawing on the host is quicker than compiling a generator for the shape.
 _HOST_ELEMENTS = 2**20
@@ -43,7 +45,9 @@ class Random:
 
 
 class Ties(Random):
-    """Multiples of 1/64. At a scale of 32 half of them are ties, the only values on which two roundings differ."""
+    """Multiples of 1/64. At `SCALE` half of them are ties, the only values on which two roundings differ."""
+
+    SCALE = 32
 
     def _from_normal(self, normal: Any) -> Any:
         return (((normal * self.deviation + self.mean) * 64).round() / 64).astype(self.dtype)
@@ -88,17 +92,58 @@ class History(Random):
 _after_one_step = jax.jit(history.pushed)
 
 
-def matmul_scales(problem: Problem, scaling: Scaling, means: Sequence[float]) -> list[Random]:
+def matmul_scales(problem: Problem, scheme: ScaleScheme, means: Sequence[float]) -> list[Random]:
     """Both operands' inverse scales, which spread about these means: by a tenth, unless they are MX scales."""
     batch, m, n, k = problem
-    leading = (batch,) if scaling == "row" else (batch, -(-k // TILE_K))
-    if scaling == "mx":
+    leading = (batch,) if scheme.is_per_row else (batch, -(-k // TILE_K))
+    if scheme.is_packed:
         return [MXScales((*leading, rows), microscaling.WORD, mean) for rows, mean in zip((m, n), means, strict=True)]
-    kinds = Random, SquareScales if scaling == "square" else Random
+    kinds = Random, SquareScales if scheme.is_2d else Random
     return [
-        kind(() if scaling == "tensor" else (*leading, rows), jnp.float32, mean, mean / 10)
+        kind(() if scheme.is_global else (*leading, rows), jnp.float32, mean, mean / 10)
         for kind, rows, mean in zip(kinds, (m, n), means, strict=True)
     ]
+
+
+def norm_inputs(norm: Norm, dtype: np.dtype, shape: Shape) -> tuple[Random, dict[str, Random], dict[str, Random]]:
+    """The input, the parameters, and statistics like the input's."""
+    rows, columns = shape[:1], shape[1:]
+    parameters = {"scale": Random(columns, dtype, 0.0 if norm.zero_centered else 1.0, 0.2)}
+    statistics = {"rstd": Random(rows, jnp.float32, 1.0, 0.1)}
+    if norm.centred:
+        parameters["bias"] = Random(columns, dtype)
+        statistics["mean"] = Random(rows, jnp.float32, 0.5, 0.1)
+    return Random(shape, dtype, mean=0.5), parameters, statistics
+
+
+def array_value(x: Any) -> Expression:
+    """An array, whose last two dimensions are its rows and columns."""
+    return Expression.of(x, Dims(len(x.shape) - 2, 1, 1))
+
+
+def value_of(formula: Formula, dtype: np.dtype, shape: Shape, with_ties: bool = False) -> Expression:
+    """`formula` of `Random` arrays. For an activation's gradient, `shape` is that of the activation's output."""
+    matrices: dict[str, Any]
+    per_row: dict[str, Any] = {}
+    per_column: dict[str, Any] = {}
+    match formula:
+        case Identity():
+            return array_value(Ties(shape, dtype, deviation=1.5) if with_ties else Random(shape, dtype))
+        case Norm():
+            x, per_column, per_row = norm_inputs(formula, dtype, shape)
+            matrices = {"x": x}
+        case Activation():
+            matrices = {"z": Random((shape[0], formula.parts, shape[1]), dtype)}
+        case ActivationGradient():
+            matrices = value_of(formula.activation, dtype, shape).matrices | {"dy": Random(shape, dtype)}
+        case _:
+            raise TypeError(f"No random inputs are described for {formula}. Add them to value_of.")
+    return Expression(matrices, per_row, per_column, formula, Dims(0, 1, 1))
+
+
+def first_matrix(value: Expression) -> jax.Array:
+    """The input whose dtype and shape name a case or a workload."""
+    return next(iter(value.matrices.values()))
 
 
 def noise_for(value: Expression) -> Noise:

@@ -54,7 +54,7 @@ _MX = " Behind a formula, 1% of MX scales may be a power of two off, so the code
 
 def explanation(chip: Chip) -> str:
     """All the allowances, for the reader of `check`'s results."""
-    return _EXPLANATION.format(accumulator=_ACCUMULATORS[chip], mx=_MX * (chip == "blackwell"))
+    return _EXPLANATION.format(accumulator=_ACCUMULATORS[chip], mx=_MX if chip == "blackwell" else "")
 
 
 def _bits(x: jax.Array) -> jax.Array:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.mosaic.gpu import profiler
 
-from pallas_te.cli import terminal
+from pallas_te.harness.errors import summarize
 
 _WARM_UP, _ITERATIONS = 3, 11
 _BATCHES, _BATCH_SECONDS, _MAX_CALLS = 5, 0.05, 500
@@ -57,5 +57,5 @@ def best_available() -> Timer:
     try:
         CUPTI.seconds(jax.jit(jnp.negative), [jnp.ones(1024)])
     except Exception as error:
-        return BACK_TO_BACK._replace(method=f"{BACK_TO_BACK.method} (no CUPTI: {terminal.summarize(error)})")
+        return BACK_TO_BACK._replace(method=f"{BACK_TO_BACK.method} (no CUPTI: {summarize(error)})")
     return CUPTI

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from pallas_te.cli.inputs import History, Random
-from pallas_te.cli.recipes import RECIPES, lacks
+from pallas_te.harness.inputs import History, Random
+from pallas_te.harness.recipes import RECIPES, lacks
 from pallas_te.kernels.matmul import cublaslt
 from pallas_te.kernels.target import Chip
 from pallas_te.layers import linen

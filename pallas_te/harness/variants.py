@@ -1,0 +1,208 @@
+"""What a line of the catalogue says, and how each kind of line calls its kernel."""
+
+import dataclasses
+from typing import Any, Literal, NamedTuple
+
+import jax
+import numpy as np
+
+from pallas_te.harness import inputs
+from pallas_te.harness.inputs import Random
+from pallas_te.harness.sizes import BF16, BLOCKS, F32, CheckSizes, all_dtypes
+from pallas_te.kernels import cast, stream
+from pallas_te.kernels.cast.spec import CastSpec, CastSpecs
+from pallas_te.kernels.expression import Expression, SweepRequest
+from pallas_te.kernels.matmul.config import Flags
+from pallas_te.kernels.matmul.tuning import GemmKey
+from pallas_te.kernels.norm import Output
+from pallas_te.kernels.target import CARDS, Chip, Target
+from pallas_te.numerics.formats import E4M3, INT8, Format
+from pallas_te.numerics.formulas import Formula, Norm
+from pallas_te.numerics.recipe import Accumulation
+from pallas_te.numerics.rounding import Rounding
+from pallas_te.numerics.scheme import TENSOR, ScaleScheme
+from pallas_te.numerics.tiling import Shape
+from pallas_te.sharding import norms
+
+type Chips = tuple[Chip, ...]
+ALL_CHIPS: Chips = tuple(CARDS)
+_DEFAULT_SIZES = all_dtypes(BF16, BLOCKS)
+
+
+def both_ways(
+    scheme: ScaleScheme, format: Format = E4M3, rounding: Rounding = "nearest", power_of_two: bool = False
+) -> CastSpecs:
+    """What training makes of a tensor: codes for a sum over its columns, and transposed ones for one over its rows."""
+    plain = CastSpec(format, scheme, power_of_two=power_of_two or scheme.needs_power_of_two, rounding=rounding)
+    return plain, plain._replace(contracts_rows=True, transposed=True)
+
+
+def one_way(scheme: ScaleScheme, format: Format = E4M3, rounding: Rounding = "nearest") -> CastSpecs:
+    """What inference makes: the first of `both_ways`."""
+    return both_ways(scheme, format, rounding)[:1]
+
+
+class CastOperands(NamedTuple):
+    """What a cast reads besides its value.
+
+    Attributes:
+      amax: The partial amaxes that a global scale comes from.
+      scale: Or that scale itself.
+      amaxes: For each spec with row or block scales, unless the kernel finds them.
+      noise: For each spec, or `None` where it does not round stochastically.
+    """
+
+    amax: Any = None
+    scale: Any = None
+    amaxes: Any = None
+    noise: Any = None
+
+
+@dataclasses.dataclass(frozen=True)
+class CastVariant:
+    """One call of `kernels.cast`.
+
+    Attributes:
+      name: Its cases' names start with this.
+      formula: What the kernel computes as it reads.
+      specs: The codes that it makes, or whose amaxes it finds.
+      sizes: What `check` tries it on.
+      job: `"cast"`; `"transpose"`, a cast of codes; `"amax"`, the tensor's or else the specs'; or `"wide"`, which
+        writes the value out.
+      given: Whether the caller gives a global scale and not an amax, or gives blocks their amaxes.
+      find_amax: Whether a cast also finds the tensor's amax.
+      column_sums: Whether it also sums each column.
+      chips: Those whose programs run it. MX casts are Blackwell's alone, whatever this says.
+      bench: The chips for which `bench` and `report` take it.
+      bench_name: What they call it, if not `name`.
+    """
+
+    name: str
+    formula: Formula
+    specs: CastSpecs = ()
+    sizes: CheckSizes = _DEFAULT_SIZES
+    _: dataclasses.KW_ONLY
+    job: Literal["cast", "transpose", "amax", "wide"] = "cast"
+    given: bool = False
+    find_amax: bool = False
+    column_sums: bool = False
+    chips: Chips = ALL_CHIPS
+    bench: Chips = ALL_CHIPS
+    bench_name: str | None = None
+
+    @property
+    def scheme(self) -> ScaleScheme:
+        """The first spec's, which decides the kernel."""
+        return self.specs[0].scheme if self.specs else TENSOR
+
+    @property
+    def rounding(self) -> Rounding:
+        return self.specs[0].rounding if self.specs else "nearest"
+
+    @property
+    def is_extra(self) -> bool:
+        """Whether no preset runs it by default."""
+        return self.rounding != "nearest"
+
+    def runs_on(self, chip: Chip) -> bool:
+        return chip in self.chips and (chip == "blackwell" or not self.scheme.is_packed)
+
+    def random_value(self, dtype: np.dtype, shape: Shape) -> Expression:
+        """The value, with `Random` for its arrays. Codes ignore `dtype`."""
+        if self.job == "transpose":
+            return inputs.array_value(Random.codes(shape, self.specs[0].format))
+        return inputs.value_of(self.formula, dtype, shape, with_ties=self.rounding == "half_up")
+
+    def random_operands(self, value: Expression, amax_blocks: int) -> CastOperands:
+        """The rest of the inputs, after an amax kernel that ran `amax_blocks` blocks. A few values will saturate."""
+        if self.job != "cast":
+            return CastOperands()
+        noise = tuple(inputs.noise_for(value) if spec.is_stochastic else None for spec in self.specs)
+        if self.scheme.is_global and not self.given:
+            return CastOperands(amax=Random((stream.amax_slots(amax_blocks),), F32, 4.0, 0.25), noise=noise)
+        if self.scheme.is_global and self.rounding == "half_up":
+            return CastOperands(scale=Random((), F32, inputs.Ties.SCALE, 0), noise=noise)
+        if self.scheme.is_global:
+            scale = self.specs[0].format.max / 3
+            return CastOperands(scale=Random((), F32, scale, scale / 20), noise=noise)
+        if self.given or self.scheme.is_per_row:
+            shapes = (spec.tiling(value).scale_shape(value.shape) for spec in self.specs)
+            return CastOperands(amaxes=tuple(Random(shape, F32, 3.0, 0.3) for shape in shapes), noise=noise)
+        return CastOperands(noise=noise)
+
+    def run(self, target: Target, value: Expression, operands: CastOperands) -> Any:
+        """The result of `cast.sweep`, `cast.measure` or `cast.cast`."""
+        if self.job == "wide":
+            return cast.sweep(target, value, SweepRequest(wide=inputs.first_matrix(value).dtype))
+        if self.job == "amax" and self.specs:
+            return cast.measure(target, value, self.specs)
+        if self.job == "amax":
+            return cast.sweep(target, value, SweepRequest(amax=True))
+        return cast.cast(
+            target,
+            value,
+            self.specs,
+            amaxes=operands.amaxes if operands.amax is None else (operands.amax,) * len(self.specs),
+            scale=operands.scale,
+            noise=operands.noise,
+            find_amax=self.find_amax,
+            column_sums=self.column_sums,
+        )
+
+
+class NormVariant(NamedTuple):
+    """One call of the norm kernels: a forward pass that gives the output, its amax or neither, or a backward pass."""
+
+    norm: Norm
+    job: Literal["forward", "amax", "statistics", "backward"]
+
+    @property
+    def name(self) -> str:
+        return f"{self.norm.name} {self.job}"
+
+    def random_inputs(self, dtype: np.dtype, shape: Shape) -> tuple[Any, ...]:
+        """The arguments of `run`."""
+        x, parameters, statistics = inputs.norm_inputs(self.norm, dtype, shape)
+        return (x, Random(shape, dtype), parameters, statistics) if self.job == "backward" else (x, parameters)
+
+    def run(self, target: Target, x: jax.Array, *rest: Any, feature_axes: tuple[str, ...] = ()) -> Any:
+        """The result of `norms.forward` or `norms.backward`."""
+        if self.job == "backward":
+            dy, parameters, statistics = rest
+            return norms.backward(target, self.norm, x, dy, parameters, statistics, feature_axes)
+        (parameters,) = rest
+        output: Output = x.dtype if self.job == "forward" else self.job
+        return norms.forward(target, self.norm, x, parameters, output, feature_axes)
+
+
+class MatmulVariant(NamedTuple):
+    """How a matmul sums, scales and finds its operands. The sum of int8 codes is exact in either accumulation."""
+
+    accumulation: Accumulation
+    scheme: ScaleScheme = TENSOR
+    int8: bool = False
+    mn_major: Flags = (False, False)
+
+    @classmethod
+    def of(cls, key: GemmKey) -> "MatmulVariant":
+        accumulation: Accumulation = "fast" if key.accumulation == "fast" else "precise"
+        return cls(accumulation, key.scheme, key.lhs == INT8.name, key.mn_major)
+
+    @property
+    def is_extra(self) -> bool:
+        """Whether no preset runs it by default."""
+        return self.int8 and self.scheme.has_blocks
+
+    def shapes(self, m: int, n: int, k: int) -> list[tuple[int, int]]:
+        """Those of the two operands, as they are stored."""
+        return [(k, rows) if mn_major else (rows, k) for rows, mn_major in zip((m, n), self.mn_major, strict=True)]
+
+    def __str__(self) -> str:
+        if self.int8:
+            words = ["int8", self.scheme.name]
+        elif self.scheme.is_global:
+            words = [self.accumulation]
+        else:
+            words = [self.scheme.name, self.accumulation]
+        words += (f"{side}.T" for side, mn_major in zip(("lhs", "rhs"), self.mn_major, strict=True) if mn_major)
+        return " ".join(words)
