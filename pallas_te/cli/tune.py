@@ -139,7 +139,7 @@ def _rate(key: GemmKey, trial: Trial) -> float:
     return 2 * math.prod(key.problem) / trial.seconds / 1e12
 
 
-def _tell(name: str, key: GemmKey, trial: Trial, log: results.Results, console: Console) -> None:
+def _tell(name: str, key: GemmKey, trial: Trial, log: results.Log, console: Console) -> None:
     row: results.Row = {"workload": name, "implementation": str(trial.choice)}
     if trial.problem:
         row["error"] = trial.problem

@@ -9,30 +9,32 @@ import pytest
 
 import pallas_te as te
 from pallas_te import Int
-from pallas_te.kernels.cast import per_tensor
-from pallas_te.kernels.expression import Dims, Expression, Request
+from pallas_te.harness import catalogue
+from pallas_te.harness.variants import both_ways
+from pallas_te.kernels.cast import cast
+from pallas_te.kernels.expression import Expression
 from pallas_te.kernels.matmul import MAX_INT8_TERMS, matmul
 from pallas_te.kernels.matmul.config import MatmulConfig, Problem
 from pallas_te.kernels.target import Target
 from pallas_te.layers import linen
+from pallas_te.numerics.scheme import TENSOR
 from tests.support import oracle
 from tests.support.helpers import each_backend, shaped, target_of, with_gradients
-from tests.support.kernels.block_casts import grown
+from tests.support.kernels.cast_examples import ROUNDED, TRANSPOSES
+from tests.support.kernels.casts import MATRIX, run
 from tests.support.kernels.compiled import H100, compile_soundly
 from tests.support.kernels.hopper_matmul import TILES, scale_shapes
-from tests.support.kernels.int8_casts import CASTS, cast_both_ways
 
 each_kernel_backend = pytest.mark.parametrize("backend", ["interpret", pytest.param("pallas", marks=pytest.mark.gpu)])
 ON_HOPPER = pytest.param("pallas", marks=pytest.mark.gpu("hopper"))  # For the tests that choose `wgmma`'s tiles.
 
 
-@each_kernel_backend
-@pytest.mark.parametrize("case", CASTS)
+@ROUNDED.parametrize_with_backends(twin=False)
 @pytest.mark.exhaustive(unless="^(tensor, stochastic|row, stochastic)-")
-def test_a_cast_gives_its_twins_codes(backend, case):
-    make, *how = CASTS[case]
-    value, _ = make((70, 128))
-    ours, twins = (cast_both_ways(target, *how, value) for target in (target_of(backend), Target("xla")))
+def test_a_cast_gives_its_twins_codes(backend, example):
+    value, _ = example.value()
+    results = (run(target, example.variant, value) for target in (target_of(backend), Target("xla")))
+    ours, twins = ([codes.data for codes in result.codes] for result in results)
     for codes, expected in zip(ours, twins, strict=True):
         assert len(np.unique(oracle.f64(codes))) > 4
         if value.array is not None:
@@ -46,27 +48,22 @@ def test_a_cast_gives_its_twins_codes(backend, case):
 def test_every_finite_bf16_value_casts_to_its_nearest_int8(backend):
     x = np.arange(2**16, dtype=np.uint16).view(oracle.BF16).reshape(256, 256)
     x = np.where(np.isnan(x.astype(np.float32)), 0, x).astype(oracle.BF16)
-    request = Request(format=Int(8), plain=True, transposed=True)
-    out = per_tensor.sweep(
-        target_of(backend), Expression.of(jnp.asarray(x), Dims(0, 1, 1)), request, scale=jnp.float32(0.5)
-    )
+    value = Expression.of(jnp.asarray(x), MATRIX)
+    plain, transposed = cast(target_of(backend), value, both_ways(TENSOR, Int(8)), scale=jnp.float32(0.5)).codes
     expected = np.clip(np.rint(oracle.f64(x) / 2), -127, 127).astype(np.int8)
-    assert oracle.same_bytes(out.plain, expected)
-    assert oracle.same_bytes(out.transposed, expected.T)
+    assert oracle.same_bytes(plain.data, expected)
+    assert oracle.same_bytes(transposed.data, expected.T)
 
 
 @pytest.mark.offline
-@pytest.mark.parametrize("case", CASTS)
+@ROUNDED.parametrize()
 @pytest.mark.exhaustive(unless="^(tensor, stochastic|row, stochastic|square)$")
-def test_a_cast_compiles_without_spills(case):
-    make, *how = CASTS[case]
-    compile_soundly(functools.partial(cast_both_ways, H100, *how), grown(make((70, 256))[0]))
+def test_a_cast_compiles_without_spills(example):
+    compile_soundly(functools.partial(run, H100, example.variant), example._replace(shape=(70, 256)).grown())
 
 
 def transpose(target, codes):
-    return per_tensor.sweep(
-        target, Expression.of(codes, Dims(0, 1, 1)), Request(format=Int(8), transposed=True)
-    ).transposed
+    return run(target, TRANSPOSES[Int(8)], Expression.of(codes, MATRIX)).codes[0].data
 
 
 @pytest.mark.offline
@@ -78,32 +75,29 @@ def test_the_transpose_keeps_every_code_and_compiles(backend):
     compile_soundly(functools.partial(transpose, H100), shaped(4096, 4096, dtype=np.int8))
 
 
-SCALINGS = "tensor", "row", "block", "square"
 each_matmul = pytest.mark.parametrize(
-    ("config", "scaling"),
+    ("config", "scheme"),
     [
-        pytest.param(MatmulConfig(c.tile_m, c.tile_n, c.cluster, 1 + (i + j) % 2), scaling, id=f"{scaling} {i}")
-        for j, scaling in enumerate(SCALINGS)
+        pytest.param(
+            MatmulConfig(c.tile_m, c.tile_n, c.cluster, 1 + (i + j) % 2), variant.scheme, id=f"{variant.scheme} {i}"
+        )
+        for j, variant in enumerate(catalogue.MATMULS["hopper"].int8)
         for i, c in enumerate(TILES)
     ],
 )
 
 
-def shapes_of_scales(problem, scaling):
-    return [(), ()] if scaling == "tensor" else scale_shapes(problem, scaling)
-
-
 @pytest.mark.parametrize("backend", ["interpret", ON_HOPPER])
 @each_matmul
 @pytest.mark.exhaustive(unless="row 1")
-def test_a_product_of_codes_is_exact(backend, config, scaling):
+def test_a_product_of_codes_is_exact(backend, config, scheme):
     problem = batch, m, n, k = Problem(1, 2 * config.tile_m - 5, config.tile_n + 9, 6 * 128 - 3)
     rng = np.random.default_rng(0)
     codes = [rng.integers(-127, 128, (batch, rows, k), np.int8) for rows in (m, n)]
-    scales = [np.float32(2.0 ** rng.integers(-1, 1, shape)) for shape in shapes_of_scales(problem, scaling)]
-    if scaling == "square":
+    scales = [np.float32(2.0 ** rng.integers(-1, 1, shape)) for shape in scale_shapes(problem, scheme)]
+    if scheme.is_2d:
         scales[1] = scales[1][..., np.arange(n) // 128 * 128]
-    y = matmul(target_of(backend), *codes, *scales, None, np.dtype("f4"), "fast", config, scaling)
+    y = matmul(target_of(backend), *codes, *scales, None, np.dtype("f4"), "fast", config, scheme)
     lhs, rhs = (
         oracle.f64(x) * (scale[:, np.arange(k) // 128].mT if scale.ndim == 3 else scale[..., None])
         for x, scale in zip(codes, scales, strict=True)
@@ -114,11 +108,11 @@ def test_a_product_of_codes_is_exact(backend, config, scaling):
 @pytest.mark.offline
 @each_matmul
 @pytest.mark.exhaustive(unless="row 1")
-def test_the_matmul_compiles_to_int8_wgmma_with_an_int32_accumulator(config, scaling):
+def test_the_matmul_compiles_to_int8_wgmma_with_an_int32_accumulator(config, scheme):
     problem = batch, m, n, k = Problem(2, 2040, 5000, 4096)
     codes = (shaped(batch, rows, k, dtype=np.int8) for rows in (m, n))
-    scales = (shaped(*shape, dtype="f4") for shape in shapes_of_scales(problem, scaling))
-    options = {"dtype": np.dtype(jnp.bfloat16), "accumulation": "precise", "config": config, "scaling": scaling}
+    scales = (shaped(*shape, dtype="f4") for shape in scale_shapes(problem, scheme))
+    options = {"dtype": np.dtype(jnp.bfloat16), "accumulation": "precise", "config": config, "scheme": scheme}
     (kernel,) = compile_soundly(functools.partial(matmul, H100, **options), *codes, *scales, shaped(n, dtype="f4"))
     assert "k32.s32.s8.s8" in kernel.ptx
 

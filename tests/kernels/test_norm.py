@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_te.kernels.cast.per_tensor import sweep
-from pallas_te.kernels.expression import Request
+from pallas_te.kernels.cast import sweep
+from pallas_te.kernels.expression import SweepRequest
 from pallas_te.kernels.target import Target
 from pallas_te.sharding import norms
 from tests.support import oracle
@@ -19,7 +19,7 @@ from tests.support.kernels.norm_cases import (
     LARGE,
     LAYER,
     RMS,
-    Case,
+    NormExample,
     abstract,
     each_statistics_case,
     every_kernel,
@@ -35,7 +35,9 @@ def test_norms_their_casts_and_their_gradients_match_the_oracle(backend, case):
     x = oracle.normal(0, case.rows, case.width, dtype=case.dtype, mean=1.5)
     dy = oracle.normal(1, case.rows, case.width, dtype=case.dtype)
     parameters = {name: oracle.normal(len(name), case.width, dtype=np.float32) for name in case.parameters}
-    y, cast, dx, gradients = jax.jit(functools.partial(every_kernel, target_of(backend), case.norm))(x, dy, parameters)
+    y, (plain, transposed), dx, gradients = jax.jit(functools.partial(every_kernel, target_of(backend), case.norm))(
+        x, dy, parameters
+    )
 
     options = {"centred": case.norm.centred, "epsilon": case.norm.epsilon, "zero_centered": case.norm.zero_centered}
     exact, pullback = oracle.norm(x, **parameters, **options)
@@ -47,9 +49,9 @@ def test_norms_their_casts_and_their_gradients_match_the_oracle(backend, case):
     for name, gradient in gradients.items():
         assert oracle.error(gradient, exact_parameters[name == "bias"]) < 2e-6
     scale = oracle.scale_for(exact, oracle.E4M3)
-    np.testing.assert_allclose(cast.scale_inv, 1 / scale, rtol=1e-5)
-    oracle.assert_rounds_to(cast.plain, exact * scale)
-    assert oracle.same_bytes(cast.transposed, np.asarray(cast.plain).T)
+    np.testing.assert_allclose(plain.scale_inv, 1 / scale, rtol=1e-5)
+    oracle.assert_rounds_to(plain.data, exact * scale)
+    assert oracle.same_bytes(transposed.data, np.asarray(plain.data).T)
 
 
 @each_backend
@@ -60,7 +62,7 @@ def test_padded_rows_stay_out_of_the_amax(backend, width):
     bias = jnp.float32(-0.99 * oracle.norm(x, centred=True)[0][0])
     target, expected = target_of(backend), np.abs(oracle.norm(x, bias=bias, centred=True)[0]).max()
     statistics, _, by_rows = norms.forward(target, LAYER, x, {"bias": bias}, "amax", ())
-    by_tiles = sweep(target, norms.output(LAYER, x, {"bias": bias}, statistics), Request(amax=True)).amax
+    by_tiles = sweep(target, norms.output(LAYER, x, {"bias": bias}, statistics), SweepRequest(amax=True)).amax
     np.testing.assert_allclose([by_rows.max(), by_tiles.max()], expected, rtol=1e-3)
 
 
@@ -99,6 +101,6 @@ def test_norms_compile(case):
 
 @pytest.mark.offline
 def test_a_margin_shrinks_every_grid():
-    case = Case(RMS, 8192, 2048, jnp.bfloat16, ("scale",))
+    case = NormExample(RMS, 8192, 2048, jnp.bfloat16, ("scale",))
     kernels = compile_soundly(functools.partial(every_kernel, Target("pallas", sms=101), RMS), *abstract(case))
     assert all(kernel.blocks in (101, 202, 303, 404) for kernel in kernels)

@@ -8,13 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_te import E4M3, E5M2, Int
-from pallas_te.kernels.cast.per_tensor import sweep
-from pallas_te.kernels.expression import Expression, Request
+from pallas_te import E5M2
+from pallas_te.harness.catalogue import ARRAY
+from pallas_te.harness.variants import CastVariant, one_way
+from pallas_te.kernels.cast import cast
+from pallas_te.kernels.expression import Expression
+from pallas_te.numerics.scheme import TENSOR
 from pallas_te.sharding import norms
 from tests.support import oracle
 from tests.support.helpers import WIDE, shaped
-from tests.support.kernels import activation_casts, block_casts, int8_casts, norm_cases, tensor_casts
+from tests.support.kernels import activation_casts, norm_cases
+from tests.support.kernels.cast_examples import PER_BLOCK, PER_TENSOR, ROUNDED, TRANSPOSES
+from tests.support.kernels.casts import MATRIX, run
 from tests.support.kernels.compiled import B200, compile_soundly
 
 pytestmark = pytest.mark.offline
@@ -29,18 +34,16 @@ def compiles(function, *args):
     return kernels
 
 
-@pytest.mark.parametrize("case", block_casts.CASES)
+@PER_BLOCK.parametrize()
 @pytest.mark.exhaustive
-def test_block_casts_compile(case):
-    make, shape, wanted, options = block_casts.CASES[case]
-    compiles(functools.partial(block_casts.run, B200, wanted, **options), block_casts.grown(make(shape)[0]))
+def test_block_casts_compile(example):
+    compiles(functools.partial(run, B200, example.variant), example.grown())
 
 
-@pytest.mark.parametrize("case", int8_casts.CASTS)
+@ROUNDED.parametrize()
 @pytest.mark.exhaustive
-def test_int8_casts_and_other_roundings_compile(case):
-    make, *how = int8_casts.CASTS[case]
-    compiles(functools.partial(int8_casts.cast_both_ways, B200, *how), block_casts.grown(make((70, 256))[0]))
+def test_int8_casts_and_other_roundings_compile(example):
+    compiles(functools.partial(run, B200, example.variant), example._replace(shape=(70, 256)).grown())
 
 
 @pytest.mark.parametrize(("name", "rows", "width", "dtype"), activation_casts.CASES)
@@ -67,26 +70,25 @@ def test_the_statistics_alone_compile(case):
     compiles(lambda *args: norms.forward(B200, case.norm, *args, "statistics", ()), x, parameters)
 
 
-@tensor_casts.each_cast
+@PER_TENSOR.parametrize()
 @pytest.mark.exhaustive
-def test_casts_compile(shape, dims, dtype, wanted):
-    compiles(functools.partial(tensor_casts.amax_then_cast, B200, wanted, dims), shaped(*shape, dtype=dtype))
+def test_casts_compile(example):
+    compiles(functools.partial(run, B200, example.variant), example.value()[0])
 
 
 @pytest.mark.parametrize("dtype", WIDE, ids=lambda dtype: np.dtype(dtype).name)
 @pytest.mark.exhaustive(unless="bfloat16")
 def test_a_large_cast_and_its_amax_compile_to_maxima_that_keep_nan(dtype):
-    request = Request(format=E4M3, plain=True)
-    function = functools.partial(tensor_casts.amax_then_cast, B200, request, tensor_casts.MATRIX)
-    kernels = compiles(function, shaped(8192, 4096, dtype=dtype))
+    function = functools.partial(run, B200, CastVariant("plain", ARRAY, one_way(TENSOR)))
+    kernels = compiles(function, Expression.of(shaped(8192, 4096, dtype=dtype), MATRIX))
     assert ["max.NaN.f32" in kernel.ptx for kernel in kernels] == [True, True]
 
 
-@pytest.mark.parametrize("format", [E4M3, E5M2, Int(8)], ids=str)
+@pytest.mark.parametrize("format", TRANSPOSES, ids=str)
 @pytest.mark.exhaustive
 def test_the_transpose_compiles(format):
     def transpose(codes):
-        return sweep(B200, Expression.of(codes, tensor_casts.MATRIX), Request(format=format, transposed=True))
+        return run(B200, TRANSPOSES[format], Expression.of(codes, MATRIX))
 
     compiles(transpose, shaped(4096, 14336, dtype=format.dtype))
 
@@ -94,8 +96,8 @@ def test_the_transpose_compiles(format):
 @pytest.mark.exhaustive
 def test_a_cast_with_a_given_scale_compiles_in_64_bit_mode():
     def delayed(x, scale):
-        request = Request(format=E5M2, plain=True, amax=True, column_sums=True)
-        return sweep(B200, Expression.of(x, tensor_casts.MATRIX), request, scale=scale)
+        value = Expression.of(x, MATRIX)
+        return cast(B200, value, one_way(TENSOR, E5M2), scale=scale, find_amax=True, column_sums=True)
 
     with jax.enable_x64(True):
         compiles(delayed, shaped(8192, 4096), shaped(dtype=jnp.float32))

@@ -28,10 +28,11 @@ def test_activations_and_their_gradients_go_from_float32_to_fp8(backend, name, r
 
     value, pullback = oracle.activation(name, z)
     for out, exact in zip(results, (value, pullback(dy)), strict=True):
-        scale = oracle.scale_for(exact, out.plain.dtype)
-        np.testing.assert_allclose(out.scale_inv, 1 / scale, rtol=1e-5)
-        oracle.assert_rounds_to(out.plain, exact * scale)
-        assert oracle.same_bytes(out.transposed, np.moveaxis(np.asarray(out.plain), 0, -1))
+        plain, transposed = out.codes
+        scale = oracle.scale_for(exact, plain.data.dtype)
+        np.testing.assert_allclose(plain.scale_inv, 1 / scale, rtol=1e-5)
+        oracle.assert_rounds_to(plain.data, exact * scale)
+        assert oracle.same_bytes(transposed.data, np.moveaxis(np.asarray(plain.data), 0, -1))
     assert oracle.error(results[1].column_sums, pullback(dy).sum(0)) < 1e-5
 
 

@@ -7,14 +7,13 @@ import numpy as np
 import pytest
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_te import E4M3
-from pallas_te.kernels.cast import per_block
-from pallas_te.kernels.cast.per_tensor import sweep
-from pallas_te.kernels.expression import Dims, Expression, Request
+from pallas_te.harness.variants import both_ways
+from pallas_te.kernels.cast import cast
+from pallas_te.kernels.expression import Dims, Expression
 from pallas_te.kernels.matmul import matmul
 from pallas_te.kernels.matmul.config import MatmulConfig
 from pallas_te.kernels.target import Target
-from pallas_te.numerics.tiling import STRIP
+from pallas_te.numerics.scheme import BLOCK, TENSOR
 from tests.support import oracle
 from tests.support.kernels.races import assert_races, dropped, retraced
 
@@ -27,14 +26,17 @@ def run_matmul(config=MatmulConfig(128, 256), accumulation="fast", k=768):  # no
     return np.asarray(matmul(target, codes, codes, one, one, None, np.dtype("f4"), accumulation, config))
 
 
-def run_cast():
+def transposed_codes(scheme):
     value = Expression.of(oracle.normal(0, 1024, 128), Dims(0, 1, 1))
-    return np.asarray(sweep(Target("interpret", sms=1), value, Request(format=E4M3, transposed=True)).transposed)
+    return np.asarray(cast(Target("interpret", sms=1), value, both_ways(scheme)[1:]).codes[0].data)
+
+
+def run_cast():
+    return transposed_codes(TENSOR)
 
 
 def run_block_cast():
-    value, casts = Expression.of(oracle.normal(0, 1024, 128), Dims(0, 1, 1)), (per_block.Cast(E4M3, STRIP, True, True),)
-    return np.asarray(per_block.cast(Target("interpret", sms=1), value, casts, (None,)).codes[0])
+    return transposed_codes(BLOCK)
 
 
 def test_a_wgmma_before_its_barrier_wait_races():
@@ -84,6 +86,6 @@ def test_the_interpreter_works_again_after_a_race():
 
 def test_releasing_block_scales_without_a_fence_races():
     codes, scales = oracle.normal(0, 1, 128, 1024, dtype=oracle.E4M3), jnp.ones((1, 8, 128))
-    arguments = codes, codes, scales, scales, None, np.dtype("f4"), "precise", MatmulConfig(128, 128), "block"
+    arguments = codes, codes, scales, scales, None, np.dtype("f4"), "precise", MatmulConfig(128, 128), BLOCK
     with dropped("commit_smem", caller="add_step"):
         assert_races(lambda: np.asarray(matmul(Target("interpret", sms=1), *arguments)))

@@ -1,4 +1,4 @@
-"""Blackwell's matmul, in every configuration and scaling that can be chosen."""
+"""Blackwell's matmul, in every configuration and scheme that can be chosen."""
 
 import functools
 import re
@@ -14,6 +14,7 @@ from pallas_te.offline import compiler, traffic
 from tests.support.helpers import shaped, target_of
 from tests.support.kernels.blackwell_matmul import BF16, F32, MODES, PAIR, check
 from tests.support.kernels.compiled import B200, H100, compile_soundly
+from tests.support.kernels.hopper_matmul import scale_shapes
 from tests.support.oracle import E4M3
 
 each_backend = pytest.mark.parametrize(
@@ -30,14 +31,14 @@ def arrival_counts(ptx):
 
 
 def compilable(problem, mode, config=None, target=B200):
-    (batch, m, n, k), (scaling, formats, k_first, dtype, has_bias) = problem, MODES[mode]
+    (batch, m, n, k), (scheme, formats, mn_major, dtype, has_bias) = problem, MODES[mode]
     codes = [
         shaped(batch, *((k, rows) if flag else (rows, k)), dtype=format)
-        for rows, format, flag in zip((m, n), formats, k_first, strict=True)
+        for rows, format, flag in zip((m, n), formats, mn_major, strict=True)
     ]
-    shapes = [{"tensor": (), "row": (batch, rows)}.get(scaling, (batch, -(-k // 128), rows)) for rows in (m, n)]
-    scales = [shaped(*shape, dtype="u4" if scaling == "mx" else "f4") for shape in shapes]
-    options = {"dtype": dtype, "accumulation": "precise", "config": config, "scaling": scaling, "k_first": k_first}
+    shapes = scale_shapes(problem, scheme)
+    scales = [shaped(*shape, dtype="u4" if scheme.is_packed else "f4") for shape in shapes]
+    options = {"dtype": dtype, "accumulation": "precise", "config": config, "scheme": scheme, "mn_major": mn_major}
     return functools.partial(matmul, target, **options), *codes, *scales, shaped(n, dtype="f4") if has_bias else None
 
 
@@ -142,6 +143,6 @@ def test_what_a_chip_lacks_is_refused():
 @pytest.mark.exhaustive
 def test_a_lone_promoting_consumer_does_not_spill_without_a_bias(mode):
     codes = (shaped(1, rows, 4096, dtype=E4M3) for rows in (8192, 6144))
-    options = {"dtype": BF16, "accumulation": "precise", "config": MatmulConfig(128, 128), "scaling": mode}
+    options = {"dtype": BF16, "accumulation": "precise", "config": MatmulConfig(128, 128), "scheme": MODES[mode].scheme}
     scales = (shaped(1, 32, rows, dtype="f4") for rows in (8192, 6144))
     compile_soundly(functools.partial(matmul, B200, **options), *codes, *scales, None, chip="blackwell")

@@ -10,13 +10,14 @@ from hypothesis import strategies as st
 import pallas_te as te
 from pallas_te.kernels.matmul import choose, tuning
 from pallas_te.kernels.matmul.config import MatmulConfig, Problem, blackwell_stages, can_run, candidates, pick
-from pallas_te.kernels.matmul.tuning import CUBLASLT, Case
+from pallas_te.kernels.matmul.tuning import CUBLASLT, GemmKey
 from pallas_te.kernels.target import Target
+from pallas_te.numerics.scheme import BLOCK
 from pallas_te.offline import compiler, traffic
 from tests.support.helpers import shaped
 
 H100 = "NVIDIA H100 80GB HBM3"
-CASE = Case(1, 256, 512, 1024, "float8_e4m3fn", "float8_e4m3fn", "bfloat16", "fast", False)
+KEY = GemmKey(1, 256, 512, 1024, "float8_e4m3fn", "float8_e4m3fn", "bfloat16", "fast", False)
 
 
 @pytest.mark.parametrize(
@@ -70,33 +71,33 @@ def test_every_candidate_for_blackwell_has_whole_mmas_and_a_ring(problem, sms):
     assert pick(problem, sms, "blackwell") in candidates(problem, sms, "blackwell")
     for config in candidates(problem, sms, "blackwell"):
         assert (config.tile_m, config.cluster <= sms) == (128, True)
-        assert blackwell_stages(config, "block", config.tile_n // 128) >= 3
+        assert blackwell_stages(config, BLOCK, config.tile_n // 128) >= 3
 
 
 def test_a_tuned_configuration_that_the_chip_lacks_gets_a_warning():
-    target = Target("pallas", 148, tuned=frozenset({(CASE, MatmulConfig(64, 128))}), chip="blackwell")
+    target = Target("pallas", 148, tuned=frozenset({(KEY, MatmulConfig(64, 128))}), chip="blackwell")
     with pytest.warns(UserWarning, match="blackwell has no such kernel"):
-        assert choose(target, CASE) == pick(CASE.problem, 148, "blackwell")
+        assert choose(target, KEY) == pick(KEY.problem, 148, "blackwell")
 
 
 def test_orientations_and_mx_have_entries_of_their_own(tmp_path):
     table = {
-        CASE: CUBLASLT,
-        CASE._replace(rhs_k_first=True): MatmulConfig(128, 128),
-        CASE._replace(scaling="mx"): MatmulConfig(128, 256, 2),
+        KEY: CUBLASLT,
+        KEY._replace(rhs_k_first=True): MatmulConfig(128, 128),
+        KEY._replace(scaling="mx"): MatmulConfig(128, 256, 2),
     }
     tuning.store(path := tmp_path / "tuning.json", "NVIDIA B200", table)
     assert tuning.load(path, "NVIDIA B200") == table
 
 
 def test_storing_merges_with_what_other_runs_and_other_gpus_stored(tmp_path):
-    path, other = tmp_path / "new folder" / "tuning.json", CASE._replace(scaling="row")
-    tuning.store(path, H100, {CASE: CUBLASLT, other: CUBLASLT})
-    tuning.store(path, "NVIDIA H200", {CASE: MatmulConfig(64, 128)})
-    tuning.store(path, H100, {CASE: MatmulConfig(128, 256, 2, 2)})
+    path, other = tmp_path / "new folder" / "tuning.json", KEY._replace(scaling="row")
+    tuning.store(path, H100, {KEY: CUBLASLT, other: CUBLASLT})
+    tuning.store(path, "NVIDIA H200", {KEY: MatmulConfig(64, 128)})
+    tuning.store(path, H100, {KEY: MatmulConfig(128, 256, 2, 2)})
     expected = {
-        H100: {CASE: MatmulConfig(128, 256, 2, 2), other: CUBLASLT},
-        "NVIDIA H200": {CASE: MatmulConfig(64, 128)},
+        H100: {KEY: MatmulConfig(128, 256, 2, 2), other: CUBLASLT},
+        "NVIDIA H200": {KEY: MatmulConfig(64, 128)},
     }
     assert tuning.read(path) == expected
     assert os.listdir(path.parent) == ["tuning.json"]
@@ -111,7 +112,7 @@ VERSION_1 = """{"format": "pallas_te tuning", "version": 1, "devices": {"NVIDIA 
 
 def test_format_version_1_opens(tmp_path):
     (path := tmp_path / "tuning.json").write_text(VERSION_1)
-    assert tuning.load(path, H100) == {CASE: MatmulConfig(128, 256, 2), CASE._replace(bias=True): CUBLASLT}
+    assert tuning.load(path, H100) == {KEY: MatmulConfig(128, 256, 2), KEY._replace(bias=True): CUBLASLT}
 
 
 UNUSABLE = {
@@ -139,8 +140,8 @@ def test_a_damaged_or_foreign_file_gets_a_warning_and_is_not_lost_to_the_next_st
     (path := tmp_path / "tuning.json").write_bytes(contents)
     with pytest.warns(UserWarning, match=message):
         assert tuning.load(path, H100) == {}
-    backup = tuning.store(path, H100, {CASE: CUBLASLT})
-    assert tuning.load(path, H100) == {CASE: CUBLASLT}
+    backup = tuning.store(path, H100, {KEY: CUBLASLT})
+    assert tuning.load(path, H100) == {KEY: CUBLASLT}
     assert len(tuning.read(path)["NVIDIA H200"]) == 2 if backup is None else backup.read_bytes() == contents
 
 
@@ -151,7 +152,7 @@ def test_a_write_that_fails_leaves_the_old_file(tmp_path, monkeypatch):
     (path := tmp_path / "tuning.json").write_text(VERSION_1)
     monkeypatch.setattr(os, "fsync", full_disk)
     with pytest.raises(OSError, match="No space"):
-        tuning.store(path, H100, {CASE: CUBLASLT})
+        tuning.store(path, H100, {KEY: CUBLASLT})
     assert (os.listdir(tmp_path), path.read_text()) == (["tuning.json"], VERSION_1)
 
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from pallas_te.harness import catalogue
 from pallas_te.kernels.matmul import matmul
 from pallas_te.kernels.matmul.config import MatmulConfig, Problem
 from tests.support import oracle
@@ -17,7 +18,9 @@ from tests.support.kernels.hopper_matmul import CONFIGS, options_for
 from tests.support.oracle import E4M3, E5M2
 
 each_config = pytest.mark.parametrize("config", CONFIGS, ids=str)
-each_accumulation = pytest.mark.parametrize("accumulation", ["fast", "precise"])
+each_accumulation = pytest.mark.parametrize(
+    "accumulation", [variant.accumulation for variant in catalogue.MATMULS["hopper"].tensor]
+)
 
 
 def check(backend, problem, formats, dtype, has_bias, accumulation, config=None, scales=(0.03, 1.7)):

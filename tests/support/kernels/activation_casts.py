@@ -2,10 +2,11 @@
 
 import jax.numpy as jnp
 
-from pallas_te import E4M3, E5M2
-from pallas_te.kernels.cast.per_tensor import sweep
-from pallas_te.kernels.expression import Dims, Expression, Request
+from pallas_te.harness import catalogue
+from pallas_te.kernels.cast import sweep
+from pallas_te.kernels.expression import Dims, Expression, SweepRequest
 from pallas_te.numerics.formulas import Activation, ActivationGradient
+from tests.support.kernels.casts import run
 
 CASES = [
     ("gelu", 70, 100, jnp.float32),
@@ -26,13 +27,11 @@ def expressions(name, z, dy):
 
 
 def both_passes(target, name, z, dy):
-    results = []
-    for value, format in zip(expressions(name, z, dy), (E4M3, E5M2), strict=True):
-        amax = sweep(target, value, Request(amax=True)).amax
-        request = Request(format=format, plain=True, transposed=True, column_sums=format is E5M2)
-        results.append(sweep(target, value, request, amax=amax))
-    return results
+    """The catalogue's casts of the activation and of its gradient, each after its amax."""
+    variants = {variant.name: variant for variant in catalogue.CASTS}
+    forward, backward = expressions(name, z, dy)
+    return run(target, variants[f"{name} cast"], forward), run(target, variants[f"{name} backward cast"], backward)
 
 
 def wide(target, name, z, dy):
-    return [sweep(target, value, Request(wide=z.dtype)).wide for value in expressions(name, z, dy)]
+    return [sweep(target, value, SweepRequest(wide=z.dtype)).wide for value in expressions(name, z, dy)]

@@ -1,33 +1,61 @@
 """The modes of Blackwell's matmul, and its comparison with the float64 product."""
 
+import itertools
+from typing import NamedTuple
+
 import jax.numpy as jnp
 import numpy as np
 
+from pallas_te.harness import catalogue
 from pallas_te.kernels.matmul import matmul
 from pallas_te.kernels.matmul.config import MatmulConfig
+from pallas_te.numerics.scheme import BLOCK, MX, ROW, SQUARE, TENSOR, ScaleScheme
 from tests.support import oracle
 from tests.support.helpers import target_of
+from tests.support.kernels.hopper_matmul import scale_shapes
 from tests.support.oracle import E4M3, E5M2
 
 PAIR, INT8, BF16, F32 = MatmulConfig(128, 256, 2), (np.int8, np.int8), np.dtype(jnp.bfloat16), np.dtype("f4")
-K_LAST = False, False
-# Scaling, formats, orientations, output and bias.
+K_MAJOR = False, False
+
+
+class Mode(NamedTuple):
+    scheme: ScaleScheme
+    formats: tuple
+    mn_major: tuple[bool, bool]
+    dtype: np.dtype
+    has_bias: bool
+
+
 MODES = {
-    "tensor": ("tensor", (E4M3, E4M3), K_LAST, BF16, True),
-    "lhst": ("tensor", (E5M2, E5M2), (True, False), np.dtype("f2"), False),
-    "rhst": ("tensor", (E5M2, E4M3), (False, True), BF16, False),
-    "botht": ("tensor", (E4M3, E5M2), (True, True), F32, False),
-    "row": ("row", (E4M3, E4M3), K_LAST, BF16, True),
-    "block": ("block", (E5M2, E4M3), K_LAST, F32, False),
-    "blockbias": ("block", (E4M3, E4M3), K_LAST, BF16, True),
-    "square": ("square", (E4M3, E4M3), K_LAST, BF16, True),
-    "mx": ("mx", (E4M3, E4M3), K_LAST, BF16, True),
-    "mxwide": ("mx", (E5M2, E4M3), K_LAST, F32, False),
-    "int8": ("tensor", INT8, (True, True), F32, True),
-    "int8row": ("row", INT8, K_LAST, F32, False),
-    "int8block": ("block", INT8, K_LAST, BF16, False),
-    "int8square": ("square", INT8, K_LAST, F32, True),
+    "tensor": Mode(TENSOR, (E4M3, E4M3), K_MAJOR, BF16, True),
+    "lhst": Mode(TENSOR, (E5M2, E5M2), (True, False), np.dtype("f2"), False),
+    "rhst": Mode(TENSOR, (E5M2, E4M3), (False, True), BF16, False),
+    "botht": Mode(TENSOR, (E4M3, E5M2), (True, True), F32, False),
+    "row": Mode(ROW, (E4M3, E4M3), K_MAJOR, BF16, True),
+    "block": Mode(BLOCK, (E5M2, E4M3), K_MAJOR, F32, False),
+    "blockbias": Mode(BLOCK, (E4M3, E4M3), K_MAJOR, BF16, True),
+    "square": Mode(SQUARE, (E4M3, E4M3), K_MAJOR, BF16, True),
+    "mx": Mode(MX, (E4M3, E4M3), K_MAJOR, BF16, True),
+    "mxwide": Mode(MX, (E5M2, E4M3), K_MAJOR, F32, False),
+    "int8": Mode(TENSOR, INT8, (True, True), F32, True),
+    "int8row": Mode(ROW, INT8, K_MAJOR, F32, False),
+    "int8block": Mode(BLOCK, INT8, K_MAJOR, BF16, False),
+    "int8square": Mode(SQUARE, INT8, K_MAJOR, F32, True),
 }
+
+
+def _add_the_catalogue():
+    """A variant gets a mode unless the modes already have its orientations, and its scheme with its kind of codes."""
+    for variant in itertools.chain(*catalogue.MATMULS["blackwell"]):
+        schemes = {(mode.scheme, mode.formats == INT8) for mode in MODES.values()}
+        orientations = {mode.mn_major for mode in MODES.values()}
+        if (variant.scheme, variant.int8) not in schemes or variant.mn_major not in orientations:
+            formats = INT8 if variant.int8 else (E4M3, E4M3)
+            MODES[str(variant)] = Mode(variant.scheme, formats, variant.mn_major, BF16, True)
+
+
+_add_the_catalogue()
 
 
 def mx_words(exponents):
@@ -41,7 +69,7 @@ def mx_words(exponents):
     return np.ascontiguousarray(ordered).reshape(batch, count // 4, 4 * rows).view("<u4")
 
 
-def operand(seed, batch, rows, k, dtype, scaling):
+def operand(seed, batch, rows, k, dtype, scheme):
     """Codes, their scales, and the values that they stand for."""
     rng, slices = np.random.default_rng(seed), -(-k // 128)
     codes = (
@@ -49,12 +77,12 @@ def operand(seed, batch, rows, k, dtype, scaling):
         if dtype == np.int8
         else oracle.normal(seed, batch, rows, k, dtype=dtype)
     )
-    if scaling == "mx":
+    if scheme.is_packed:
         exponents = rng.integers(124, 131, (batch, rows, 4 * slices), np.uint8)
         return codes, mx_words(exponents), oracle.f64(codes) * 2.0 ** (exponents[..., np.arange(k) // 32] - 127.0)
-    shape = {"tensor": (), "row": (batch, rows)}.get(scaling, (batch, slices, rows))
+    shape = scale_shapes((batch, rows, rows, k), scheme)[0]
     scales = np.asarray(np.exp(rng.standard_normal(shape)), np.float32)
-    if scaling == "square":
+    if scheme.is_2d:
         scales = scales[..., np.arange(rows) // 128 * 128]
     return (
         codes,
@@ -64,14 +92,14 @@ def operand(seed, batch, rows, k, dtype, scaling):
 
 
 def check(backend, problem, mode, config=None):
-    (batch, m, n, k), (scaling, formats, k_first, dtype, has_bias) = problem, MODES[mode]
-    lhs, lhs_scales, lhs_values = operand(0, batch, m, k, formats[0], scaling.replace("square", "block"))
-    rhs, rhs_scales, rhs_values = operand(1, batch, n, k, formats[1], scaling)
+    (batch, m, n, k), (scheme, formats, mn_major, dtype, has_bias) = problem, MODES[mode]
+    lhs, lhs_scales, lhs_values = operand(0, batch, m, k, formats[0], scheme.as_1d)
+    rhs, rhs_scales, rhs_values = operand(1, batch, n, k, formats[1], scheme)
     exact = lhs_values @ rhs_values.mT
     bias = np.float32(oracle.f64(oracle.normal(2, n)) * exact.std()) if has_bias else None
-    codes = [x.mT if flag else x for x, flag in zip((lhs, rhs), k_first, strict=True)]
+    codes = [x.mT if flag else x for x, flag in zip((lhs, rhs), mn_major, strict=True)]
     target = target_of(backend, "blackwell")
-    y = matmul(target, *codes, lhs_scales, rhs_scales, bias, dtype, "precise", config, scaling, k_first)
+    y = matmul(target, *codes, lhs_scales, rhs_scales, bias, dtype, "precise", config, scheme, mn_major)
     accumulator = 2.0**-23 * k / 32 if backend == "pallas" else 0  # Each MMA truncates its sum to float32.
     assert y.dtype == dtype
     assert oracle.error(y, exact + (bias if has_bias else 0)) < oracle.rounding(dtype) + accumulator

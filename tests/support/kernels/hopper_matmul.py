@@ -28,6 +28,8 @@ def options_for(config, accumulation):
 TILES = [config for config in CONFIGS if config.split_k == 1]
 
 
-def scale_shapes(problem, scaling):
+def scale_shapes(problem, scheme):
     batch, m, n, k = problem
-    return [(batch, size) if scaling == "row" else (batch, -(-k // 128), size) for size in (m, n)]
+    if scheme.is_global:
+        return [(), ()]
+    return [(batch, size) if scheme.is_per_row else (batch, -(-k // 128), size) for size in (m, n)]

@@ -6,17 +6,17 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_te import E4M3
-from pallas_te.kernels.cast.per_tensor import sweep
-from pallas_te.kernels.expression import Request
+from pallas_te.harness.variants import both_ways
+from pallas_te.kernels.cast import cast
 from pallas_te.numerics.formulas import Norm
+from pallas_te.numerics.scheme import TENSOR
 from pallas_te.sharding import norms
 from tests.support.helpers import shaped
 
 LAYER, RMS = Norm(centred=True), Norm(centred=False)
 
 
-class Case(NamedTuple):
+class NormExample(NamedTuple):
     norm: Norm
     rows: int
     width: int
@@ -28,39 +28,43 @@ class Case(NamedTuple):
 
 
 CASES = [
-    Case(LAYER, 3, 8, jnp.float32),
-    Case(Norm(True, 1e-3, zero_centered=True), 37, 100, jnp.bfloat16),
-    Case(RMS, 600, 128, jnp.float16, ()),  # Each block goes round its ring.
-    Case(LAYER, 9, 576, jnp.float16, ("bias",)),
-    Case(Norm(False, zero_centered=True), 1, 1001, jnp.bfloat16, ("scale",)),
-    Case(LAYER, 5, 2880, jnp.float32),
-    Case(RMS, 40, 8192, jnp.bfloat16, ("scale",)),
-    Case(LAYER, 2, 65536, jnp.bfloat16),
+    NormExample(LAYER, 3, 8, jnp.float32),
+    NormExample(Norm(True, 1e-3, zero_centered=True), 37, 100, jnp.bfloat16),
+    NormExample(RMS, 600, 128, jnp.float16, ()),  # Each block goes round its ring.
+    NormExample(LAYER, 9, 576, jnp.float16, ("bias",)),
+    NormExample(Norm(False, zero_centered=True), 1, 1001, jnp.bfloat16, ("scale",)),
+    NormExample(LAYER, 5, 2880, jnp.float32),
+    NormExample(RMS, 40, 8192, jnp.bfloat16, ("scale",)),
+    NormExample(LAYER, 2, 65536, jnp.bfloat16),
 ]
 LARGE = [
-    Case(LAYER, 8190, 256, jnp.bfloat16),
-    Case(LAYER, 8192, 1024, jnp.bfloat16),
-    Case(RMS, 8192, 2048, jnp.float32, ("scale",)),
-    Case(RMS, 8192, 4096, jnp.bfloat16, ("scale",)),
-    Case(LAYER, 8192, 4096, jnp.float16),
-    Case(RMS, 8192, 5120, jnp.bfloat16, ("scale",)),
-    Case(LAYER, 8192, 8192, jnp.bfloat16),
-    Case(RMS, 8192, 12288, jnp.bfloat16, ("scale",)),
-    Case(RMS, 8192, 16384, jnp.bfloat16, ("scale",)),
+    NormExample(LAYER, 8190, 256, jnp.bfloat16),
+    NormExample(LAYER, 8192, 1024, jnp.bfloat16),
+    NormExample(RMS, 8192, 2048, jnp.float32, ("scale",)),
+    NormExample(RMS, 8192, 4096, jnp.bfloat16, ("scale",)),
+    NormExample(LAYER, 8192, 4096, jnp.float16),
+    NormExample(RMS, 8192, 5120, jnp.bfloat16, ("scale",)),
+    NormExample(LAYER, 8192, 8192, jnp.bfloat16),
+    NormExample(RMS, 8192, 12288, jnp.bfloat16, ("scale",)),
+    NormExample(RMS, 8192, 16384, jnp.bfloat16, ("scale",)),
 ]
 
 
 def every_kernel(target, norm, x, dy, parameters):
     wide = norms.forward(target, norm, x, parameters, x.dtype, ())
     lazy = norms.forward(target, norm, x, parameters, "amax", ())
-    request = Request(format=E4M3, plain=True, transposed=True)
-    cast = sweep(target, norms.output(norm, x, parameters, lazy.statistics), request, amax=lazy.amax)
-    return wide.wide, cast, *norms.backward(target, norm, x, dy, parameters, wide.statistics, ())
+    value = norms.output(norm, x, parameters, lazy.statistics)
+    codes = cast(target, value, both_ways(TENSOR), amaxes=(lazy.amax, lazy.amax)).codes
+    return wide.wide, codes, *norms.backward(target, norm, x, dy, parameters, wide.statistics, ())
 
 
 each_statistics_case = pytest.mark.parametrize(
     "case",
-    [Case(LAYER, 37, 100, jnp.bfloat16), Case(RMS, 9, 576, jnp.float32), Case(LAYER, 40, 8192, jnp.float16)],
+    [
+        NormExample(LAYER, 37, 100, jnp.bfloat16),
+        NormExample(RMS, 9, 576, jnp.float32),
+        NormExample(LAYER, 40, 8192, jnp.float16),
+    ],
     ids=str,
 )
 
