@@ -1,20 +1,16 @@
 import json
 import re
-import time
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_te.cli import bench, inputs, machine, models, timers, transformer, workloads
+from pallas_te.cli import bench, machine
 from pallas_te.cli.main import main
+from pallas_te.harness import timers, workloads
 from pallas_te.harness.models import BF16, FLAX_FP8, OURS, XLA_FP8
-from pallas_te.harness.recipes import Mode
 from pallas_te.kernels.target import Target
-from pallas_te.numerics import history
-from pallas_te.offline import compiler, topology, traffic
-from tests.support import oracle
+from pallas_te.offline import topology
 
 TINY = workloads.Sizes(16, (workloads.Model("tiny", 32, 64, 48, head_dim=8, vocabulary=50),), depth=2, layers=1)
 
@@ -35,12 +31,6 @@ def pretend_gpu(monkeypatch, seconds):
     monkeypatch.setattr(machine, "gpu", lambda: Target("xla"))
     monkeypatch.setattr(timers, "best_available", lambda: timers.Timer("a fake clock", seconds))
     monkeypatch.setattr(timers, "BACK_TO_BACK", timers.Timer("a fake clock", seconds))
-
-
-def test_every_workload_traces_and_has_a_name_of_its_own():
-    every = workloads.all_workloads(Target("xla"), TINY)
-    assert len({workload.name for workload in every}) == len(every)
-    assert all(next(iter(workload.programs.values())).operand_bytes() > 0 for workload in every)
 
 
 def test_each_kind_of_workload_runs_and_its_rates_and_ratios_follow_the_timer(monkeypatch, run_bench):
@@ -99,26 +89,6 @@ def test_the_layer_and_the_step_come_first_in_tokens_a_second_and_the_step_train
     assert all(len(set(run)) == 3 and abs(run[0] - np.log(50)) < 1 for run in losses[3:])  # Each call takes a step.
 
 
-def test_the_peers_layer_computes_what_ours_does():
-    (model,) = TINY.models
-    ours, peer = (transformer.Layer(name, model) for name in (OURS, BF16))
-    variables, x, _ = inputs.draw(models.step_inputs(ours, 1, 16, model.hidden), np.random.default_rng(0))
-    attention, mlp = (variables["params"]["TransformerLayer_0"][name] for name in ("self_attention", "mlp"))
-    parts = np.split(attention["qkv"]["kernel"], [-2, -1], axis=2)
-    params = {
-        "RMSNorm_0": {"scale": attention["qkv"]["scale"]},
-        "Dense_0": {"kernel": np.concatenate([part.reshape(model.hidden, -1) for part in parts], axis=1)},
-        "Dense_1": {"kernel": attention["out"]["kernel"].reshape(-1, model.hidden)},
-        "Block_0": {
-            "RMSNorm_0": {"scale": mlp["scale"]},
-            "Dense_0": {"kernel": mlp["wi_kernel"].reshape(model.hidden, -1)},
-            "Dense_1": {"kernel": mlp["wo_kernel"]},
-        },
-    }
-    # Four products in E4M3 are each about 4% off. Another mask, rotation or head order would be off by far more.
-    assert oracle.error(jax.jit(ours.apply)(variables, x), jax.jit(peer.apply)({"params": params}, x)) < 0.16
-
-
 def test_a_run_that_is_cut_short_has_printed_and_written_the_rows_before(monkeypatch, run_bench):
     times = [1e-3]
 
@@ -133,12 +103,6 @@ def test_a_run_that_is_cut_short_has_printed_and_written_the_rows_before(monkeyp
     assert "transpose 64x32, pallas_te: 1.000 ms" in out
 
 
-def test_delayed_scaling_is_timed_with_a_history_that_spares_the_amax_passes():
-    variables, _, _ = models.step_inputs(models.Block(f"{OURS}, delayed", 64), 16, 32)
-    states = jax.tree.leaves(inputs.draw(variables["scaling"], np.random.default_rng(0)))
-    assert [bool((jax.jit(history.read)(state)[:, 0] > 0).all()) for state in states] == [True, True]
-
-
 def test_a_workload_that_fails_is_reported_and_the_rest_are_timed(monkeypatch, run_bench):
     times = iter([1e-3, 1e-3])
     pretend_gpu(monkeypatch, lambda *_: next(times))
@@ -146,30 +110,6 @@ def test_a_workload_that_fails_is_reported_and_the_rest_are_timed(monkeypatch, r
     assert status == 1
     assert ["error" in row for row in rows.values()] == [False, False, True]
     assert "FAILED: transpose 64x32, device copy: StopIteration" in out
-
-
-def test_the_matmuls_that_are_compared_compute_the_same():
-    programs = workloads.matmul_programs(Target("xla"), 16, 24, 32, Mode("fast"))
-    ours, theirs = (
-        np.asarray(function(*inputs.draw(specs, np.random.default_rng(0))), np.float32)
-        for function, specs, _ in (programs[OURS], programs[XLA_FP8])
-    )
-    assert np.linalg.norm(ours - theirs) < 1e-2 * np.linalg.norm(ours)
-
-
-def test_without_cupti_the_host_clock_is_used_and_named(monkeypatch):
-    def refuse(*_, **__):
-        raise RuntimeError("held by another profiler")
-
-    monkeypatch.setattr(timers.profiler.Cupti, "measure", refuse)
-    timer = timers.best_available()
-    assert "back-to-back" in timer.method and "held by another profiler" in timer.method
-    assert 0.002 <= timer.seconds(time.sleep, [0.002]) < 0.02
-
-
-def test_cupti_gives_the_median_in_seconds(monkeypatch):
-    monkeypatch.setattr(timers.profiler.Cupti, "measure", lambda *_, **__: lambda x: (x, [9.0, 2.0, 1.0]))
-    assert timers.best_available().seconds(jnp.negative, [jnp.ones(1)]) == pytest.approx(2e-3)
 
 
 def test_a_missing_compiler_is_explained(monkeypatch, capsys):
@@ -194,13 +134,3 @@ def test_counts_are_labelled_as_counts(monkeypatch, run_bench):
     transpose, block = rows["transpose 4096x512", OURS], rows["mlp block 1024x512x1024", BF16]
     assert (transpose["mib_moved"], transpose["launches"]) == (4, 1)
     assert block["mib_moved"] > block["stack_temporary_mib"] > block["temporary_mib"] > 0
-
-
-@pytest.mark.offline
-@pytest.mark.parametrize(("accumulation", "algorithm"), [("fast", "F32_FAST_ACCUM"), ("precise", "F32")])
-def test_the_fp8_baseline_is_one_cublaslt_call(accumulation, algorithm):
-    function, specs, _ = workloads.matmul_programs(Target("pallas"), 4096, 2048, 1024, Mode(accumulation))[XLA_FP8]
-    launches = traffic.launches(compiler.compile_for_gpu(function, *inputs.abstract(specs)))
-    (call,) = [launch for launch in launches if launch.bytes > 64]  # The rest multiply the two scales.
-    assert (call.kind, str(call.outputs[0])) == ("__cublas$lt$matmul$f8", "bf16[4096,2048]")
-    assert f'"ALG_DOT_ANY_F8_ANY_F8_{algorithm}"' in call.attributes

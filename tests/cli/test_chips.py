@@ -1,26 +1,19 @@
 """Which chip's kernels each command takes, and what `check` holds Blackwell's to."""
 
 import functools
-import itertools
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
-from jax import lax
 
-from pallas_te.cli import bench, cases, check, counted, inputs, machine, models, timed, timers, transformer, workloads
+from pallas_te.cli import bench, check, counted, machine, timed
 from pallas_te.cli.main import main
-from pallas_te.harness.recipes import MODES
-from pallas_te.kernels import matmul, norm
-from pallas_te.kernels.cast import mx, per_block, per_tensor
-from pallas_te.kernels.matmul.config import SCALINGS, Problem, candidates
-from pallas_te.kernels.target import Target
+from pallas_te.harness import models, timers, transformer, workloads
+from pallas_te.kernels import matmul
 from pallas_te.numerics import microscaling
-from pallas_te.offline import stand_in, topology
-from tests.cli.gpus import pretend
+from pallas_te.offline import topology
+from tests.cli.faulty_cast import damage_the_last_codes
+from tests.support.gpus import pretend
 
-B200 = machine.card("blackwell")
 SIZES = workloads.Sizes(256, (workloads.Model("tiny", 256, 256, 512),))
 
 
@@ -91,18 +84,6 @@ def test_bench_times_only_what_the_gpu_can_run_and_counts_the_other_chip(monkeyp
         assert f"compiled for {'a B200' if asked == 'blackwell' else 'an H100'}" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("mode", MODES["blackwell"].tensor, ids=str)
-@pytest.mark.exhaustive(unless="fast")
-def test_the_matmuls_that_are_compared_read_their_operands_the_same_way_round(mode):
-    programs = workloads.matmul_programs(Target("xla"), 16, 24, 32, mode)
-    ours, theirs, wide = (
-        np.asarray(jax.jit(function)(*inputs.draw(specs, np.random.default_rng(0))), np.float32)
-        for function, specs, _ in programs.values()
-    )
-    assert ours.shape == wide.shape == (16, 24)
-    assert np.linalg.norm(ours - theirs) < 1e-2 * np.linalg.norm(ours)
-
-
 @pytest.mark.parametrize("fault", ["none", "plain order", "bytes reversed"])
 def test_the_mx_reference_does_not_follow_the_library_into_another_layout(monkeypatch, capsys, fault):
     unpack = microscaling.unpack
@@ -125,17 +106,13 @@ def test_the_mx_reference_does_not_follow_the_library_into_another_layout(monkey
 )
 @pytest.mark.exhaustive(unless="cast-one")
 def test_an_mx_cast_fails_on_wrong_scales(monkeypatch, capsys, case, fault):
-    def cast(target, value, casts, sums, noise):
-        results = per_block.cast_twin(value, casts, (None,), sums, noise)
-        (codes,), (words,), _ = results
-        if target.backend == "xla":
-            return results
+    def damage(codes):
         if fault == "one block's scale":
-            return results._replace(scales_inv=(words.at[..., 0, 0].add(1),))
-        halved = (codes.astype(jnp.float32) / 2).astype(codes.dtype)  # The same values, with a bit less range.
-        return results._replace(codes=(halved,), scales_inv=(words + 0x01010101,))
+            return {"scale_inv": codes.scale_inv.at[..., 0, 0].add(1)}
+        halved = (codes.data.astype(jnp.float32) / 2).astype(codes.data.dtype)
+        return {"data": halved, "scale_inv": codes.scale_inv + 0x01010101}  # The same values, with a bit less range.
 
-    monkeypatch.setattr(mx, "cast", cast)
+    damage_the_last_codes(monkeypatch, damage)
     assert main(["check", "--jobs=0", "--chip", "blackwell", "--only", case]) == 1
     assert "differs from the reference" in capsys.readouterr().out
 
@@ -144,47 +121,3 @@ def test_an_mx_cast_fails_on_wrong_scales(monkeypatch, capsys, case, fault):
 def test_blackwells_own_cases_pass_in_the_interpreter(capsys):
     own = "matmul", "mx cast", "gradient one-way", "backward one-way"
     assert main(["check", "--chip", "blackwell", *(f"--only={name}" for name in own)]) == 0, capsys.readouterr().out
-
-
-@pytest.mark.exhaustive
-def test_the_cases_and_the_workloads_reach_what_training_runs_on_a_b200(monkeypatch):
-    def kind(kernel):
-        if isinstance(kernel, matmul.MatmulKernel):
-            return kernel.scaling, kernel.k_first, kernel.dtypes[0] == np.int8
-        return kernel.name, getattr(getattr(kernel, "request", None), "transposed", None)
-
-    def kernels_of(programs):
-        launched = []
-
-        def launch(kernel, target, **operands):
-            launched.append(kernel)
-            return {name: lax.full(x.shape, 0, x.dtype) for name, x in kernel.outputs().items()}
-
-        for module in (per_tensor, per_block, mx, norm, matmul):
-            monkeypatch.setattr(module, "launch", launch)
-        with jax.make_user_context()(object()), stand_in.for_cudnn():
-            for function, specs, *_ in programs:
-                jax.eval_shape(function, *inputs.abstract(specs))
-        return launched
-
-    pretend(monkeypatch, "B200")
-    every, block = cases.all_cases(B200), workloads.block(B200, SIZES)
-    jobs = [*workloads.matmuls(B200, SIZES), *workloads.memory_bound(B200, SIZES)]
-    assert len({case.name for case in every}) == len(every)
-    assert len({job.name for job in jobs}) == len(jobs)
-    checked = kernels_of((functools.partial(case.call, B200), case.inputs) for case in every)
-    benched = set(map(kind, kernels_of(job.programs[models.OURS] for job in jobs)))
-    training = set(map(kind, kernels_of(step for name, step in block.programs.items() if models.OURS in name)))
-    assert {("swiglu_backward_mx_cast", None), ("tensor", (True, True), False), ("cast", False)} <= training
-    assert training <= set(map(kind, checked))
-    wide = {(name, False) for name in ("rms_norm", "swiglu", "swiglu_backward")}  # For int8's wide product.
-    assert {found for found in training - benched - wide if "amax" not in found[0] or "cast" in found[0]} == set()
-
-    turned = [("tensor", flags) for flags in itertools.product((False, True), repeat=2)]
-    modes = {
-        (*mode, int8) for mode in (*turned, *((each, (False, False)) for each in SCALINGS)) for int8 in (False, True)
-    }
-    modes.remove(("mx", (False, False), True))
-    products = [kernel for kernel in checked if isinstance(kernel, matmul.MatmulKernel) and kernel.problem.m > 8000]
-    configs = candidates(Problem(1, 8192, 8192, 8192), B200.sms, "blackwell")
-    assert {(kernel.config, kind(kernel)) for kernel in products} == set(itertools.product(configs, modes))

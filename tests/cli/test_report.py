@@ -8,16 +8,16 @@ from pallas_te.offline import sass
 pytestmark = pytest.mark.offline
 
 
-def row(pattern, chip="hopper"):
+def inspected(pattern, chip="hopper"):
     (subject,) = terminal.select(list(report.subjects(chip)), [pattern])
     return report.inspect(subject)
 
 
 @pytest.mark.parametrize(("mode", "mmas", "additions"), [("fast", 4, 0), ("precise", 8, 128)])
 def test_the_matmuls_main_loop_is_one_slice_of_k(mode, mmas, additions):
-    found = row(f"matmul {mode} 128x256 cluster 2")
+    found = inspected(f"matmul {mode} 128x256 cluster 2")
     assert (sass.mix(found.loop)["mma"], sass.mix(found.loop)["float"]) == (mmas, additions)
-    assert (found.pace.clocks("hopper"), found.kernel.blocks_per_sm, found.problems) == (1024, 1, [])
+    assert (found.loop_cost.clocks("hopper"), found.kernel.blocks_per_sm, found.problems) == (1024, 1, [])
 
 
 @pytest.mark.parametrize(
@@ -25,7 +25,7 @@ def test_the_matmuls_main_loop_is_one_slice_of_k(mode, mmas, additions):
 )
 @pytest.mark.exhaustive(unless="block")
 def test_blackwells_main_loop_issues_one_slice_of_k_or_promotes_it(mode, mmas, floats):
-    found = row(f"matmul {mode} 128x256 cluster 2", "blackwell")
+    found = inspected(f"matmul {mode} 128x256 cluster 2", "blackwell")
     assert (sass.mix(found.loop)["mma"], sass.mix(found.loop)["float"]) == (mmas, floats)
     assert not any(opcode.startswith(("UTMALDG", "UTMASTG")) for opcode in found.loop)
     assert (found.budget, found.problems) == (512, [])
@@ -42,7 +42,7 @@ def test_a_b200_has_budgets_of_its_own(capsys):
 
 @pytest.mark.parametrize("pattern", ["cast both", "layer_norm amax", "rms_norm backward", "swiglu backward cast"])
 def test_memory_bound_kernels_keep_to_their_budgets(pattern):
-    found = row(pattern)
+    found = inspected(pattern)
     assert found.problems == []
     if "cast" in pattern:  # 64 elements a thread, two to a conversion, in two orientations, and no clip.
         assert sum(opcode.startswith("F2FP.SATFINITE") for opcode in found.loop) == 64

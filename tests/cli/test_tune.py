@@ -4,21 +4,20 @@ import json
 
 import jax
 import pytest
-from jax import lax
 
 import pallas_te as te
 from pallas_te.cli import machine, timed, tune
 from pallas_te.cli.main import main
 from pallas_te.harness.recipes import RECIPES
 from pallas_te.kernels import matmul
-from pallas_te.kernels.cast import mx, per_block, per_tensor
 from pallas_te.kernels.matmul import tuning
 from pallas_te.kernels.matmul.config import MatmulConfig, pick
 from pallas_te.kernels.matmul.tuning import CUBLASLT
 from pallas_te.kernels.target import INTERPRETER, Target
 from pallas_te.layers import linen
-from tests.cli.gpus import GPUS, pretend
+from tests.support.gpus import GPUS, pretend
 from tests.support.helpers import shaped, with_gradients
+from tests.support.kernels.launches import record_launches
 
 SMALL, WIDE = MatmulConfig(64, 128), MatmulConfig(128, 128)
 
@@ -27,8 +26,8 @@ SMALL, WIDE = MatmulConfig(64, 128), MatmulConfig(128, 128)
 def tuner(monkeypatch, tmp_path, capsys):
     """Tunes one product over two configurations and cuBLASLt, which take the given times in that order."""
     monkeypatch.setattr(machine, "gpu", lambda: Target("xla"))
-    monkeypatch.setattr(tune.matmul_config, "candidates", lambda *_: [SMALL, WIDE])
-    monkeypatch.setattr(tune.matmul_config, "pick", lambda *_: SMALL)
+    monkeypatch.setattr(tune.config, "candidates", lambda *_: [SMALL, WIDE])
+    monkeypatch.setattr(tune.config, "pick", lambda *_: SMALL)
     products = tune.products
     monkeypatch.setattr(tune, "products", lambda *args: [next(products(*args))])
 
@@ -81,7 +80,7 @@ def test_cublaslt_is_not_tried_on_block_scales(tuner):
 @pytest.mark.exhaustive
 def test_int8_winners_come_back_from_a_file_of_format_1(tuner, tmp_path, times, winner):
     status, _, output = tuner(*times, options=["--recipe", "int8"])
-    case = tuning.Case(1, 8, 16, 16, "int8", "int8", "bfloat16", "precise", False, "row")
+    case = tuning.GemmKey(1, 8, 16, 16, "int8", "int8", "bfloat16", "precise", False, "row")
     assert (status, tuning.load(tmp_path / "tuning.json", "cpu")) == (0, {case: winner})
     assert json.loads((tmp_path / "tuning.json").read_text())["version"] == 1
     assert "8x16x16 int8 row bfloat16" in " ".join(output.split())
@@ -108,17 +107,12 @@ def test_a_wrong_result_never_wins(tuner, monkeypatch):
 )
 @pytest.mark.exhaustive(unless="H100|current|mxfp8")
 def test_a_layer_finds_what_was_tuned_for_its_recipe(monkeypatch, tmp_path, gpu, recipe, dtype, stored):
-    path, winner, ran = tmp_path / "tuning.json", MatmulConfig(128, 256), []
+    path, winner = tmp_path / "tuning.json", MatmulConfig(128, 256)
     pretend(monkeypatch, gpu)
     monkeypatch.setattr(tune, "try_choice", lambda *args: tune.Trial(args[-1], 1 if args[-1] == winner else 2))
     assert main(["tune", "24,40,56", "--recipe", recipe, "--dtype", dtype, "--bias", "--file", str(path)]) == 0
 
-    def launch(kernel, target, **operands):
-        ran.append(kernel)
-        return {name: lax.full(x.shape, 0, x.dtype) for name, x in kernel.outputs().items()}
-
-    for module in (per_tensor, per_block, mx, matmul):
-        monkeypatch.setattr(module, "launch", launch)
+    ran = record_launches(monkeypatch)
     layer, x = linen.Dense(56, dtype=dtype, param_dtype=stored, recipe=RECIPES[recipe]), shaped(3, 8, 40, dtype=dtype)
     with te.backend("xla"):
         variables = jax.eval_shape(layer.init, jax.random.key(0), x)

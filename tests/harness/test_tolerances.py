@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from pallas_te import E4M3, E5M2
-from pallas_te.cli import cases, inputs
+from pallas_te.harness import cases, inputs
 from pallas_te.harness.tolerances import (
     Close,
     accumulator_noise,
@@ -11,7 +11,7 @@ from pallas_te.harness.tolerances import (
     neighbouring_codes,
     neighbouring_values,
 )
-from pallas_te.kernels.matmul.tuning import Case
+from pallas_te.kernels.matmul.tuning import GemmKey
 
 
 @pytest.mark.parametrize("format", [E4M3, E5M2])
@@ -35,13 +35,13 @@ def test_int8_codes_may_move_by_one_and_seldom(count, code, moved, passes):
 
 @pytest.mark.parametrize(("codes", "passes"), [("float8_e4m3fn", True), ("int8", False)])
 def test_on_a_gpu_only_fp8_gets_an_allowance_for_its_accumulator(codes, passes):
-    case = cases.matmul_case(Case(1, 8, 8, 4096, codes, codes, "float32", "precise", False), None, on_gpu=True)
+    case = cases.matmul_case(GemmKey(1, 8, 8, 4096, codes, codes, "float32", "precise", False), None, on_gpu=True)
     assert (case.tolerances["y"](jnp.full(8, 1 + 2.0**-15), jnp.ones(8)) <= 1) == passes
 
 
 @pytest.mark.parametrize("accumulation", ["fast", "precise"])
 def test_blackwell_is_allowed_float32s_truncation_and_not_hoppers(accumulation):
-    case = Case(1, 8, 8, 4096, "float8_e4m3fn", "float8_e4m3fn", "float32", accumulation, False)
+    case = GemmKey(1, 8, 8, 4096, "float8_e4m3fn", "float8_e4m3fn", "float32", accumulation, False)
     close = cases.matmul_case(case, None, on_gpu=True, chip="blackwell").tolerances["y"]
     truncated = 1 - 4096 // 32 * 2.0**-23  # Every addition loses a whole ulp.
     assert close(jnp.full(8, truncated), jnp.ones(8)) <= 1 < close(jnp.full(8, 1 - 2.0**-14), jnp.ones(8))
