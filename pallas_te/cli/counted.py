@@ -55,7 +55,8 @@ def show(rows: list[Row], label: str, depth: int, console: Console) -> None:
     """Prints a table for each kind of model, and one of the kernels."""
     for group, title in MODEL_TITLES.items():
         columns = {"mib_moved": "MiB moved", "launches": "launches", "temporary_mib": "temporary MiB"}
-        columns |= {"stack_temporary_mib": f"temporary MiB, {depth} blocks"} if group == "block" else {}
+        if group == "block":
+            columns["stack_temporary_mib"] = f"temporary MiB, {depth} blocks"
         columns["peak_mib"] = "peak MiB"
         table = terminal.table(f"{title}, {label}", ["workload", "implementation"], list(columns.values()))
         for row in rows:

@@ -93,7 +93,8 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
     folder = next(parent for parent in path.absolute().parents if parent.exists())
     if path.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):  # Better now than minutes later.
         raise CommandError(f"cannot write {path}. Choose another place with --file.")
-    _, hidden, intermediate, qkv, *_ = workloads.LLAMA_8B
+    llama = workloads.LLAMA_8B
+    hidden, intermediate, qkv = llama.hidden, llama.intermediate, llama.qkv
     default = [
         (8192, *sizes)
         for sizes in ((hidden, qkv), (hidden, hidden), (hidden, 2 * intermediate), (intermediate, hidden))

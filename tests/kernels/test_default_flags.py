@@ -58,7 +58,7 @@ def compiled_product(batch, m, n, k, dtype=jnp.bfloat16, chip="hopper"):
 def test_the_cublaslt_form_is_one_fp8_call(batch, dtype):
     compiled = compiled_product(batch, 4096, 2048, 1024, dtype)
     large = [launch.kind for launch in traffic.launches(compiled) if launch.bytes > traffic.MIB]
-    assert large == [CUBLASLT_FP8] + ["fusion"] * (dtype != jnp.bfloat16)
+    assert large == ([CUBLASLT_FP8] if dtype == jnp.bfloat16 else [CUBLASLT_FP8, "fusion"])
 
 
 # Tiny ones, ones whose K is split, and the smallest that take one call, in several proportions and with a long K.
@@ -92,7 +92,8 @@ def test_without_excess_precision_the_scale_is_applied_in_float32(monkeypatch):
 @pytest.mark.parametrize("mapped", [False, True], ids=["plain", "vmap"])
 @pytest.mark.exhaustive(unless="plain-xla|plain-cublaslt-1|vmap-xla-1")
 def test_all_three_products_reach_cublaslt_in_fp8_with_their_accumulation(mapped, backend, recipe):
-    x, dense = shaped(*[2] * mapped, 4096, 4096), functools.partial(te.dense, recipe=recipe)
+    x = shaped(2, 4096, 4096) if mapped else shaped(4096, 4096)
+    dense = functools.partial(te.dense, recipe=recipe)
     with te.backend(backend[0], matmul=backend[1]):
         compiled = compile_for_gpu(with_gradients(jax.vmap(dense) if mapped else dense), x, x, x)
     forward, backward = ("f8e4m3fn", "f8e4m3fn", recipe.forward.accumulation), ("f8e4m3fn", "f8e5m2", "precise")

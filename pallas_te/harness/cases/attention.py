@@ -66,4 +66,11 @@ def _case(
 
     tolerances = {name: Close(ATTENTION_NOISE) for name in ("y", "dq", "dk", "dv", "dbias")}
     # cuDNN sums the gradient of q with atomic additions, in any order.
-    return Case(case_name(f"attention {kind}", BF16, q.shape), (operands, q), call, tolerances, reference, False)
+    return Case(
+        case_name(f"attention {kind}", BF16, q.shape),
+        (operands, q),
+        call,
+        tolerances,
+        reference,
+        is_deterministic=False,
+    )

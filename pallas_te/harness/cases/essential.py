@@ -7,7 +7,7 @@ from pallas_te.harness.cases.case import Case
 from pallas_te.harness.recipes import RECIPES, lacks
 from pallas_te.kernels.target import Chip
 
-# The kinds of case that go with each preset, in the order in which they run. A `{way}` is Blackwell's one orientation.
+# The catalogue's variants for each preset, in the order in which they run. A `{way}` is Blackwell's one orientation.
 _KINDS = {
     "current": (
         "amax",

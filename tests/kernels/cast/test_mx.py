@@ -1,5 +1,6 @@
 """The MX kernel: a scale for every 32 elements, in both directions, alone and behind a norm or an activation."""
 
+import dataclasses
 import functools
 import itertools
 
@@ -184,7 +185,7 @@ def test_the_interpreted_cases_compile_without_spills(example):
 @pytest.mark.exhaustive(unless="aligned")
 def test_whole_tiles_need_nothing_but_the_kernel(case):
     example = MICROSCALED.for_kernels[case]
-    function = functools.partial(cast, B200, specs=example.variant.specs)
+    function = functools.partial(run, B200, dataclasses.replace(example.variant, column_sums=False))
     lowered = compiler.lower_for_gpu(function, example.grown(), chip="blackwell")
     (launched,) = traffic.launches(compiler.finish(lowered))
     assert launched.kernel.endswith("mx_cast")

@@ -12,7 +12,7 @@ from pallas_te.kernels.matmul import MAX_INT8_TERMS, matmul
 from pallas_te.kernels.matmul.config import MatmulConfig, Problem, candidates
 from pallas_te.offline import compiler, traffic
 from tests.support.helpers import shaped, target_of
-from tests.support.kernels.blackwell_matmul import BF16, F32, MODES, PAIR, check
+from tests.support.kernels.blackwell_matmul import BF16, F32, INT8, MODES, PAIR, check
 from tests.support.kernels.compiled import B200, H100, compile_soundly
 from tests.support.kernels.hopper_matmul import scale_shapes
 from tests.support.oracle import E4M3
@@ -62,9 +62,10 @@ def test_every_variant_matches_the_oracle_on_ragged_tiles(backend, config, mode)
 @pytest.mark.exhaustive(unless="^(mx|square)-256x2|int8-128")
 def test_every_variant_compiles_to_tcgen05_without_spills(config, mode):
     (kernel,) = compile_soundly(*compilable(Problem(2, 2040, 5000, 4096), mode, config), chip="blackwell")
+    is_mx, is_int8 = MODES[mode].scheme.is_packed, MODES[mode].formats == INT8
     # The interpreter counts a copy as one arrival. In the compiled code it is one for each thread of a warpgroup.
-    assert (512 if "mx" in mode else 256) in arrival_counts(kernel.ptx)
-    kind = "mxf8f6f4.block_scale" if "mx" in mode else "i8" if "int8" in mode else "f8f6f4"
+    assert (512 if is_mx else 256) in arrival_counts(kernel.ptx)
+    kind = "mxf8f6f4.block_scale" if is_mx else "i8" if is_int8 else "f8f6f4"
     assert set(re.findall(r"tcgen05\.mma\.cta_group::(\d)\.kind::(\w+(?:\.block_scale)?)", kernel.ptx)) == {
         (str(config.cluster), kind)
     }
