@@ -1,8 +1,9 @@
-"""Lets a `jax.custom_jvp` rule give a tangent that is defined only by its pullback, as `jax.custom_vjp` does.
+"""`selective_vjp`: a custom gradient whose forward pass knows which operands are differentiated.
 
-The point is that such a rule sees which operands are differentiated. So does `custom_vjp` with `symbolic_zeros`, but
-it keeps one structure of residuals for a traced call. If a jitted function is differentiated with respect to different
-operands, as two layers of one shape are when only one is trained, one pullback then gets the other's residuals.
+`jax.custom_vjp` with `symbolic_zeros` knows that too, but keeps one structure of residuals for a traced call. If a
+jitted function is differentiated with respect to different operands, as two layers of one shape are when only one is
+trained, one pullback then gets the other's residuals. So this is a `jax.custom_jvp`, whose tangent is a primitive that
+can only be transposed.
 """
 
 from collections.abc import Callable
@@ -15,32 +16,52 @@ from jax.extend.core import Primitive, unmapped_aval
 from jax.interpreters import ad, batching, mlir
 
 type Arrays = list[jax.Array]
-type FlatPullback = Callable[[Arrays, Arrays], Arrays]
+type FlatPullback = Callable[[Arrays, Arrays], list[Any]]
 
 
-def is_differentiated(tangent: Any) -> bool:
-    """Whether an operand's tangent, as a rule with `symbolic_zeros` gets it, may be anything but zero."""
-    return tangent is not None and not isinstance(tangent, SymbolicZero)
+def selective_vjp(
+    function: Callable[..., tuple[Any, Any]], forward: Callable[..., tuple[Any, Any, jax.tree_util.Partial]]
+) -> Callable[..., tuple[Any, Any]]:
+    """Gives `function` a reverse-mode derivative.
 
-
-def no_tangent(x: jax.Array) -> SymbolicZero:
-    """The tangent of a result that has no derivative."""
-    return SymbolicZero(jax.typeof(x).to_tangent_aval())
-
-
-def tangent[Y, T, R](result: Y, tangents: T, residuals: R, pullback: Callable[[R, Y], T]) -> Y:
-    """The tangent of `result`, whose transpose maps a cotangent to `pullback(residuals, cotangent)`.
-
-    All are pytrees. `tangents` are the operands', and `pullback` returns a tree like them.
+    Args:
+      function: Takes pytrees of arrays, and returns a result and auxiliary arrays, which have no derivative.
+      forward: Takes a tuple like the arguments, with `True` for each array that is differentiated, and then the
+        arguments. It returns the same two values and a pullback, which holds the residuals. The pullback maps the
+        result's cotangent to a tuple like the arguments, with `None` for each part that is not differentiated.
     """
-    saved, residual_tree = jax.tree.flatten(residuals)
-    results, result_tree = jax.tree.flatten(result)
 
-    def flat_pullback(saved: Arrays, cotangents: Arrays) -> Arrays:
-        return jax.tree.leaves(pullback(residual_tree.unflatten(saved), result_tree.unflatten(cotangents)))
+    def forward_for_all(*arguments: Any) -> tuple[Any, Any]:
+        result, aux, pullback = forward(jax.tree.map(lambda _: True, arguments), *arguments)
+        return (result, aux), pullback
+
+    # Under a second `grad`, jax 0.11 drops the JVP rule of a call inside a `scan`, and differentiates this instead.
+    unselective = jax.custom_vjp(function)
+    unselective.defvjp(forward_for_all, lambda pullback, cotangents: pullback(cotangents[0]))
+
+    def jvp(arguments: Any, tangents: Any) -> tuple[Any, Any]:
+        wanted = jax.tree.map(lambda tangent: not isinstance(tangent, SymbolicZero), tangents)
+        result, aux, pullback = forward(wanted, *arguments)
+        no_tangents = jax.tree.map(lambda x: SymbolicZero(jax.typeof(x).to_tangent_aval()), aux)
+        return (result, aux), (_tangent(result, tangents, pullback), no_tangents)
+
+    selective = jax.custom_jvp(unselective)
+    selective.defjvp(jvp, symbolic_zeros=True)
+    return selective
+
+
+def _tangent(result: Any, tangents: Any, pullback: jax.tree_util.Partial) -> Any:
+    residuals, pullback_tree = jax.tree.flatten(pullback)
+    results, result_tree = jax.tree.flatten(result)
+    nonzero = {path: x for path, x in jax.tree.leaves_with_path(tuple(tangents)) if not isinstance(x, SymbolicZero)}
+    paths = list(nonzero)
+
+    def flat_pullback(residuals: Arrays, cotangents: Arrays) -> list[Any]:
+        gradients = pullback_tree.unflatten(residuals)(result_tree.unflatten(cotangents))
+        return list(map(dict(jax.tree.leaves_with_path(gradients)).get, paths))
 
     avals = tuple(jax.typeof(x).to_tangent_aval() for x in results)
-    flat = _tangent_p.bind(*saved, *jax.tree.leaves(tangents), saved=len(saved), avals=avals, pullback=flat_pullback)
+    flat = _tangent_p.bind(*residuals, *nonzero.values(), saved=len(residuals), avals=avals, pullback=flat_pullback)
     return result_tree.unflatten(flat)
 
 
@@ -56,14 +77,19 @@ def _batch(axis: Any, operands: Any, dims: Any, *, saved: int, avals: Any, pullb
         return _tangent_p.bind(*operands, saved=saved, avals=avals, pullback=pullback), [None] * len(avals)
     options = {"axis_name": axis.name, "axis_size": axis.size, "spmd_axis_name": axis.spmd_name}
 
-    def batched_pullback(residuals: Arrays, cotangents: Arrays) -> Arrays:
+    def batched_pullback(residuals: Arrays, cotangents: Arrays) -> list[Any]:
         gradients = jax.vmap(pullback, (list(dims[:saved]), 0), **options)(residuals, cotangents)
-        # An operand that all examples share gets the sum of their gradients.
-        pairs = zip(gradients, dims[saved:], strict=True)
-        return [x.sum(0, dtype=x.dtype) if dim is None else jnp.moveaxis(x, 0, dim) for x, dim in pairs]
+        return list(map(_for_operand, gradients, dims[saved:]))
 
     batched = tuple(unmapped_aval(axis.size, 0, aval, axis.explicit_mesh_axis) for aval in avals)
     return _tangent_p.bind(*operands, saved=saved, avals=batched, pullback=batched_pullback), [0] * len(avals)
+
+
+def _for_operand(gradients: jax.Array | None, dim: int | None) -> jax.Array | None:
+    """From a gradient for each example. An operand that all examples share gets the sum."""
+    if gradients is None:
+        return None
+    return gradients.sum(0, dtype=gradients.dtype) if dim is None else jnp.moveaxis(gradients, 0, dim)
 
 
 def _refuse(*_: Any, **__: Any) -> NoReturn:

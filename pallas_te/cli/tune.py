@@ -17,7 +17,7 @@ from pallas_te.harness.errors import summarize
 from pallas_te.harness.recipes import RECIPES, lacks, products
 from pallas_te.harness.variants import MatmulVariant
 from pallas_te.kernels.matmul import config, tuning
-from pallas_te.kernels.matmul.tuning import CUBLASLT, Choice, GemmKey
+from pallas_te.kernels.matmul.tuning import CUBLASLT, GemmChoice, GemmKey
 from pallas_te.kernels.target import Target
 from pallas_te.numerics.formats import WIDE_DTYPES
 
@@ -25,7 +25,7 @@ from pallas_te.numerics.formats import WIDE_DTYPES
 class Trial(NamedTuple):
     """One choice for one matmul: its time, or what was wrong with it."""
 
-    choice: Choice
+    choice: GemmChoice
     seconds: float = math.inf
     problem: str | None = None
 
@@ -68,7 +68,7 @@ def _name(key: GemmKey) -> str:
     return f"{name} bias" if key.bias else name
 
 
-def try_choice(target: Target, timer: timers.Timer, key: GemmKey, choice: Choice) -> Trial:
+def try_choice(target: Target, timer: timers.Timer, key: GemmKey, choice: GemmChoice) -> Trial:
     """Checks `choice` against a float32 product and, if it is right, times it."""
     rng, checked = np.random.default_rng(0), cases.matmul_case(key, choice, on_gpu=True, chip=target.chip)
     if problem := check.run_case(checked, target, rng, repeats=1).problem:
@@ -110,7 +110,7 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
     console.print(f"Method: {timer.method}.\n{machine.one_line()}\n", soft_wrap=True)
     table = terminal.table(f"Timed on {device}", ["M x N x K", "winner"], ["TFLOP/s", "over default", "over cuBLASLt"])
     for name, key in terminal.with_progress(jobs, console):
-        choices: list[Choice] = list(config.candidates(key.problem, target.sms, target.chip))
+        choices: list[GemmChoice] = list(config.candidates(key.problem, target.sms, target.chip))
         if key.suits_cublaslt:
             choices.append(CUBLASLT)
         trials = {}
@@ -154,7 +154,7 @@ def _ratio(best: Trial, other: Trial | None) -> str:
     return "-" if other is None else "failed" if other.problem else f"{other.seconds / best.seconds:.2f}x"
 
 
-def _store(path: Path, device: str, key: GemmKey, choice: Choice, console: Console) -> None:
+def _store(path: Path, device: str, key: GemmKey, choice: GemmChoice, console: Console) -> None:
     try:
         backup = tuning.store(path, device, {key: choice})
     except OSError as error:

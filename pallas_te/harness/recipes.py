@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from pallas_te.kernels.matmul.config import Flags
+from pallas_te.kernels.matmul.config import MnMajor
 from pallas_te.kernels.matmul.tuning import GemmKey
 from pallas_te.kernels.target import Chip
 from pallas_te.numerics.formats import INT8
@@ -40,7 +40,7 @@ def products(sizes: tuple[int, ...], dtype: str, bias: bool, recipe: Recipe, chi
     """Those of a dense layer's three matmuls that one of `RECIPES` quantizes."""
     tokens, inputs, outputs = sizes
 
-    def key(how: Matmul | None, mnk: tuple[int, ...], out: str, mn_major: Flags, bias: bool = False) -> GemmKey:
+    def key(how: Matmul | None, mnk: tuple[int, ...], out: str, mn_major: MnMajor, bias: bool = False) -> GemmKey:
         assert how is not None and how.lhs is not None and how.rhs is not None
         # In wgrad x goes first, to give the weight's layout.
         lhs, rhs = (how.rhs, how.lhs) if mn_major[0] else (how.lhs, how.rhs)

@@ -12,7 +12,7 @@ from pallas_te.harness.sizes import BF16, BLOCKS, F32, CheckSizes, all_dtypes
 from pallas_te.kernels import cast, stream
 from pallas_te.kernels.cast.spec import CastSpec, CastSpecs
 from pallas_te.kernels.expression import Expression, SweepRequest
-from pallas_te.kernels.matmul.config import Flags
+from pallas_te.kernels.matmul.config import MnMajor
 from pallas_te.kernels.matmul.tuning import GemmKey
 from pallas_te.kernels.norm import Output
 from pallas_te.kernels.target import CARDS, Chip, Target
@@ -181,7 +181,7 @@ class MatmulVariant(NamedTuple):
     accumulation: Accumulation
     scheme: ScaleScheme = TENSOR
     int8: bool = False
-    mn_major: Flags = (False, False)
+    mn_major: MnMajor = (False, False)
 
     @classmethod
     def of(cls, key: GemmKey) -> "MatmulVariant":

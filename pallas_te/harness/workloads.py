@@ -18,7 +18,7 @@ from pallas_te.harness.transformer import Model
 from pallas_te.harness.variants import CastVariant, MatmulVariant, NormVariant
 from pallas_te.kernels import matmul
 from pallas_te.kernels.matmul.config import MatmulConfig, Problem
-from pallas_te.kernels.matmul.tuning import CUBLASLT, Choice
+from pallas_te.kernels.matmul.tuning import CUBLASLT, GemmChoice
 from pallas_te.kernels.target import Target
 from pallas_te.numerics.formats import E4M3
 from pallas_te.numerics.formulas import Activation, ActivationGradient, Norm
@@ -120,7 +120,7 @@ def matmul_programs(
 ) -> dict[str, Program]:
     """One product with a bf16 result. All get operands that lie as `variant` says. XLA's has no block scales."""
 
-    def ours(choice: Choice | None, lhs: models.Scaled, rhs: models.Scaled) -> jax.Array:
+    def ours(choice: GemmChoice | None, lhs: models.Scaled, rhs: models.Scaled) -> jax.Array:
         (lhs_codes, lhs_scale_inv), (rhs_codes, rhs_scale_inv) = lhs, rhs
         operands = lhs_codes[None], rhs_codes[None], lhs_scale_inv, rhs_scale_inv
         options = _BF16, variant.accumulation, choice, variant.scheme, variant.mn_major

@@ -54,7 +54,7 @@ class Rows:
         return cls(math.prod(shape[:-1]), shape[-1])
 
     @property
-    def per_step(self) -> int:
+    def per_tile(self) -> int:
         """The rows in a tile. Narrow rows share one, so that a tile is never much under 4,096 elements."""
         if self.width <= 256:
             return 16
@@ -64,11 +64,11 @@ class Rows:
 
     @property
     def chunk_width(self) -> int:
-        return _CHUNK // self.per_step
+        return _CHUNK // self.per_tile
 
     @property
     def chunk_shape(self) -> tuple[int, int]:
-        return self.per_step, self.chunk_width
+        return self.per_tile, self.chunk_width
 
     @property
     def chunks(self) -> range:
@@ -85,12 +85,12 @@ class Rows:
 
     @property
     def padded_count(self) -> int:
-        return round_up(self.count, self.per_step)
+        return round_up(self.count, self.per_tile)
 
     @property
     def padded_width(self) -> int:
         """The width in global memory: a multiple of 16 bytes, or whole chunks where 16 rows move in one copy."""
-        return self.tiled_width if self.per_step == 16 else round_up(self.width, _COPY_ELEMENTS)
+        return self.tiled_width if self.per_tile == 16 else round_up(self.width, _COPY_ELEMENTS)
 
     @property
     def tiled_width(self) -> int:
@@ -99,7 +99,7 @@ class Rows:
 
     @property
     def layout(self) -> Any:
-        tiles, warp_dims, lane_dims = _LAYOUTS[self.per_step]
+        tiles, warp_dims, lane_dims = _LAYOUTS[self.per_tile]
         return plgpu.Layout.TILED(plgpu.Tiling(tiles), warp_dims=warp_dims, lane_dims=lane_dims, vector_dim=-1)
 
     def pad(self, *groups: dict[str, jax.Array]) -> dict[str, jax.Array]:
@@ -118,7 +118,7 @@ class Rows:
         return resize(x, unpadded).reshape(shape)
 
     def window(self, tile: jax.Array) -> Any:
-        return pl.ds(tile * self.per_step, self.per_step)
+        return pl.ds(tile * self.per_tile, self.per_tile)
 
     def columns(self, chunk: int) -> Any:
         return pl.ds(chunk * self.chunk_width, self.chunk_width)
@@ -144,7 +144,7 @@ class Rows:
         """Zeroes padded rows, which a norm's bias would make non-zero."""
         if self.count == self.padded_count:
             return x
-        return jnp.where(memory.iota(self.chunk_shape, 0, self.layout) < self.count - tile * self.per_step, x, 0.0)
+        return jnp.where(memory.iota(self.chunk_shape, 0, self.layout) < self.count - tile * self.per_tile, x, 0.0)
 
     def means(self, terms: Callable[[int], tuple[jax.Array, ...]]) -> list[jax.Array]:
         """The row means of each of `terms(chunk)`. Threads reduce together once a term, not once a chunk."""
@@ -185,7 +185,7 @@ class RowKernel:
 
     @property
     def _bytes_written(self) -> int:
-        return self.rows.per_step * self.rows.tiled_width * self.result.dtype.itemsize if self.result else 0
+        return self.rows.per_tile * self.rows.tiled_width * self.result.dtype.itemsize if self.result else 0
 
     @property
     def loop_cost(self) -> LoopCost:
@@ -195,7 +195,7 @@ class RowKernel:
     def _ring(self) -> stream.Ring | None:
         if self.held_registers and self.rows.width > _MAX_HELD_WIDTH:
             return None
-        width, elements = self.rows.tiled_width, self.rows.per_step * self.rows.tiled_width
+        width, elements = self.rows.tiled_width, self.rows.per_tile * self.rows.tiled_width
         other_bytes = self._bytes_written + 4 * _CHUNK + sum(width * dtype.itemsize for _, dtype in self.vectors)
         blocks = REGISTERS_PER_SM // (WARPGROUP * (self.held_registers + _WORKING_REGISTERS))
         stage_bytes = sum(elements * dtype.itemsize for _, dtype in self.inputs)
@@ -211,20 +211,20 @@ class RowKernel:
         return self._ring
 
     @property
-    def steps(self) -> int:
+    def tile_count(self) -> int:
         """How many tiles the grid has."""
-        return self.rows.padded_count // self.rows.per_step
+        return self.rows.padded_count // self.rows.per_tile
 
     @property
     def grid(self) -> Grid:
-        return Grid(min(self.steps, self.sms * self.ring.blocks_per_sm))
+        return Grid(min(self.tile_count, self.sms * self.ring.blocks_per_sm))
 
     def result_shape(self) -> dict[str, jax.ShapeDtypeStruct]:
         shape = self.rows.padded_count, self.rows.padded_width
         return {self.result.name: jax.ShapeDtypeStruct(shape, self.result.dtype)} if self.result else {}
 
     def scratch(self) -> dict[str, Any]:
-        tile, stages = (self.rows.per_step, self.rows.tiled_width), self.ring.stages
+        tile, stages = (self.rows.per_tile, self.rows.tiled_width), self.ring.stages
         scratch: dict[str, Any] = {f"{name}_smem": plgpu.SMEM((stages, *tile), dtype) for name, dtype in self.inputs}
         scratch |= {f"{name}_smem": plgpu.SMEM((self.rows.tiled_width,), dtype) for name, dtype in self.vectors}
         scratch["exchange"] = plgpu.SMEM(self.rows.chunk_shape, jnp.float32)
@@ -232,7 +232,7 @@ class RowKernel:
             scratch["result_smem"] = plgpu.SMEM(tile, self.result.dtype)
         if self.vectors:
             scratch["vectors_loaded"] = plgpu.Barrier(num_arrivals=len(self.vectors))
-        copies = len(self.inputs) * (1 if self._contiguous else self.rows.per_step)
+        copies = len(self.inputs) * (1 if self._contiguous else self.rows.per_tile)
         return scratch | {"loaded": plgpu.Barrier(num_arrivals=copies, num_barriers=stages)}
 
     @property
@@ -243,7 +243,7 @@ class RowKernel:
         """The global and shared refs of each contiguous copy that moves a tile. TMA takes those at any length."""
         if self._contiguous:
             return [(gmem.at[self.rows.window(tile)], smem)]
-        columns, count = pl.ds(0, self.rows.padded_width), self.rows.per_step
+        columns, count = pl.ds(0, self.rows.padded_width), self.rows.per_tile
         return [(gmem.at[tile * count + row], smem.at[row, columns]) for row in range(count)]
 
     def run[Carry](
@@ -271,7 +271,7 @@ class RowKernel:
                     plgpu.copy_smem_to_gmem(smem, gmem)
 
         blocks, stages = self.grid.clusters, self.ring.stages
-        return stream.stream(self.steps, blocks, stages, fetch=fetch, compute=compute, flush=flush, carry=start)
+        return stream.stream(self.tile_count, blocks, stages, fetch=fetch, compute=compute, flush=flush, carry=start)
 
     def read(self, refs: Refs, slot: jax.Array, chunk: int) -> dict[str, jax.Array]:
         columns, layout = self.rows.columns(chunk), self.rows.layout
@@ -304,5 +304,5 @@ class RowKernel:
         memory.store(refs.exchange, chunk)
         layout = self.rows.layout.reduce(0)
         return functools.reduce(
-            operator.add, (memory.load(refs.exchange.at[row], layout) for row in range(self.rows.per_step))
+            operator.add, (memory.load(refs.exchange.at[row], layout) for row in range(self.rows.per_tile))
         )

@@ -135,8 +135,11 @@ def _multiply(tiling: Tiling | None, data: jax.Array, scale_inv: jax.Array) -> j
 @jax.custom_jvp
 def straight_through(value: jax.Array, carrier: jax.Array) -> jax.Array:
     """Has the value of `value` and the derivative of `carrier`."""
-    del carrier
-    return value
+    carrier_dtype = carrier.dtype
+    # Inside a `scan`, jax 0.11 drops the rule below at the first `grad`, so a second one needs this one.
+    passed = jax.custom_vjp(lambda value, _: value)
+    passed.defvjp(lambda value, _: (value, None), lambda _, cotangent: (None, cotangent.astype(carrier_dtype)))
+    return passed(value, carrier)
 
 
 @straight_through.defjvp

@@ -30,8 +30,17 @@ def witness(inputs: Any) -> jax.Array:
 @jax.custom_jvp
 def guarded[T](results: T, inputs: Any) -> T:
     """`results`, which depend on `inputs` in a way that JAX cannot see."""
+    return _never_transposed(results, inputs)
+
+
+@jax.custom_vjp
+def _never_transposed[T](results: T, inputs: Any) -> T:
+    """Inside a `scan`, jax 0.11 drops the rule of `guarded` at the first `grad`, so the second one meets this."""
     del inputs
     return results
+
+
+_never_transposed.defvjp(lambda results, _: (results, None), lambda *_: _refuse())
 
 
 @functools.partial(guarded.defjvp, symbolic_zeros=True)

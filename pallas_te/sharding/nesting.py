@@ -5,8 +5,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+from jax.tree_util import Partial
 
-from pallas_te import _reverse_mode
+from pallas_te._reverse_mode import selective_vjp
 from pallas_te.sharding import axes as mesh_axes
 from pallas_te.sharding.axes import Axes
 
@@ -42,14 +43,12 @@ def shard_map(
     subsets = (subset for count in range(len(axes) + 1) for subset in itertools.combinations(axes, count))
     residual_specs = {subset: jax.P(subset or None) for subset in subsets}
 
-    def jvp(arguments: Any, tangents: Any) -> tuple[Any, Any]:
-        structure, flat_tangents = jax.tree.structure(arguments), jax.tree.leaves(tangents)
-        wanted = {index: x for index, x in enumerate(flat_tangents) if _reverse_mode.is_differentiated(x)}
-        flat_specs = jax.tree.leaves(jax.tree.broadcast(in_specs, arguments))
-        gradient_specs = {index: flat_specs[index] for index in wanted}
+    def forward(wanted: Any, *arguments: Any) -> tuple[Any, None, Partial]:
+        structure, flat_specs = jax.tree.structure(arguments), jax.tree.leaves(jax.tree.broadcast(in_specs, arguments))
+        gradient_specs = {index: flat_specs[index] for index, on in enumerate(jax.tree.leaves(wanted)) if on}
         groupings: list[_Grouping] = []
 
-        def forward(*shards: Any) -> tuple[Any, _Residuals]:
+        def forward_on_shards(*shards: Any) -> tuple[Any, _Residuals]:
             leaves = dict(enumerate(jax.tree.leaves(shards)))
 
             def of_wanted(chosen: dict[int, jax.Array]) -> Any:
@@ -62,15 +61,20 @@ def shard_map(
             keyed = list(zip(keys, saved, strict=True))
             return result, {subset: [x[None] for key, x in keyed if key == subset] for subset in residual_specs}
 
-        def backward(residuals: _Residuals, cotangent: Any) -> dict[int, jax.Array]:
+        def backward_on_shards(residuals: _Residuals, cotangent: Any) -> dict[int, jax.Array]:
             (tree, keys), queues = groupings[-1], {subset: iter(saved) for subset, saved in residuals.items()}
             (gradients,) = tree.unflatten([next(queues[key])[0] for key in keys])(cotangent)
             return gradients
 
-        result, residuals = mapped(forward, in_specs, (out_specs, residual_specs))(*arguments)
-        pullback = mapped(backward, (residual_specs, out_specs), gradient_specs)
-        return result, _reverse_mode.tangent(result, wanted, residuals, pullback)
+        def backward(residuals: _Residuals, cotangent: Any) -> Any:
+            gradients = mapped(backward_on_shards, (residual_specs, out_specs), gradient_specs)(residuals, cotangent)
+            return structure.unflatten(map(gradients.get, range(structure.num_leaves)))
 
-    differentiable = jax.custom_jvp(lambda *arguments: mapped(function, in_specs, out_specs)(*arguments))
-    differentiable.defjvp(jvp, symbolic_zeros=True)
-    return differentiable
+        result, residuals = mapped(forward_on_shards, in_specs, (out_specs, residual_specs))(*arguments)
+        return result, None, Partial(backward, residuals)
+
+    def inference(*arguments: Any) -> tuple[Any, None]:
+        return mapped(function, in_specs, out_specs)(*arguments), None
+
+    differentiable = selective_vjp(inference, forward)
+    return lambda *arguments: differentiable(*arguments)[0]

@@ -45,7 +45,7 @@ def test_the_gpu_cases_trace_and_reach_every_kind_of_kernel(monkeypatch):
     integer = {(kernel.scheme, kernel.accumulation) for kernel in products if kernel.dtypes[0] == np.int8}
     assert integer == set(modes)
     streams = [kernel for kernel in kernels if kernel not in products]
-    long_runs = [kernel for kernel in streams if kernel.steps >= 3 * kernel.ring.stages * kernel.grid.clusters]
+    long_runs = [kernel for kernel in streams if kernel.tile_count >= 3 * kernel.ring.stages * kernel.grid.clusters]
     assert {kernel.name for kernel in long_runs} == {kernel.name for kernel in streams}
     assert {"norm_moment2_row_sums", "norm_parameters_column_sums"} <= {kernel.name for kernel in long_runs}
     fused = {(kernel.formula.name, kernel.name) for kernel in long_runs if isinstance(kernel, per_block.BlockKernel)}
@@ -56,8 +56,8 @@ def test_the_gpu_cases_trace_and_reach_every_kind_of_kernel(monkeypatch):
         }
         assert passes == {"_block_cast", "_row_amax", "_row_cast"}, formula
     for kind in (norm.ForwardKernel, norm.BackwardKernel):
-        layouts = {(kernel.norm.centred, kernel.rows.per_step) for kernel in long_runs if isinstance(kernel, kind)}
-        assert layouts == set(itertools.product((False, True), {Rows(1, 2**n).per_step for n in range(14)}))
+        layouts = {(kernel.norm.centred, kernel.rows.per_tile) for kernel in long_runs if isinstance(kernel, kind)}
+        assert layouts == set(itertools.product((False, True), {Rows(1, 2**n).per_tile for n in range(14)}))
 
 
 @pytest.mark.parametrize(("gpu", "chip"), [("H100", "hopper"), ("B200", "blackwell")])

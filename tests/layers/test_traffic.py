@@ -83,7 +83,7 @@ def test_with_weights_already_cast_it_moves_at_most_5900_mib(variables):
         return with_gradients(lambda v, x: BLOCK.apply(te.with_cast_weights(v, cast), x))(dy, variables, x)
 
     compiled = compiler.compile_for_gpu(step, X, variables, jax.eval_shape(te.cast_weights, variables), X)
-    assert traffic.mib_moved(compiled) == pytest.approx(5777, abs=10)  # The figure in docs/performance.md.
+    assert traffic.mib_moved(compiled) == pytest.approx(5777, abs=10)  # The figure in docs/reference/performance.md.
 
 
 def test_with_recast_8_blocks_hold_no_more_than_bf16_and_repeat_no_matmul():
@@ -122,7 +122,7 @@ def test_int8_takes_four_products_in_int8_and_leaves_the_weights_gradients_wide(
     compiled = compiler.compile_for_gpu(
         with_gradients(block.apply), X, jax.eval_shape(block.init, jax.random.key(0), X), X
     )
-    assert traffic.mib_moved(compiled) == pytest.approx(8817, abs=10)  # The figure in docs/performance.md.
+    assert traffic.mib_moved(compiled) == pytest.approx(8817, abs=10)  # The figure in docs/reference/performance.md.
     large = [launch for launch in traffic.launches(compiled) if launch.bytes > 16 * traffic.MIB]
     assert sum("matmul_int8" in (launch.kernel or "") for launch in large) == 4
     assert [[buffer.dtype for buffer in launch.inputs] for launch in large if not launch.kernel] == [["bf16"] * 2] * 2

@@ -21,12 +21,12 @@ from pallas_te.harness.tolerances import FLOAT32_NOISE, Close, accumulator_noise
 from pallas_te.harness.variants import MatmulVariant
 from pallas_te.kernels import matmul
 from pallas_te.kernels.matmul import tuning
-from pallas_te.kernels.matmul.config import TILE_K, Flags, MatmulConfig, Problem, candidates
+from pallas_te.kernels.matmul.config import TILE_K, MatmulConfig, MnMajor, Problem, candidates
 from pallas_te.kernels.target import Chip, Target
 from pallas_te.numerics.formats import E4M3, E5M2, FORMATS
 from pallas_te.numerics.recipe import Recipe
 
-type _Run = tuple[Problem, tuning.Choice | None, MatmulVariant]
+type _Run = tuple[Problem, tuning.GemmChoice | None, MatmulVariant]
 
 
 def _per_code(scales: jax.Array, k: int) -> jax.Array:
@@ -47,7 +47,7 @@ def _float32_product(lhs: jax.Array, rhs: jax.Array, scales: list[jax.Array], bi
     return {"y": y if bias is None else y + bias.astype(F32)}
 
 
-def _matmul_reference(mn_major: Flags, lhs: jax.Array, rhs: jax.Array, *rest: Any) -> Outputs:
+def _matmul_reference(mn_major: MnMajor, lhs: jax.Array, rhs: jax.Array, *rest: Any) -> Outputs:
     # Widened in a program of their own. If XLA saw the codes it would hand them to cuBLASLt,
     # which has the same accumulator as the kernel.
     wide = (x.astype(F32).mT if first else x.astype(F32) for x, first in zip((lhs, rhs), mn_major, strict=True))
@@ -55,7 +55,7 @@ def _matmul_reference(mn_major: Flags, lhs: jax.Array, rhs: jax.Array, *rest: An
 
 
 def _matmul(
-    on_gpu: bool, chip: Chip, turn: int, problem: Problem, config: tuning.Choice | None, variant: MatmulVariant
+    on_gpu: bool, chip: Chip, turn: int, problem: Problem, config: tuning.GemmChoice | None, variant: MatmulVariant
 ) -> Case:
     """Formats, result dtype and bias follow `turn`, with periods that share no factor."""
     pairs = [(E4M3, E4M3), (E5M2, E4M3), (E4M3, E5M2), (E5M2, E4M3), (E5M2, E5M2)]
@@ -68,7 +68,7 @@ def _matmul(
     return matmul_case(key, config, on_gpu, chip)
 
 
-def matmul_case(key: tuning.GemmKey, choice: tuning.Choice | None, on_gpu: bool, chip: Chip = "hopper") -> Case:
+def matmul_case(key: tuning.GemmKey, choice: tuning.GemmChoice | None, on_gpu: bool, chip: Chip = "hopper") -> Case:
     """One matmul, run as `choice` says or else as picked, against a float32 product."""
     batch, m, n, k = key.problem
     formats, dtype = [FORMATS[np.dtype(name)] for name in (key.lhs, key.rhs)], np.dtype(key.out)

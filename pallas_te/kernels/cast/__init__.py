@@ -15,7 +15,7 @@ from pallas_te.kernels.expression import Expression, SweepRequest, SweepResults
 from pallas_te.kernels.target import Target
 
 
-@functools.partial(jax.jit, static_argnums=(0, 2), static_argnames=("find_amax", "column_sums"), inline=True)
+@functools.partial(jax.jit, static_argnums=(0, 2), static_argnames=("specs", "find_amax", "column_sums"), inline=True)
 def cast(
     target: Target,
     value: Expression,

@@ -77,7 +77,7 @@ class MXKernel(QuadrantReader):
         return "_".join(filter(None, words))
 
     @property
-    def steps(self) -> int:
+    def tile_count(self) -> int:
         """How many macrotiles the grid has. Each covers every part."""
         return self.extents.batch * self.macrotiles_down * self.macrotiles_across
 
@@ -130,7 +130,7 @@ class MXKernel(QuadrantReader):
 
     @property
     def grid(self) -> Grid:
-        return Grid(min(self.steps, self.sms * self.ring.blocks_per_sm))
+        return Grid(min(self.tile_count, self.sms * self.ring.blocks_per_sm))
 
     def unpadded_words(self, contracts_rows: bool, words: jax.Array) -> jax.Array:
         """The words that the kernel wrote, without the padding, in `microscaling`'s layout."""
@@ -159,7 +159,7 @@ class MXKernel(QuadrantReader):
         if self._transposes_in_smem:
             # With rows of 32 bytes, neither the transposed store nor the load needs selects to avoid bank conflicts.
             transforms = plgpu.TilingTransform((8, 8)), plgpu.SwizzleTransform(32)  # type: ignore[abstract]
-            buffers["turned"] = plgpu.SMEM(QUADRANT_SHAPE, jnp.float32, transforms=transforms)
+            buffers["transposed_smem"] = plgpu.SMEM(QUADRANT_SHAPE, jnp.float32, transforms=transforms)
         for index, spec in enumerate(self.specs):
             buffers[f"codes{index}_smem"] = memory.swizzled((self._depth * parts, *QUADRANT_SHAPE), spec.format.dtype)
             # For each part, the low and the high halves of a macrotile's words.
@@ -171,7 +171,7 @@ class MXKernel(QuadrantReader):
             return self.locate(lax.div(index, QUADRANTS), 1), lax.rem(index, QUADRANTS)
 
         stream.stream(
-            self.steps * QUADRANTS,
+            self.tile_count * QUADRANTS,
             self.grid.clusters,
             self.ring.stages,
             fetch=lambda index, slot: self.fetch(refs, Macrotile.quadrant(*located(index)), slot),
@@ -199,8 +199,8 @@ class MXKernel(QuadrantReader):
                 (value,) = self.compute(refs, vectors, slot, transposed=True)
                 value = self.without_padding(position, value, transposed=True)
             else:
-                memory.store_transposed(refs.turned, value)
-                value = plgpu.load(refs.turned, layout=LAYOUT)
+                memory.store_transposed(refs.transposed_smem, value)
+                value = plgpu.load(refs.transposed_smem, layout=LAYOUT)
             if self.column_sums:
                 _, columns = self.window(position, part)
                 memory.store(refs.column_sums.at[macrotile.batch, position.row, columns], value.sum(axis=1))

@@ -135,7 +135,7 @@ class BlockKernel(QuadrantReader):
         return "_".join(filter(None, words))
 
     @property
-    def steps(self) -> int:
+    def tile_count(self) -> int:
         """How many macrotiles the grid has."""
         return self.extents.batch * self.extents.parts * self.macrotiles_down * self.macrotiles_across
 
@@ -169,7 +169,7 @@ class BlockKernel(QuadrantReader):
 
     @property
     def grid(self) -> Grid:
-        return Grid(min(self.steps, self.sms * self.ring.blocks_per_sm), reduction_bytes=self._reduction_bytes)
+        return Grid(min(self.tile_count, self.sms * self.ring.blocks_per_sm), reduction_bytes=self._reduction_bytes)
 
     def padded_vectors(self, spec: CastSpec, scales: jax.Array) -> jax.Array:
         """Scales in `Tiling`'s layout, as the kernel reads them. Rows have one vector for all blocks."""
@@ -202,7 +202,7 @@ class BlockKernel(QuadrantReader):
 
     def body(self, refs: Refs) -> None:
         stream.stream_quadrants(
-            self.steps,
+            self.tile_count,
             QUADRANTS,
             self.grid.clusters,
             self.ring.stages,

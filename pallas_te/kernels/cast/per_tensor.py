@@ -155,7 +155,7 @@ class TileKernel(Reader):
         return "_".join(words)
 
     @property
-    def steps(self) -> int:
+    def tile_count(self) -> int:
         """How many tiles the grid has."""
         return self.extents.batch * self.row_tiles * self.column_tiles
 
@@ -188,7 +188,7 @@ class TileKernel(Reader):
 
     @property
     def grid(self) -> Grid:
-        return Grid(min(self.steps, self.sms * self.ring.blocks_per_sm))
+        return Grid(min(self.tile_count, self.sms * self.ring.blocks_per_sm))
 
     def outputs(self) -> Shapes:
         batch, _, parts, _ = self.extents
@@ -230,7 +230,7 @@ class TileKernel(Reader):
             return scale, row_amax
 
         _, row_amax = stream.stream(
-            self.steps,
+            self.tile_count,
             blocks,
             self.ring.stages,
             fetch=lambda tile, slot: self.fetch(refs, self._position(tile), slot),

@@ -11,10 +11,10 @@ from jax import lax
 from pallas_te.kernels.launch import launch
 from pallas_te.kernels.matmul import cublaslt
 from pallas_te.kernels.matmul.blackwell import MX_TILE, BlackwellMatmul
-from pallas_te.kernels.matmul.config import TILE_K, Dtypes, Flags, MatmulConfig, Problem, can_run, pick
+from pallas_te.kernels.matmul.config import TILE_K, Dtypes, MatmulConfig, MnMajor, Problem, can_run, pick
 from pallas_te.kernels.matmul.cublaslt import K_MAJOR
 from pallas_te.kernels.matmul.hopper import HopperMatmul
-from pallas_te.kernels.matmul.tuning import CUBLASLT, Choice, GemmKey
+from pallas_te.kernels.matmul.tuning import CUBLASLT, GemmChoice, GemmKey
 from pallas_te.kernels.memory import TMA_ROWS, resize, round_up
 from pallas_te.kernels.target import Target
 from pallas_te.numerics import microscaling
@@ -43,7 +43,7 @@ def matmul_twin(
     dtype: np.dtype,
     accumulation: Accumulation,
     scheme: ScaleScheme = TENSOR,
-    mn_major: Flags = (False, False),
+    mn_major: MnMajor = (False, False),
 ) -> jax.Array:
     """`matmul` in plain `jnp`. It sums in float32 under either accumulation."""
     lhs, rhs = map(_k_major, (lhs, rhs), mn_major)
@@ -91,7 +91,7 @@ def _warn_of_wide_e5m2() -> None:
     )
 
 
-def choose(target: Target, key: GemmKey) -> Choice:
+def choose(target: Target, key: GemmKey) -> GemmChoice:
     """cuBLASLt if the target says so, or else what was tuned for `key`, or else the estimate's favourite."""
     if target.cublaslt:
         if not key.suits_cublaslt:
@@ -118,9 +118,9 @@ def matmul(
     bias: jax.Array | None,
     dtype: np.dtype,
     accumulation: Accumulation,
-    config: Choice | None = None,
+    config: GemmChoice | None = None,
     scheme: ScaleScheme = TENSOR,
-    mn_major: Flags = (False, False),
+    mn_major: MnMajor = (False, False),
 ) -> jax.Array:
     """Computes `(lhs @ rhs.mT) * lhs_scale_inv * rhs_scale_inv + bias`, all batches in one launch.
 
@@ -200,7 +200,7 @@ def matmul(
 
 def _must_promote(problem: Problem, config: MatmulConfig, scheme: ScaleScheme, codes: np.dtype) -> bool:
     """Whether each k-step has to move to a float32 total: to take block scales, or before an int32 overflows."""
-    return scheme.needs_promotion or (codes == INT8 and config.steps(problem) * TILE_K > MAX_INT8_TERMS)
+    return scheme.needs_promotion or (codes == INT8 and config.k_steps(problem) * TILE_K > MAX_INT8_TERMS)
 
 
 def _padded_codes(codes: jax.Array) -> jax.Array:

@@ -30,7 +30,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_te.kernels import memory
 from pallas_te.kernels.launch import CLUSTER_AXIS, WARPGROUP_AXIS, Grid, LoopCost, Refs, Shapes
-from pallas_te.kernels.matmul.config import TILE_K, Dtypes, Flags, MatmulConfig, Problem, blackwell_stages
+from pallas_te.kernels.matmul.config import TILE_K, Dtypes, MatmulConfig, MnMajor, Problem, blackwell_stages
 from pallas_te.kernels.matmul.epilogue import Epilogue
 from pallas_te.kernels.matmul.schedule import Schedule
 from pallas_te.numerics import microscaling, scaling
@@ -58,7 +58,7 @@ class BlackwellMatmul:
     has_bias: bool
     sms: int
     scheme: ScaleScheme = TENSOR
-    mn_major: Flags = (False, False)
+    mn_major: MnMajor = (False, False)
 
     @property
     def name(self) -> str:
@@ -312,7 +312,7 @@ class BlackwellMatmul:
         k_steps, width, left = self._schedule.k_steps, self._epilogue.width, consumer * _PROMOTED_COLUMNS
         shape, strips = (self.config.tile_m, width), _PROMOTED_COLUMNS // width
 
-        def add_step(k_step: jax.Array, totals: list[jax.Array]) -> list[jax.Array]:
+        def add_k_step(k_step: jax.Array, totals: list[jax.Array]) -> list[jax.Array]:
             fill = index * k_steps + k_step
             totals, factors = list(totals), []
             slot = lax.rem(fill, self.stages)
@@ -338,4 +338,4 @@ class BlackwellMatmul:
                 plgpu.barrier_arrive(refs.empty.at[slot])
             return totals
 
-        return lax.fori_loop(0, k_steps, add_step, [memory.zeros(shape, _LAYOUT) for _ in range(strips)])
+        return lax.fori_loop(0, k_steps, add_k_step, [memory.zeros(shape, _LAYOUT) for _ in range(strips)])

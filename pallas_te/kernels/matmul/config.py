@@ -34,7 +34,7 @@ _SM_BYTES_PER_CLOCK = 64  # What one SM can take.
 _LAUNCH_CLOCKS = 5000
 
 
-type Flags = tuple[bool, bool]  # A flag for the left operand, and one for the right.
+type MnMajor = tuple[bool, bool]  # A flag for the left operand, and one for the right.
 
 
 class Dtypes(NamedTuple):
@@ -109,7 +109,7 @@ class MatmulConfig:
         m_tiles, n_tiles = self.tiles(problem)
         return problem.batch * self.split_k * m_tiles * n_tiles
 
-    def steps(self, problem: Problem) -> int:
+    def k_steps(self, problem: Problem) -> int:
         """How many k-steps each job has."""
         return pl.cdiv(problem.k, TILE_K) // self.split_k
 
@@ -140,7 +140,7 @@ def candidates(problem: Problem, sms: int, chip: Chip = "hopper") -> list[Matmul
     def is_worth_trying(config: MatmulConfig) -> bool:
         # Splitting K pays only while it puts idle SMs to work.
         fills_idle_sms = config.jobs(problem) * config.cluster <= sms
-        is_long_enough = config.steps(problem) >= _MIN_K_STEPS_PER_SPLIT
+        is_long_enough = config.k_steps(problem) >= _MIN_K_STEPS_PER_SPLIT
         return config.cluster <= sms and (config.split_k == 1 or (fills_idle_sms and is_long_enough))
 
     configs = (MatmulConfig(*tile, split) for tile in _TILES[chip] for split in _SPLITS)
@@ -159,7 +159,7 @@ def estimate_clocks(config: MatmulConfig, problem: Problem, sms: int, chip: Chip
         from_l2 * busy_sms / l2_rate,
         stage_bytes / _SM_BYTES_PER_CLOCK,
     )
-    mainloop = config.steps(problem) * k_step
+    mainloop = config.k_steps(problem) * k_step
     epilogue = 500 + config.tile_m * config.tile_n / 32
     waves = pl.cdiv(jobs, clusters)
     if chip == "hopper":

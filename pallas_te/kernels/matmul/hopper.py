@@ -11,7 +11,7 @@ int8 differs only in its accumulator, an int32 that is converted as it is read.
 Barriers:
   * `full[slot]` completes when the slot's operands and scales have landed.
   * `empty[slot]` completes when every consumer of the cluster has read its scales and retired its MMAs.
-  * `turn[consumer]`, in precise mode, completes when the other consumer has issued its MMAs (ping-pong).
+  * `ping_pong[consumer]`, in precise mode, completes when the other consumer has issued its MMAs (ping-pong).
 """
 
 import dataclasses
@@ -114,7 +114,7 @@ class HopperMatmul:
                 collective_axes=(CLUSTER_AXIS,), num_arrivals=config.consumers, num_barriers=stages
             )
         if self._is_ping_pong:
-            scratch["turn"] = plgpu.Barrier(num_barriers=2)
+            scratch["ping_pong"] = plgpu.Barrier(num_barriers=2)
         return scratch
 
     def body(self, refs: Refs) -> None:
@@ -164,7 +164,7 @@ class HopperMatmul:
             plgpu.set_max_registers(_CONSUMER_REGISTERS, action="increase")
         factors = self._epilogue.tensor_factors(refs)
         if self._is_ping_pong:
-            pl.when(consumer == 1)(lambda: plgpu.barrier_arrive(refs.turn.at[0]))
+            pl.when(consumer == 1)(lambda: plgpu.barrier_arrive(refs.ping_pong.at[0]))
 
         @pl.loop(0, jobs)
         def _(index: jax.Array) -> None:
@@ -178,7 +178,7 @@ class HopperMatmul:
             self._epilogue.store_panels(refs, consumer, job, factors, panels)
 
         if self._is_ping_pong:
-            pl.when(consumer == 0)(lambda: plgpu.barrier_wait(refs.turn.at[0]))
+            pl.when(consumer == 0)(lambda: plgpu.barrier_wait(refs.ping_pong.at[0]))
         plgpu.wait_smem_to_gmem(0)
 
     def _multiply(self, refs: Refs, acc: Any, consumer: jax.Array, slot: jax.Array, column: int = 0) -> None:
@@ -213,16 +213,16 @@ class HopperMatmul:
         def panel_product(slot: jax.Array, panel: int, acc: Any) -> jax.Array:
             # Consumers strictly alternate, so one adds to its total while the other's MMAs run.
             if self._is_ping_pong:
-                plgpu.barrier_wait(refs.turn.at[consumer])
+                plgpu.barrier_wait(refs.ping_pong.at[consumer])
             self._multiply(refs, acc, consumer, slot, panel * _PRECISE_COLUMNS)
             if self._is_ping_pong:
-                plgpu.barrier_arrive(refs.turn.at[1 - consumer])
+                plgpu.barrier_arrive(refs.ping_pong.at[1 - consumer])
             return acc[...].astype(jnp.float32)
 
         def square_scales(k_step: Any) -> list[jax.Array]:
             return [] if job is None else self._square_scales(refs, job, k_step)
 
-        def add_step(k_step: jax.Array, carry: tuple[list[jax.Array], list[jax.Array], jax.Array]) -> Any:
+        def add_k_step(k_step: jax.Array, carry: tuple[list[jax.Array], list[jax.Array], jax.Array]) -> Any:
             totals, squares, slot = carry
             totals = list(totals)
             # Load square scales a k-step ahead, or a consumer would wait for them while it holds up the other.
@@ -249,7 +249,7 @@ class HopperMatmul:
             return totals, next_squares, jnp.where(slot == self.stages - 1, 0, slot + 1)
 
         zeros = [memory.zeros(_PANEL, _LAYOUT) for _ in range(self.config.tile_n // _PRECISE_COLUMNS)]
-        totals, _, _ = lax.fori_loop(0, k_steps, add_step, (zeros, square_scales(0), lax.rem(start, self.stages)))
+        totals, _, _ = lax.fori_loop(0, k_steps, add_k_step, (zeros, square_scales(0), lax.rem(start, self.stages)))
         return totals
 
     def _square_scales(self, refs: Refs, job: Job, k_step: jax.Array) -> list[jax.Array]:

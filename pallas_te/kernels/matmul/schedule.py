@@ -40,7 +40,7 @@ class Schedule:
 
     @property
     def k_steps(self) -> int:
-        return self.config.steps(self.problem)
+        return self.config.k_steps(self.problem)
 
     def share(self) -> jax.Array:
         """How many jobs this block has."""

@@ -18,14 +18,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from pallas_te.kernels.matmul.config import Flags, MatmulConfig, Problem, can_run
+from pallas_te.kernels.matmul.config import MatmulConfig, MnMajor, Problem, can_run
 from pallas_te.kernels.target import CARDS, Chip
 from pallas_te.numerics.scheme import SCHEMES, ScaleScheme
 
 FORMAT, VERSION = "pallas_te tuning", 1
 CUBLASLT: Literal["cublaslt"] = "cublaslt"
 
-type Choice = MatmulConfig | Literal["cublaslt"]
+type GemmChoice = MatmulConfig | Literal["cublaslt"]
 
 
 class GemmKey(NamedTuple):
@@ -56,7 +56,7 @@ class GemmKey(NamedTuple):
         return SCHEMES[self.scaling]
 
     @property
-    def mn_major(self) -> Flags:
+    def mn_major(self) -> MnMajor:
         return self.lhs_k_first, self.rhs_k_first
 
     @property
@@ -65,7 +65,7 @@ class GemmKey(NamedTuple):
         return not self.scheme.has_blocks and not self.lhs == self.rhs == "float8_e5m2"
 
 
-type Table = dict[GemmKey, Choice]
+type Table = dict[GemmKey, GemmChoice]
 
 
 def default_path() -> Path:
@@ -73,7 +73,7 @@ def default_path() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "pallas_te" / "tuning.json"
 
 
-def _entry(fields: Mapping[str, Any]) -> tuple[GemmKey, Choice]:
+def _entry(fields: Mapping[str, Any]) -> tuple[GemmKey, GemmChoice]:
     fields = {**GemmKey._field_defaults, **fields}
     key = GemmKey(*(fields[name] for name in GemmKey._fields))
     if any(type(value) is not kind for value, kind in zip(key, GemmKey.__annotations__.values(), strict=True)):

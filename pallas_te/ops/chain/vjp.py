@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.tree_util import Partial
 
-from pallas_te._reverse_mode import is_differentiated, no_tangent, tangent
+from pallas_te._reverse_mode import selective_vjp
 from pallas_te.kernels.target import Target
 from pallas_te.numerics.modes import default_modes
 from pallas_te.numerics.tensor import QuantizedTensor
@@ -76,7 +77,12 @@ def run_on_shards(settings: Settings, x: Tensor, stages: Stages) -> Tensor:
     x, stages = lax.stop_gradient(jax.tree.map(_without_carrier, (x, stages), is_leaf=_is_quantized))
     varying = tuple(mesh_axes.varying((x, stages[: index + 1])) for index in range(len(stages)))
     amax_axes = tuple(axis for axis in mesh_axes.may_differ((x, stages)) if axis not in settings.local_axes)
-    y = reduce(_differentiable(_Call(settings, amax_axes, varying), x, stages, _as_varying(sinks, varying)))
+    call = _Call(settings, amax_axes, varying)
+    differentiable = selective_vjp(functools.partial(_inference, call), functools.partial(_training, call))
+    y, codes = differentiable(x, stages, _as_varying(sinks, varying))
+    if codes is not None:
+        return dataclasses.replace(codes, carrier=y)
+    y = reduce(y)
     return y if token_shape is None else y.reshape(*token_shape, *y.shape[1:])
 
 
@@ -122,38 +128,70 @@ def _with_tokens_folded(stage: Stage) -> Stage:
     return dataclasses.replace(stage, placement=stage.placement.with_tokens_folded())
 
 
-def _needs(stages: Stages, tangents: _Sinks | None = None) -> list[Needs]:
-    """What each stage has to deliver, given the tangents of the sinks, or none if nothing is differentiated."""
-    tangents = tangents or _Sinks(None, ({},) * len(stages))
-    needs, input_gradient = [], is_differentiated(tangents.x)
-    for index, named in enumerate(tangents.stages):
-        gradients = frozenset(name for name in named if is_differentiated(named[name]))
+def _needs(stages: Stages, wanted: _Sinks) -> list[Needs]:
+    """What each stage has to deliver, given which sinks are differentiated."""
+    needs, input_gradient = [], bool(wanted.x)
+    for index, sinks in enumerate(wanted.stages):
+        gradients = frozenset(name for name, is_wanted in sinks.items() if is_wanted)
         output_quantizer = stages[index + 1].input_quantizer if index + 1 < len(stages) else None
         needs.append(Needs(input_gradient, gradients, output_quantizer))
         input_gradient = needs[-1].backward
     return needs
 
 
-def _differentiated(tangents: _Sinks, needs: list[Needs]) -> _Sinks:
-    """Leaves out the tangents that are known to be zero."""
+def _inference(call: _Call, x: Tensor, stages: Stages, sinks: _Sinks) -> tuple[jax.Array, QuantizedTensor | None]:
+    """The forward pass with nothing differentiated. Under `jax.grad` this is traced too, but `_training` runs."""
+    y, codes, _ = _forward(call, x, stages, _needs(stages, jax.tree.map(lambda _: False, sinks)))
+    return y, codes
+
+
+def _training(
+    call: _Call, wanted: Any, x: Tensor, stages: Stages, sinks: _Sinks
+) -> tuple[jax.Array, QuantizedTensor | None, Partial]:
+    """The forward pass for just the gradients that are asked for, and the pullback that computes those."""
+    _, _, wanted_sinks = wanted
+    needs = _needs(stages, wanted_sinks)
+    y, codes, residuals = _forward(call, x, stages, needs)
+    witness = first_order.witness(sinks)  # Ties the results to the operands, so that a second derivative raises.
+    # `pullback` outlives this trace, and so holds only shapes.
+    abstract_stages, abstract_sinks = jax.eval_shape(lambda: (stages, sinks))
+
+    def pullback(residuals: list[Any], witness: jax.Array, dy: jax.Array) -> tuple[None, None, _Sinks | None]:
+        if not needs[-1].backward:
+            return None, None, None
+        gradients = _backward(call, abstract_stages, needs, residuals, lax.stop_gradient(dy))
+        gradients = _as_varying(_like_sinks(gradients, abstract_sinks), call.varying)
+        return None, None, first_order.guarded(gradients, (witness, dy))
+
+    return first_order.guarded(y, witness), codes, Partial(pullback, residuals, witness)
+
+
+def _like_sinks(gradients: _Sinks, sinks: _Sinks) -> _Sinks:
+    """Gives each gradient its sink's dtype, and each sink without a gradient `None`."""
+
+    def typed(gradient: Any, sink: Any) -> Any:
+        return None if gradient is None else gradient.astype(sink.dtype)
+
     stages = []
-    for named, stage_needs in zip(tangents.stages, needs, strict=True):
-        stages.append({name: named[name] for name in stage_needs.gradients})
-    return _Sinks(tangents.x if needs[0].input_gradient else None, tuple(stages))
+    for found, stage_sinks in zip(gradients.stages, sinks.stages, strict=True):
+        stages.append({name: typed(found.get(name), sink) for name, sink in stage_sinks.items()})
+    return _Sinks(typed(gradients.x, sinks.x), tuple(stages))
 
 
 @default_modes()
-def _forward(call: _Call, x: Tensor, stages: Stages, needs: list[Needs]) -> tuple[Tensor, list[Any]]:
+def _forward(
+    call: _Call, x: Tensor, stages: Stages, needs: list[Needs]
+) -> tuple[jax.Array, QuantizedTensor | None, list[Any]]:
+    """Returns the result and the residuals. If the chain ends in a cast, the array is only a sink for those codes."""
     ctx = TraceContext(call.settings.forward_target, call.amax_axes)
     forwards = [stage.start(ctx, stage_needs) for stage, stage_needs in zip(stages, needs, strict=True)]
     tensor, residuals = LazyTensor.of(x), []
     for forward, stage_needs in zip(forwards, needs, strict=True):
         tensor, saved = forward(tensor)
         residuals.append(saved if stage_needs.backward else None)
-    if tensor.quantized is None:
-        return mesh_axes.vary(ctx.materialize(tensor, stages[-1].dtype), call.varying[-1]), residuals
-    carrier = mesh_axes.vary(jnp.zeros(tensor.quantized.shape, tensor.quantized.dtype), call.varying[-1])
-    return dataclasses.replace(tensor.quantized, carrier=carrier), residuals
+    codes = tensor.quantized
+    y = ctx.materialize(tensor, stages[-1].dtype) if codes is None else jnp.zeros(codes.shape, codes.dtype)
+    return mesh_axes.vary(y, call.varying[-1]), codes, residuals
 
 
 @default_modes()
@@ -173,38 +211,3 @@ def _backward(call: _Call, stages: Stages, needs: list[Needs], residuals: list[A
             tensor = LazyTensor.of(collectives.total(ctx.materialize(tensor, stage.dtype), axes))
     assert tensor is not None
     return _Sinks(ctx.materialize(tensor, stages[0].dtype), tuple(gradients))
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _differentiable(call: _Call, x: Tensor, stages: Stages, sinks: _Sinks) -> Tensor:
-    """The forward pass of inference. Under `jax.grad` this is traced too, but the rule below replaces it."""
-    y, _ = _forward(call, x, stages, _needs(stages))
-    return y
-
-
-@functools.partial(_differentiable.defjvp, symbolic_zeros=True)
-def _differentiable_jvp(call: _Call, primals: Any, tangents: Any) -> tuple[Tensor, Any]:
-    """Runs the forward pass for just the gradients that are asked for, and says how to get those."""
-    (x, stages, sinks), (_, _, sink_tangents) = primals, tangents
-    needs = _needs(stages, sink_tangents)
-    y, residuals = _forward(call, x, stages, needs)
-    zeros = jax.tree.map(no_tangent, y)
-    if not needs[-1].backward:
-        return y, zeros
-    witness = first_order.witness(sinks)  # Ties the results to the operands, so that a second derivative raises.
-    wanted = _differentiated(sink_tangents, needs)
-    # `pullback` outlives this trace, and so holds only shapes.
-    abstract_stages, dtypes = jax.eval_shape(lambda: stages), jax.tree.map(lambda x: x.dtype, wanted)
-
-    def pullback(saved: Any, dy: jax.Array) -> _Sinks:
-        residuals, witness = saved
-        gradients = _backward(call, abstract_stages, needs, residuals, lax.stop_gradient(dy))
-        gradients = jax.tree.map(lambda gradient, dtype: gradient.astype(dtype), gradients, dtypes)
-        return first_order.guarded(_as_varying(gradients, call.varying), (witness, dy))
-
-    wide: Any = y.carrier if isinstance(y, QuantizedTensor) else y
-    y_tangent = tangent(wide, wanted, (residuals, witness), pullback)
-    wide = first_order.guarded(wide, witness)
-    if isinstance(y, QuantizedTensor):
-        return dataclasses.replace(y, carrier=wide), dataclasses.replace(zeros, carrier=y_tangent)
-    return wide, y_tangent

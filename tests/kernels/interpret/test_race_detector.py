@@ -87,5 +87,5 @@ def test_the_interpreter_works_again_after_a_race():
 def test_releasing_block_scales_without_a_fence_races():
     codes, scales = oracle.normal(0, 1, 128, 1024, dtype=oracle.E4M3), jnp.ones((1, 8, 128))
     arguments = codes, codes, scales, scales, None, np.dtype("f4"), "precise", MatmulConfig(128, 128), BLOCK
-    with dropped("commit_smem", caller="add_step"):
+    with dropped("commit_smem", caller="add_k_step"):
         assert_races(lambda: np.asarray(matmul(Target("interpret", sms=1), *arguments)))

@@ -47,7 +47,7 @@ def released_by_a_plain_arrival(which):
 
 @pytest.mark.parametrize(
     ("mode", "caller", "access"),
-    [("tensor", "_multiply", "tcgen05_mma"), ("tensor", "product", "async_load_tmem"), ("block", "add_step", "load")],
+    [("tensor", "_multiply", "tcgen05_mma"), ("tensor", "product", "async_load_tmem"), ("block", "add_k_step", "load")],
     ids=["full", "ready", "scaled"],
 )
 @pytest.mark.exhaustive
@@ -69,7 +69,7 @@ def test_a_signal_that_does_not_wait_for_the_tensor_core_races(which):
         ("mx", "wait_load_tmem", None),
         ("tensor", "wait_load_tmem", None),
         ("square", "wait_load_tmem", None),
-        ("block", "commit_smem", "add_step"),
+        ("block", "commit_smem", "add_k_step"),
         ("tensor", "commit_smem", None),
         ("tensor", "wait_smem_to_gmem", None),
     ],

@@ -45,7 +45,7 @@ def test_every_candidate_can_run_and_fills_shared_memory(problem, sms):
     for config in candidates(problem, sms):
         assert can_run(config, problem)
         assert config.cluster <= sms
-        assert config.steps(problem) * config.split_k == -(-problem.k // 128)
+        assert config.k_steps(problem) * config.split_k == -(-problem.k // 128)
         assert (
             227 * 1024 - config.stage_bytes - 1024
             < config.stages() * config.stage_bytes + config.tile_m * 256

@@ -136,3 +136,25 @@ def test_a_converted_model_has_flaxs_second_derivative_with_no_recipe():
 def test_forward_mode_is_an_error_that_says_so(mode, name):
     with pytest.raises(TypeError, match="forward-mode"):
         jax.jit(mode(loss(OPS[name]))).lower(W)
+
+
+@pytest.mark.parametrize(
+    "op", [te.dense, lambda x, w: x @ te.fake_quantize(w, te.E4M3)], ids=["dense", "fake_quantize"]
+)
+def test_a_gradient_passes_through_a_scan_that_was_differentiated_for_something_else(op):
+    """The inner `grad` never touches the op, so the outer one is still first-order for it."""
+
+    def loss(factor, w):
+        return lax.scan(lambda total, x: (total + factor * op(x, w).sum(), None), 0.0, jnp.stack([X, 2 * X]))[0]
+
+    expected = jax.grad(loss, 1)(1.0, W)
+    assert np.any(expected)
+    np.testing.assert_allclose(jax.grad(lambda w: jax.grad(loss)(1.0, w))(W), expected, rtol=1e-6)
+
+
+def test_a_second_derivative_through_a_scan_is_refused():
+    def loss(x, w):
+        return lax.scan(lambda x, _: (te.dense(x, w), None), x, length=2)[0].sum()
+
+    with pytest.raises(NotImplementedError, match="no second-order derivatives"):
+        jax.grad(lambda w: jnp.square(jax.grad(loss)(X, w)).sum())(W)
