@@ -57,12 +57,12 @@ def _tangent(result: Any, tangents: Any, pullback: jax.tree_util.Partial) -> Any
     paths = list(nonzero)
 
     def flat_pullback(residuals: Arrays, cotangents: Arrays) -> list[Any]:
-        gradients = pullback_tree.unflatten(residuals)(result_tree.unflatten(cotangents))
+        gradients = jax.tree.unflatten(pullback_tree, residuals)(jax.tree.unflatten(result_tree, cotangents))
         return list(map(dict(jax.tree.leaves_with_path(gradients)).get, paths))
 
     avals = tuple(jax.typeof(x).to_tangent_aval() for x in results)
     flat = _tangent_p.bind(*residuals, *nonzero.values(), saved=len(residuals), avals=avals, pullback=flat_pullback)
-    return result_tree.unflatten(flat)
+    return jax.tree.unflatten(result_tree, flat)
 
 
 def _transpose(cotangents: Any, *operands: Any, saved: int, avals: Any, pullback: FlatPullback) -> list[Any]:

@@ -15,17 +15,17 @@ PACKAGE = Path(pallas_te.__file__).parent
 SOURCES = {file.relative_to(PACKAGE).as_posix(): file.read_text() for file in PACKAGE.rglob("*.py")}
 
 
+GRANULARITY_TESTS = r"granularity (==|!=|in |not in )|isinstance\([\w.]*granularity, str"
+SCHEME_TESTS = r'(?<!for )(scheme|scaling)(\.name)? (==|!=|is|is not|in|not in) \(?(TENSOR|ROW|BLOCK|SQUARE|MX|")'
+
+
 @pytest.mark.parametrize(
     ("pattern", "owner"),
     [
-        (r"granularity (==|!=|in |not in )|isinstance\([\w.]*granularity, str", "numerics/scheme.py"),
-        (
-            r"(scheme|scaling)(\.name)? (==|!=|is|is not|in|not in) \(?(TENSOR|ROW|BLOCK|SQUARE|MX|\")",
-            "numerics/scheme.py",
-        ),
+        (f"{GRANULARITY_TESTS}|{SCHEME_TESTS}", "numerics/scheme.py"),
         (r"isinstance\(.*(FrozenWeight|CastWeight)", "ops/weights/weight.py"),
     ],
-    ids=["granularities", "schemes", "a weight's forms"],
+    ids=["granularities", "a weight's forms"],
 )
 def test_one_file_knows(pattern, owner):
     assert [name for name, text in SOURCES.items() if re.search(pattern, text)] == [owner]

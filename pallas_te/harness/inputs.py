@@ -13,7 +13,8 @@ from jax.typing import DTypeLike
 
 from pallas_te.kernels.expression import Dims, Expression
 from pallas_te.kernels.matmul.config import TILE_K, Problem
-from pallas_te.numerics import history, microscaling
+from pallas_te.numerics import microscaling
+from pallas_te.numerics.delayed import history
 from pallas_te.numerics.formats import Format
 from pallas_te.numerics.formulas import Activation, ActivationGradient, Formula, Identity, Norm
 from pallas_te.numerics.rounding import Noise

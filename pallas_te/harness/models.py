@@ -15,7 +15,8 @@ from pallas_te.harness.recipes import RECIPES, lacks
 from pallas_te.kernels.matmul import cublaslt
 from pallas_te.kernels.target import Chip
 from pallas_te.layers import linen
-from pallas_te.numerics import history, scaling
+from pallas_te.numerics import scaling
+from pallas_te.numerics.delayed import history
 from pallas_te.numerics.formats import E4M3, E5M2, Format
 from pallas_te.numerics.recipe import CurrentScaling
 

@@ -13,8 +13,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
+from pallas_te._modes import default_modes
 from pallas_te.kernels.target import CARDS, Chip, Target
-from pallas_te.numerics.modes import default_modes
 
 # The names that a body passes to `lax.axis_index`. They must not collide with a mesh axis.
 BLOCK_AXIS, CLUSTER_AXIS, WARPGROUP_AXIS = "_te_block", "_te_cluster", "_te_warpgroup"

@@ -16,7 +16,7 @@ import numpy as np
 from flax import nnx
 from jax.typing import ArrayLike
 
-from pallas_te.numerics import history
+from pallas_te.numerics.delayed import history
 from pallas_te.numerics.formulas import Activation
 from pallas_te.numerics.recipe import Quantizer
 from pallas_te.ops import arguments, dense, norms

@@ -9,8 +9,8 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
+from pallas_te._modes import default_modes
 from pallas_te.numerics.formats import FORMATS, Format
-from pallas_te.numerics.modes import default_modes
 from pallas_te.numerics.scheme import TENSOR, Granularity, ScaleScheme
 from pallas_te.numerics.tiling import Tiling
 

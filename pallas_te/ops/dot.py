@@ -11,9 +11,9 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
+from pallas_te._modes import default_modes
 from pallas_te.numerics.formats import WIDE_DTYPES, check_wide
 from pallas_te.numerics.frozen import FrozenWeight, Layout
-from pallas_te.numerics.modes import default_modes
 from pallas_te.numerics.recipe import Recipe
 from pallas_te.numerics.tensor import QuantizedTensor
 from pallas_te.ops import arguments

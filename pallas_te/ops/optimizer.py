@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from pallas_te.numerics import history, reports
+from pallas_te.numerics.delayed import history, reports
 from pallas_te.ops.weights.precast import Path, names_of
 
 

@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding
 
-from pallas_te.numerics import frozen, history, scaling
+from pallas_te.numerics import frozen, scaling
+from pallas_te.numerics.delayed import history
 from pallas_te.numerics.frozen import FrozenWeight, Layout
 from pallas_te.numerics.recipe import Quantizer
 from pallas_te.ops.chain import mesh

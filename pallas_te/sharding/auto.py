@@ -23,8 +23,8 @@ from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import AbstractMesh, NamedSharding
 
 from pallas_te._jax_private import parse_flatten_op_sharding
+from pallas_te._modes import default_modes
 from pallas_te.kernels.target import Target
-from pallas_te.numerics.modes import default_modes
 from pallas_te.sharding import axes as mesh_axes
 from pallas_te.sharding.axes import Axes, Spec
 
@@ -258,7 +258,7 @@ def _spec(mesh: Any, array: Any) -> Spec:
     return mesh_axes.as_spec(spec, array.ndim)
 
 
-def _markers(mesh: AbstractMesh) -> Arrays:
+def _markers(mesh: AbstractMesh) -> list[jax.Array]:
     """For `_identify`: an array split over each Auto axis, when inside a partly manual `shard_map`."""
     axes = mesh.auto_axes if mesh.manual_axes else ()
     return [lax.with_sharding_constraint(jnp.arange(mesh.shape[axis]), jax.P(axis)) for axis in axes]

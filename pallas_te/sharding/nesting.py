@@ -52,7 +52,7 @@ def shard_map(
             leaves = dict(enumerate(jax.tree.leaves(shards)))
 
             def of_wanted(chosen: dict[int, jax.Array]) -> Any:
-                return function(*structure.unflatten((leaves | chosen).values()))
+                return function(*jax.tree.unflatten(structure, (leaves | chosen).values()))
 
             result, pullback = jax.vjp(of_wanted, {index: leaves[index] for index in gradient_specs})
             saved, tree = jax.tree.flatten(pullback)
@@ -63,12 +63,12 @@ def shard_map(
 
         def backward_on_shards(residuals: _Residuals, cotangent: Any) -> dict[int, jax.Array]:
             (tree, keys), queues = groupings[-1], {subset: iter(saved) for subset, saved in residuals.items()}
-            (gradients,) = tree.unflatten([next(queues[key])[0] for key in keys])(cotangent)
+            (gradients,) = jax.tree.unflatten(tree, [next(queues[key])[0] for key in keys])(cotangent)
             return gradients
 
         def backward(residuals: _Residuals, cotangent: Any) -> Any:
             gradients = mapped(backward_on_shards, (residual_specs, out_specs), gradient_specs)(residuals, cotangent)
-            return structure.unflatten(map(gradients.get, range(structure.num_leaves)))
+            return jax.tree.unflatten(structure, map(gradients.get, range(len(flat_specs))))
 
         result, residuals = mapped(forward_on_shards, in_specs, (out_specs, residual_specs))(*arguments)
         return result, None, Partial(backward, residuals)

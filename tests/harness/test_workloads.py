@@ -8,7 +8,7 @@ from pallas_te.harness import catalogue, inputs, models, transformer, workloads
 from pallas_te.harness.models import BF16, OURS, XLA_FP8
 from pallas_te.harness.variants import MatmulVariant
 from pallas_te.kernels.target import Target
-from pallas_te.numerics import history
+from pallas_te.numerics.delayed import history
 from pallas_te.offline import compiler, traffic
 from tests.support import oracle
 

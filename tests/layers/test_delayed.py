@@ -19,7 +19,7 @@ from jax import P
 import pallas_te as te
 from pallas_te.layers import linen
 from pallas_te.layers import nnx as layers
-from pallas_te.numerics import history, reports
+from pallas_te.numerics.delayed import history, reports
 from tests.support import oracle
 from tests.support.helpers import each_backend, with_gradients
 from tests.support.layouts import MLP, WAYS, called, cpu_mesh

@@ -13,7 +13,7 @@ from jax.sharding import AxisType, NamedSharding
 import pallas_te as te
 from pallas_te.layers import convert, linen
 from pallas_te.layers import nnx as layers
-from pallas_te.numerics import history
+from pallas_te.numerics.delayed import history
 from tests.support.freezing import INT8, check, filled, normal
 
 RECIPES = {"int8": INT8, "current": te.CurrentScaling(), "block": te.BlockScaling(), "mxfp8": te.MXFP8()}

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from jax.interpreters import mlir
 
 from pallas_te._jax_private import cudnn_attention
+from pallas_te._modes import default_modes
 from pallas_te.kernels import devices
-from pallas_te.numerics.modes import default_modes
 from pallas_te.offline import stand_in
 from pallas_te.ops.attention import dispatch
 

@@ -14,7 +14,7 @@ from pallas_te.layers._conversion_table import Row
 from pallas_te.layers._rules import LayerRecipe, Path, Plan
 from pallas_te.layers._shared import ROUNDING
 from pallas_te.layers.nnx import basic
-from pallas_te.numerics import history
+from pallas_te.numerics.delayed import history
 from pallas_te.ops.context import INHERIT, RecipeLike, resolve_recipe
 from pallas_te.sharding.tensors import OutSharding
 

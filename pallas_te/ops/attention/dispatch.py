@@ -10,8 +10,8 @@ import jax
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
+from pallas_te._modes import default_modes
 from pallas_te.kernels import devices
-from pallas_te.numerics.modes import default_modes
 from pallas_te.ops import checkpoint, first_order
 from pallas_te.ops.attention import cudnn, partitioned, xla
 from pallas_te.ops.attention.masks import Block, Gradients, Masks, Pattern

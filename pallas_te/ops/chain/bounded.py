@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from pallas_te._modes import default_modes
 from pallas_te.numerics import fake
-from pallas_te.numerics.modes import default_modes
 from pallas_te.ops.product.bounds import Bounds, check_takes
 from pallas_te.ops.product.operand import Operand
 from pallas_te.ops.product.stage import DenseStage

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.tree_util import Partial
 
+from pallas_te._modes import default_modes
 from pallas_te._reverse_mode import selective_vjp
 from pallas_te.kernels.target import Target
-from pallas_te.numerics.modes import default_modes
 from pallas_te.numerics.tensor import QuantizedTensor
 from pallas_te.numerics.tiling import is_aligned
 from pallas_te.ops import first_order

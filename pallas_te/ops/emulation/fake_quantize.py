@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
+from pallas_te._modes import default_modes
 from pallas_te.numerics import fake, scaling
 from pallas_te.numerics.formats import Format, MiniFloat
-from pallas_te.numerics.modes import default_modes
 from pallas_te.numerics.recipe import Quantizer
 from pallas_te.numerics.tensor import straight_through
 from pallas_te.ops import arguments

@@ -8,8 +8,8 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
+from pallas_te._modes import default_modes
 from pallas_te.numerics import running
-from pallas_te.numerics.modes import default_modes
 from pallas_te.numerics.running import BoundConfig, Statistics
 from pallas_te.ops import arguments
 from pallas_te.sharding import axes as mesh_axes

@@ -15,7 +15,7 @@ from jax.sharding import AbstractMesh
 from pallas_te.kernels.devices import Capability
 from pallas_te.kernels.matmul import add_bias
 from pallas_te.kernels.target import Target
-from pallas_te.numerics import history, reports
+from pallas_te.numerics.delayed import history, reports
 from pallas_te.numerics.recipe import Quantizer, Recipe
 from pallas_te.numerics.tensor import QuantizedTensor, straight_through
 from pallas_te.ops import checkpoint

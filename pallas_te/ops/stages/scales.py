@@ -12,8 +12,9 @@ from jax import lax
 from pallas_te.kernels.cast.spec import CastResult, CastSpec, CastSpecs, Noises
 from pallas_te.kernels.devices import Capability, chip_of
 from pallas_te.kernels.expression import Dims, Expression, SweepRequest
-from pallas_te.numerics import history, scaling
+from pallas_te.numerics import scaling
 from pallas_te.numerics.codes import Codes
+from pallas_te.numerics.delayed import history
 from pallas_te.numerics.recipe import Quantizer
 from pallas_te.numerics.rounding import Noise
 from pallas_te.numerics.tiling import Tiling

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax.custom_derivatives import SymbolicZero
 
-from pallas_te.numerics import history
+from pallas_te.numerics.delayed import history
 from pallas_te.ops.weights.weight import Weight
 
 

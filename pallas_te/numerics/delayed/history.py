@@ -12,7 +12,7 @@ else, such as all zeros or what an optimizer or an average of checkpoints leaves
 import jax
 import jax.numpy as jnp
 
-from pallas_te.numerics import reports
+from pallas_te.numerics.delayed import reports
 from pallas_te.numerics.recipe import Quantizer
 
 NAME = "scaling_state"  # How the name of every such array ends.
