@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive, unmapped_aval
 from jax.interpreters import ad, batching, mlir
@@ -31,33 +32,55 @@ def selective_vjp(
         result's cotangent to a tuple like the arguments, with `None` for each part that is not differentiated.
     """
 
+    def primal(*arguments: Any) -> tuple[Any, Any]:
+        result, aux = function(*arguments)
+        return jax.tree.map(lambda x: _mapped_with(x, arguments), result), aux
+
     def forward_for_all(*arguments: Any) -> tuple[Any, Any]:
         result, aux, pullback = forward(jax.tree.map(lambda _: True, arguments), *arguments)
         return (result, aux), pullback
 
     # Under a second `grad`, jax 0.11 drops the JVP rule of a call inside a `scan`, and differentiates this instead.
-    unselective = jax.custom_vjp(function)
+    unselective = jax.custom_vjp(primal)
     unselective.defvjp(forward_for_all, lambda pullback, cotangents: pullback(cotangents[0]))
 
     def jvp(arguments: Any, tangents: Any) -> tuple[Any, Any]:
         wanted = jax.tree.map(lambda tangent: not isinstance(tangent, SymbolicZero), tangents)
         result, aux, pullback = forward(wanted, *arguments)
         no_tangents = jax.tree.map(lambda x: SymbolicZero(jax.typeof(x).to_tangent_aval()), aux)
-        return (result, aux), (_tangent(result, tangents, pullback), no_tangents)
+        marker = _mapped_with(jnp.zeros(0), lax.stop_gradient(arguments))
+        return (result, aux), (_tangent(result, tangents, pullback, marker), no_tangents)
 
     selective = jax.custom_jvp(unselective)
     selective.defjvp(jvp, symbolic_zeros=True)
     return selective
 
 
-def _tangent(result: Any, tangents: Any, pullback: jax.tree_util.Partial) -> Any:
-    residuals, pullback_tree = jax.tree.flatten(pullback)
+def _mapped_with(x: jax.Array, arguments: Any) -> jax.Array:
+    """`x`, which `vmap` maps if it maps any of `arguments`.
+
+    A result can be the same for all examples while their gradients differ, as when only a key is mapped. JAX would
+    then sum the examples' cotangents, and give the sum to each example's pullback.
+    """
+    return _mapped_with_p.bind(x, *jax.tree.leaves(arguments))
+
+
+def _batch_mapped_with(axis: Any, operands: Any, dims: Any) -> tuple[jax.Array, int | None]:
+    (x, *others), dim = operands, dims[0]
+    if dim is None and any(other is not None for other in dims):
+        x, dim = jnp.broadcast_to(x, (axis.size, *x.shape)), 0
+    return _mapped_with_p.bind(x, *others), dim
+
+
+def _tangent(result: Any, tangents: Any, pullback: jax.tree_util.Partial, marker: jax.Array) -> Any:
+    residuals, residual_tree = jax.tree.flatten((pullback, marker))
     results, result_tree = jax.tree.flatten(result)
     nonzero = {path: x for path, x in jax.tree.leaves_with_path(tuple(tangents)) if not isinstance(x, SymbolicZero)}
     paths = list(nonzero)
 
     def flat_pullback(residuals: Arrays, cotangents: Arrays) -> list[Any]:
-        gradients = jax.tree.unflatten(pullback_tree, residuals)(jax.tree.unflatten(result_tree, cotangents))
+        pullback, _ = jax.tree.unflatten(residual_tree, residuals)
+        gradients = pullback(jax.tree.unflatten(result_tree, cotangents))
         return list(map(dict(jax.tree.leaves_with_path(gradients)).get, paths))
 
     avals = tuple(jax.typeof(x).to_tangent_aval() for x in results)
@@ -89,7 +112,7 @@ def _for_operand(gradients: jax.Array | None, dim: int | None) -> jax.Array | No
     """From a gradient for each example. An operand that all examples share gets the sum."""
     if gradients is None:
         return None
-    return gradients.sum(0, dtype=gradients.dtype) if dim is None else jnp.moveaxis(gradients, 0, dim)
+    return gradients.sum(0) if dim is None else jnp.moveaxis(gradients, 0, dim)
 
 
 def _refuse(*_: Any, **__: Any) -> NoReturn:
@@ -108,3 +131,9 @@ mlir.register_lowering(_tangent_p, _refuse)
 ad.primitive_jvps[_tangent_p] = _refuse
 ad.primitive_transposes[_tangent_p] = _transpose
 batching.fancy_primitive_batchers[_tangent_p] = _batch
+
+_mapped_with_p = Primitive("te_mapped_with")
+_mapped_with_p.def_abstract_eval(lambda x, *_: x)
+_mapped_with_p.def_impl(lambda x, *_: x)
+mlir.register_lowering(_mapped_with_p, lambda _, x, *__: [x])
+batching.fancy_primitive_batchers[_mapped_with_p] = _batch_mapped_with

@@ -159,6 +159,12 @@ def on_cpu(program: Program) -> str:
     return " ".join(_hash([np.asarray(result).tobytes()])[:6] for result in jax.tree.leaves(results))
 
 
+def _instructions(kernel: machine_code.CompiledKernel) -> str:
+    """Its PTX, without source locations, and without the number that Mosaic gives each kernel of a process."""
+    ptx = re.sub(r"(?m)^\s*(\.loc|\.file|\$L__tmp|//).*\n", "", kernel.ptx.partition(".section")[0])
+    return re.sub(rf"{kernel.name}_\d+", kernel.name, ptx)
+
+
 def for_gpu(program: Program, chip: Any) -> str:
     """What its compiled form launches, moves and sends."""
     arguments, mesh = program.arguments, None
@@ -171,8 +177,7 @@ def for_gpu(program: Program, chip: Any) -> str:
         )
     if program.name.endswith("mlp"):  # Dumping a kernel takes seconds, and the other programs have much the same.
         compiled, kernels = machine_code.compile_with_kernels(program.function, *arguments, sass=False, chip=chip)
-        # Mosaic numbers the kernels of a process, in their names.
-        code = [re.sub(rf"{kernel.name}_\d+", kernel.name, kernel.ptx) for kernel in kernels]
+        code = list(map(_instructions, kernels))
     else:
         compiled = offline.compile_for_gpu(program.function, *arguments, chip=chip, mesh=mesh)
         code = [launch.kernel for launch in traffic.launches(compiled) if launch.kernel]

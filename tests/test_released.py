@@ -1,6 +1,8 @@
 """What release 0.1.0 wrote still opens and gives the same values, and its public names take the same arguments."""
 
+import dataclasses
 import json
+import pickle
 import shutil
 
 import jax
@@ -99,3 +101,10 @@ def test_every_call_of_a_public_name_is_still_accepted(signatures):
         assert set(then.get("keyword", [])) <= {*now.get("positional", []), *now.get("keyword", [])}, name
         assert set(then.get("variadic", [])) <= set(now.get("variadic", [])), name
         assert set(now.get("required", [])) <= set(then.get("required", [])), name
+
+
+def test_a_pickled_tensor_with_row_or_block_scales_still_dequantizes():
+    for granularity in ("row", (1, 128)):
+        tensor = te.quantize(np.arange(600, dtype=np.float32).reshape(2, 300), te.Quantizer(te.E4M3, granularity))
+        as_released = dataclasses.replace(tensor, tiling=tensor.tiling._replace(scheme=granularity))
+        np.testing.assert_array_equal(pickle.loads(pickle.dumps(as_released)).dequantize(), tensor.dequantize())

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -47,6 +48,12 @@ class QuantizedTensor:
     transposed: jax.Array | None = None
     transposed_scale_inv: jax.Array | None = None
     carrier: jax.Array | None = None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """In a pickle from the first release, the tiling holds a granularity in place of its scheme."""
+        if (tiling := state["tiling"]) is not None and not isinstance(tiling.scheme, ScaleScheme):
+            state = state | {"tiling": tiling._replace(scheme=ScaleScheme.of(tiling.scheme))}
+        vars(self).update(state)
 
     @property
     def shape(self) -> tuple[int, ...]:

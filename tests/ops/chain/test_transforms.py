@@ -171,3 +171,49 @@ def test_a_quantized_tensor_maps_over_whole_square_blocks_and_not_through_them()
     np.testing.assert_array_equal(dequantize_each(codes), codes.dequantize())
     with pytest.raises(ValueError, match=r"scales .* run across\. Quantize inside"):
         dequantize_each(te.quantize(x[0, :1], squares))
+
+
+def test_examples_that_differ_only_in_their_key_each_count_once():
+    def loss(x, w):
+        keys = jax.random.split(jax.random.key(0), 3)
+        return jax.vmap(lambda key: te.dense(x, w, recipe=te.Int8(stochastic=True), key=key))(keys).sum()
+
+    dx, dw = jax.jit(jax.grad(loss, (0, 1)))(jnp.ones((4, 8)), jnp.ones((8, 6)))
+    np.testing.assert_allclose(dx, 3 * 6, rtol=1e-6)
+    np.testing.assert_allclose(dw, 3 * 4, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "cast",
+    [lambda x: te.quantize(x, te.E4M3), lambda x: te.rms_norm(x, None, quantizer=te.Quantizer(te.E4M3, "row"))],
+    ids=["quantize", "norm"],
+)
+def test_the_gradient_of_a_mapped_cast_is_each_examples_own(cast):
+    x, dy = (oracle.normal(seed, 3, 4, 8, dtype=np.float32) for seed in range(2))
+
+    def loss(x, dy):
+        return (cast(x).dequantize() * dy).sum()
+
+    mapped = jax.grad(lambda x: jax.vmap(loss)(x, dy).sum())(x)
+    np.testing.assert_allclose(mapped, list(map(jax.grad(loss), x, dy)), rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("argnums", [(0, 1), (0,)], ids=["with the weight", "alone"])
+def test_a_shared_bias_gets_a_float32_sum_over_the_examples(argnums):
+    """31 times this cotangent is 32.695, and a running sum in bf16 ends at 31.875."""
+    x, cotangent = jnp.ones((31, 1, 8), jnp.bfloat16), jnp.bfloat16(1.0546875)
+
+    def loss(bias, w):
+        return (jax.vmap(lambda x: te.dense(x, w, bias))(x) * cotangent).astype(jnp.float32).sum()
+
+    np.testing.assert_array_equal(jax.jit(jax.grad(loss, argnums))(jnp.zeros(4), jnp.ones((8, 4)))[0], 32.75)
+
+
+def test_each_example_casts_its_own_cotangent_even_if_only_the_bias_is_mapped():
+    x, dy = jnp.ones((1, 8)), jnp.array([[[1, 0.3, 0.3, 0.3]], [[-1, 0, 0, 0]]])
+
+    def loss(w, biases):
+        return (jax.vmap(lambda bias: te.dense(x, w, bias))(biases) * dy).sum()
+
+    operands = jnp.ones((8, 4)), jnp.zeros((2, 4))
+    np.testing.assert_array_equal(jax.grad(loss)(*operands), jax.grad(loss, (0, 1))(*operands)[0])
