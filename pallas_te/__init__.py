@@ -22,6 +22,7 @@ from pallas_te.ops.dense import dense, norm_dense, norm_mlp
 from pallas_te.ops.dot import dot_general, make_dot_general
 from pallas_te.ops.einsum import einsum
 from pallas_te.ops.emulation.fake_quantize import fake_quantize
+from pallas_te.ops.loss.head import linear_cross_entropy
 from pallas_te.ops.norms import layer_norm, rms_norm
 from pallas_te.ops.optimizer import amax_histories, with_scaling_state
 from pallas_te.ops.parallel import column_parallel_dense, parallel_mlp, row_parallel_dense
@@ -65,6 +66,7 @@ __all__ = [
     "freeze",
     "frozen_specs",
     "layer_norm",
+    "linear_cross_entropy",
     "load_frozen",
     "make_dot_general",
     "norm_dense",

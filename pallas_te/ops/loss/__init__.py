@@ -1,0 +1,1 @@
+"""The output head of a language model, fused with its loss."""
