@@ -79,6 +79,15 @@ def _arrays_with_a_global_scale() -> Iterator[CastVariant]:
     yield from _one_way_gradients("gradient", ARRAY, once(BF16, TILES))
 
 
+def _amaxes_unless_known() -> Iterator[CastVariant]:
+    """Delayed scaling's amax pass, which runs on the first step and is skipped on the others."""
+    amax = functools.partial(_check_only, job="amax")
+    yield amax("amax, known", ARRAY, (), once(BF16, TILES), known_amax=0.5)
+    yield amax("amax, not known", ARRAY, (), all_dtypes(BF16, TILES), known_amax=0.0)
+    for formula in (RMS_NORM, LAYER_NORM, SWIGLU, SWIGLU_BACKWARD):
+        yield amax(f"{formula.name} amax, not known", formula, (), once(BF16, TILES), known_amax=0.0)
+
+
 def _one_way_gradients(name: str, formula: Formula, sizes: CheckSizes) -> Iterator[CastVariant]:
     gradient = functools.partial(_check_only, column_sums=True, chips=_BLACKWELL)
     yield gradient(f"{name} one-way cast", formula, one_way(TENSOR, E5M2), sizes)
@@ -283,6 +292,7 @@ def _more_of_swiglus_gradient() -> Iterator[CastVariant]:
 
 CASTS = (
     *_arrays_with_a_global_scale(),
+    *_amaxes_unless_known(),
     *_arrays_with_row_or_block_scales(),
     *_arrays_with_mx_scales(),
     *_arrays_in_int8_or_other_roundings(),

@@ -46,7 +46,7 @@ class CastOperands(NamedTuple):
     """What a cast reads besides its value.
 
     Attributes:
-      amax: The partial amaxes that a global scale comes from.
+      amax: The partial amaxes that a global scale comes from, or the known amax that lets a pass be skipped.
       scale: Or that scale itself.
       amaxes: For each spec with row or block scales, unless the kernel finds them.
       noise: For each spec, or `None` where it does not round stochastically.
@@ -70,6 +70,7 @@ class CastVariant:
       job: `"cast"`; `"transpose"`, a cast of codes; `"amax"`, the tensor's or else the specs'; or `"wide"`, which
         writes the value out.
       given: Whether the caller gives a global scale and not an amax, or gives blocks their amaxes.
+      known_amax: For the tensor's amax under delayed scaling: the history's, or 0 while that is empty.
       find_amax: Whether a cast also finds the tensor's amax.
       column_sums: Whether it also sums each column.
       chips: Those whose programs run it. MX casts are Blackwell's alone, whatever this says.
@@ -84,6 +85,7 @@ class CastVariant:
     _: dataclasses.KW_ONLY
     job: Literal["cast", "transpose", "amax", "wide"] = "cast"
     given: bool = False
+    known_amax: float | None = None
     find_amax: bool = False
     column_sums: bool = False
     chips: Chips = ALL_CHIPS
@@ -115,6 +117,8 @@ class CastVariant:
 
     def random_operands(self, value: Expression, amax_blocks: int) -> CastOperands:
         """The rest of the inputs, after an amax kernel that ran `amax_blocks` blocks. A few values will saturate."""
+        if self.known_amax is not None:
+            return CastOperands(amax=Random((), F32, self.known_amax, 0))
         if self.job != "cast":
             return CastOperands()
         noise = tuple(inputs.noise_for(value) if spec.is_stochastic else None for spec in self.specs)
@@ -137,7 +141,7 @@ class CastVariant:
         if self.job == "amax" and self.specs:
             return cast.measure(target, value, self.specs)
         if self.job == "amax":
-            return cast.sweep(target, value, SweepRequest(amax=True))
+            return cast.sweep(target, value, SweepRequest(amax=True), operands.amax)
         return cast.cast(
             target,
             value,

@@ -74,6 +74,7 @@ def stream[Carry](
     flush: Callable[[jax.Array], None],
     carry: Callable[[], Carry],
     consecutive: int = 1,
+    skip: jax.Array | None = None,
 ) -> Carry:
     """Runs this block's share of `tiles`.
 
@@ -87,9 +88,12 @@ def stream[Carry](
       flush: `flush(tile)` starts the stores of the output buffers.
       carry: Makes the first carry. It runs while the first loads are in flight.
       consecutive: How many neighbouring tiles a block takes at a time. It divides `tiles`.
+      skip: If this scalar is true, the block takes no tiles, and the result is the first carry.
     """
     block = lax.axis_index(BLOCK_AXIS)
     count = share(tiles // consecutive, blocks) * consecutive
+    if skip is not None:
+        count = jnp.where(skip, 0, count)
 
     def tile_at(index: jax.Array) -> jax.Array:
         return (block + lax.div(index, consecutive) * blocks) * consecutive + lax.rem(index, consecutive)

@@ -58,7 +58,10 @@ class Instruction(NamedTuple):
     def bytes(self) -> int:
         # A cuBLAS call's last result is its workspace.
         outputs = self.outputs[:-1] if self.kind.startswith("__cublas") and len(self.outputs) > 1 else self.outputs
-        return sum(buffer.bytes for buffer in self.inputs + outputs)
+        inputs = self.inputs
+        if "amax_unless_known" in (self.kernel or ""):  # Past delayed scaling's first step, it reads only that amax.
+            inputs = [min(inputs, key=lambda buffer: buffer.bytes)]
+        return sum(buffer.bytes for buffer in inputs + outputs)
 
 
 def computations(compiled: Any) -> dict[str, list[Instruction]]:
@@ -81,17 +84,21 @@ def computations(compiled: Any) -> dict[str, list[Instruction]]:
 
 
 def launches(compiled: Any) -> list[Instruction]:
-    """What the program launches, in order. Raises `ValueError` on a loop, whose count is not fixed.
+    """What the program launches, in order. A conditional counts as its cheapest branch.
 
-    A conditional counts as its cheapest branch: under delayed scaling, the one that all steps but the first take.
+    A loop's body counts once for each trip. Raises `ValueError` if XLA does not know how many there are.
     """
     found = computations(compiled)
 
     def walk(computation: str) -> Iterator[Instruction]:
         for instruction in found[computation]:
             if instruction.opcode == "while":
-                raise ValueError(f"Cannot count the launches inside {instruction.opcode} {instruction.name}.")
-            if instruction.opcode == "conditional":
+                trips = re.search(r'"known_trip_count":\{"n":"(\d+)"', instruction.attributes)
+                body = re.search(r"body=%([^\s,]+)", instruction.attributes)
+                if trips is None or body is None:
+                    raise ValueError(f"Cannot count the launches inside {instruction.opcode} {instruction.name}.")
+                yield from list(walk(body[1])) * int(trips[1])
+            elif instruction.opcode == "conditional":
                 called = re.findall(r"%([^\s,}]+)", instruction.attributes.partition("metadata=")[0])
                 branches = [list(walk(name)) for name in called if name in found]
                 yield from min(branches, key=lambda branch: sum(launch.bytes for launch in branch))

@@ -125,13 +125,19 @@ def measure(target: Target, value: Expression, specs: CastSpecs) -> tuple[jax.Ar
     return auto.call(target, on_shards, (value,), (names.inputs,), result_dims, whole=_NEVER_SPLIT, max_shards=limits)
 
 
-def sweep(target: Target, value: Expression, request: SweepRequest, sums_dtype: DTypeLike = "float32") -> SweepResults:
+def sweep(
+    target: Target,
+    value: Expression,
+    request: SweepRequest,
+    sums_dtype: DTypeLike = "float32",
+    known_amax: jax.Array | None = None,
+) -> SweepResults:
     """`kernels.cast.sweep`, reduced over the whole tensor. Column sums cross the wire in `sums_dtype`."""
     names = _ShardyNames(value)
-    whole = jax.eval_shape(functools.partial(kernels.sweep, target, request=request), value)
+    whole = jax.eval_shape(functools.partial(kernels.sweep, target, request=request), value, known_amax=known_amax)
 
-    def on_shards(split: auto.Split, value: Expression) -> SweepResults:
-        wide, amax, column_sums, row_sums = kernels.sweep(target, value, request)
+    def on_shards(split: auto.Split, value: Expression, known_amax: Any) -> SweepResults:
+        wide, amax, column_sums, row_sums = kernels.sweep(target, value, request, known_amax)
         column_sums = None if column_sums is None else column_sums.astype(sums_dtype)
         return SweepResults(
             wide,
@@ -146,7 +152,8 @@ def sweep(target: Target, value: Expression, request: SweepRequest, sums_dtype: 
         names.column_sums if request.column_sums else None,
         " ".join(names.rows + names.parts) if request.row_sums else None,
     )
-    return auto.call(target, on_shards, (value,), (names.inputs,), result_dims, whole=_NEVER_SPLIT)
+    operand_dims = names.inputs, None if known_amax is None else ""
+    return auto.call(target, on_shards, (value, known_amax), operand_dims, result_dims, whole=_NEVER_SPLIT)
 
 
 def transpose(target: Target, codes: Codes) -> Codes:

@@ -113,6 +113,7 @@ def test_block_and_delayed_scaling_take_one_pass_a_cast_and_rowwise_two(recipe, 
         with_gradients(block.apply), X, jax.eval_shape(block.init, jax.random.key(0), X), X
     )
     assert by_hand <= traffic.mib_moved(compiled) <= most
+    assert " conditional(" not in compiled.as_text()  # Outside a CUDA graph, the host waits for each one's predicate.
     assert all(launch.kernel for launch in traffic.launches(compiled) if launch.bytes > 16 * traffic.MIB)
 
 

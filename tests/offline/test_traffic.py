@@ -18,7 +18,13 @@ def test_a_cublas_workspace_is_not_traffic():
     assert traffic.mib_moved(compiler.compile_for_gpu(jnp.matmul, x, x)) == 6
 
 
-def test_a_loop_is_refused_rather_than_miscounted():
+def test_a_loop_of_known_length_counts_each_trip():
+    x = shaped(1024, 1024)
+    compiled = compiler.compile_for_gpu(lambda x: jax.lax.fori_loop(0, 7, lambda _, x: jnp.sin(x), x), x)
+    assert traffic.mib_moved(compiled) == pytest.approx(4 + 7 * 4, abs=0.01)  # The loop works on a copy of x.
+
+
+def test_any_other_loop_is_refused_rather_than_miscounted():
     def loop(x):
         return jax.lax.while_loop(lambda x: x.sum() < 9, jnp.exp, x)
 

@@ -29,6 +29,8 @@ _KINDS = {
         "gelu backward cast",
     ),
     "delayed": (
+        "amax, known",
+        "amax, not known",
         "delayed cast, column sums",
         "rms_norm statistics",
         "rms_norm {way}delayed cast",

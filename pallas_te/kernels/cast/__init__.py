@@ -60,9 +60,19 @@ def measure(target: Target, value: Expression, specs: CastSpecs) -> tuple[jax.Ar
 
 
 @functools.partial(jax.jit, static_argnums=(0, 2), inline=True)
-def sweep(target: Target, value: Expression, request: SweepRequest) -> SweepResults:
-    """Writes the value out, or reduces it, without a cast."""
-    return twin.sweep(value, request) if _takes_twin(target, value) else per_tensor.sweep(target, value, request)
+def sweep(
+    target: Target, value: Expression, request: SweepRequest, known_amax: jax.Array | None = None
+) -> SweepResults:
+    """Writes the value out, or reduces it, without a cast.
+
+    A positive `known_amax` is returned as the amax, and the kernel then reads nothing. A `lax.cond` around the kernel
+    would make the host wait for its predicate.
+    """
+    if known_amax is not None and request != SweepRequest(amax=True):
+        raise ValueError(f"known_amax skips the whole pass, so ask for the amax alone. Got {request}.")
+    if _takes_twin(target, value):
+        return twin.sweep(value, request, known_amax)
+    return per_tensor.sweep(target, value, request, known_amax)
 
 
 def can_share_a_pass(first: CastSpec, second: CastSpec) -> bool:

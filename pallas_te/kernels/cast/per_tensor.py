@@ -57,9 +57,10 @@ def cast(
     return CastResult(codes, out.get("amax"), out.get("column_sums"))
 
 
-def sweep(target: Target, value: Expression, request: SweepRequest) -> SweepResults:
+def sweep(target: Target, value: Expression, request: SweepRequest, known_amax: jax.Array | None) -> SweepResults:
     """`kernels.cast.sweep`."""
-    return SweepResults(**_run(target, value, request, (), {}, {}))
+    scalars = {} if known_amax is None else {"known_amax": known_amax.reshape(1)}
+    return SweepResults(**_run(target, value, request, (), scalars, {}))
 
 
 def _run(
@@ -143,7 +144,7 @@ class TileKernel(Reader):
         elif request.wide is not None:
             words.append("convert")
         if request.amax:
-            words.append("amax")
+            words.append("amax_unless_known" if "known_amax" in self.scalars else "amax")
         if self.specs and not is_transpose:
             words.append("cast")
         if any(spec.transposed for spec in self.specs):
@@ -216,6 +217,7 @@ class TileKernel(Reader):
 
     def body(self, refs: Refs) -> None:
         blocks = self.grid.clusters
+        known_amax = refs.known_amax[0] if "known_amax" in self.scalars else None
 
         def compute(tile: jax.Array, slot: jax.Array, carry: Any) -> Any:
             scale, row_amax = carry
@@ -237,9 +239,13 @@ class TileKernel(Reader):
             compute=compute,
             flush=functools.partial(self._flush, refs),
             carry=lambda: (self._scale(refs), memory.zeros((ROWS,), LAYOUT.reduce(1)) if self.request.amax else None),
+            skip=None if known_amax is None else known_amax > 0,
         )
         if row_amax is not None:
-            stream.write_amax(refs.amax, blocks, row_amax.max(axis=0))
+            amax = row_amax.max(axis=0)
+            if known_amax is not None:
+                amax = jnp.where(known_amax > 0, known_amax, amax)
+            stream.write_amax(refs.amax, blocks, amax)
 
     def _position(self, tile: jax.Array) -> Position:
         band, column = lax.div(tile, self.column_tiles), lax.rem(tile, self.column_tiles)
@@ -247,7 +253,7 @@ class TileKernel(Reader):
 
     def _scale(self, refs: Refs) -> jax.Array | None:
         if "amax_in" not in self.scalars:
-            return refs.scale_in[0] if self.scalars else None
+            return refs.scale_in[0] if "scale_in" in self.scalars else None
         amax = stream.read_amax(refs.amax_in)
         scale = self.specs[0].scale(amax)
 

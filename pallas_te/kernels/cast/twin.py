@@ -1,6 +1,7 @@
 """The cast kernels in plain `jnp`, for every `ScaleScheme`."""
 
 import jax
+import jax.numpy as jnp
 
 from pallas_te.kernels.cast.spec import Amaxes, CastResult, CastSpecs, Noises
 from pallas_te.kernels.expression import Expression, SweepRequest, SweepResults
@@ -47,9 +48,10 @@ def measure(value: Expression, specs: CastSpecs) -> tuple[jax.Array, ...]:
     return tuple(spec.tiling(value).amax(x) for spec in specs)
 
 
-def sweep(value: Expression, request: SweepRequest) -> SweepResults:
+def sweep(value: Expression, request: SweepRequest, known_amax: jax.Array | None) -> SweepResults:
     """See `kernels.cast.sweep`."""
-    return _reduce(value.evaluate(), value, request)
+    results = _reduce(value.evaluate(), value, request)
+    return results if known_amax is None else results._replace(amax=jnp.where(known_amax > 0, known_amax, results.amax))
 
 
 def _reduce(x: jax.Array, value: Expression, request: SweepRequest) -> SweepResults:

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from pallas_te.kernels.cast.spec import CastResult, CastSpec, CastSpecs, Noises
 from pallas_te.kernels.devices import Capability, chip_of
@@ -87,15 +86,8 @@ def _expected_amax(ctx: TraceContext, x: LazyTensor, quantizer: Quantizer) -> ja
     """The history's amax or, while the history is empty, the tensor's own."""
     assert x.history is not None
     expected = history.expected_amax(x.history, quantizer)
-    # Both branches must be typed as varying over the same mesh axes.
-    axes = tuple(axis for axis in mesh_axes.varying((x.expression, expected)) if axis not in ctx.amax_axes)
-    axes += mesh_axes.varying(expected)
-
-    def measure() -> jax.Array:
-        partials = cast.sweep(ctx.target, x.expression, SweepRequest(amax=True)).amax
-        return mesh_axes.vary(scaling.amax_of(global_amaxes.AmaxPool(ctx.amax_axes).add(partials)()), axes)
-
-    return lax.cond(expected > 0, lambda: mesh_axes.vary(expected, axes), measure)
+    partials = cast.sweep(ctx.target, x.expression, SweepRequest(amax=True), known_amax=expected).amax
+    return scaling.amax_of(ctx.amaxes.add(partials)())
 
 
 def per_row_or_block(

@@ -8,16 +8,17 @@ import numpy as np
 import pytest
 
 from pallas_te import E4M3, E5M2
+from pallas_te.harness import inputs
 from pallas_te.harness.catalogue import ARRAY
 from pallas_te.harness.variants import CastVariant, both_ways, one_way
-from pallas_te.kernels.cast import cast, sweep
+from pallas_te.kernels.cast import cast, per_tensor, sweep
 from pallas_te.kernels.expression import Dims, Expression, SweepRequest
 from pallas_te.numerics.scheme import TENSOR
 from tests.support import oracle
 from tests.support.helpers import WIDE, each_backend, shaped, target_of
-from tests.support.kernels.cast_examples import PER_TENSOR, TRANSPOSES
+from tests.support.kernels.cast_examples import PER_TENSOR, TRANSPOSES, UNLESS_KNOWN
 from tests.support.kernels.casts import MATRIX, given_scale, run
-from tests.support.kernels.compiled import H100, compile_soundly
+from tests.support.kernels.compiled import B200, H100, compile_soundly
 
 
 @each_backend
@@ -73,6 +74,40 @@ def test_the_amax_sees_every_element_and_keeps_nan(backend, planted, index):
     x = oracle.normal(1, 300, 333).at[index].set(planted)
     partials = sweep(target_of(backend), Expression.of(x, MATRIX), SweepRequest(amax=True)).amax
     np.testing.assert_equal(np.max(np.asarray(partials)), abs(planted))
+
+
+@each_backend
+@pytest.mark.parametrize("name", UNLESS_KNOWN)
+@pytest.mark.exhaustive(unless="^amax")
+def test_a_known_amax_stands_in_for_the_pass_and_zero_does_not(backend, name):
+    value, exact = UNLESS_KNOWN[name].value()
+    amax = functools.partial(sweep, target_of(backend), value, SweepRequest(amax=True))
+    np.testing.assert_allclose(amax(jnp.float32(0)).amax.max(), np.abs(exact).max(), rtol=1e-5)
+    assert amax(jnp.float32(0.25)).amax.max() == 0.25
+
+
+def test_with_a_known_amax_the_kernel_computes_nothing(monkeypatch):
+    tiles, evaluate = [], per_tensor.TileKernel.evaluate
+
+    def counted(*arguments):
+        jax.debug.callback(lambda: tiles.append(1))
+        return evaluate(*arguments)
+
+    monkeypatch.setattr(per_tensor.TileKernel, "evaluate", counted)
+    value = Expression.of(oracle.normal(0, 136, 128), MATRIX)  # No other test has compiled this shape.
+    for known, expected in ((0.25, 0), (0.0, 3)):
+        jax.block_until_ready(sweep(target_of("interpret"), value, SweepRequest(amax=True), jnp.float32(known)))
+        assert len(tiles) == expected
+
+
+@pytest.mark.offline
+@pytest.mark.parametrize("target", [H100, B200], ids=["hopper", "blackwell"])
+@pytest.mark.parametrize("name", UNLESS_KNOWN)
+@pytest.mark.exhaustive(unless="^amax.*hopper")
+def test_the_pass_that_can_be_skipped_compiles(name, target):
+    value = UNLESS_KNOWN[name].variant.random_value(oracle.BF16, (8192, 4096))
+    amax = lambda value, known: sweep(target, value, SweepRequest(amax=True), known).amax  # noqa: E731
+    compile_soundly(amax, inputs.abstract(value), shaped(dtype=jnp.float32), chip=target.chip)
 
 
 @each_backend

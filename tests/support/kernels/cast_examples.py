@@ -51,7 +51,7 @@ class Examples(NamedTuple):
 def _features(variant):
     """What chooses the code that a kernel is made of."""
     layout = tuple((spec.scheme, spec.contracts_rows, spec.transposed) for spec in variant.specs)
-    options = variant.job, variant.given, variant.find_amax, variant.column_sums
+    options = variant.job, variant.given, variant.known_amax, variant.find_amax, variant.column_sums
     encodings = {(spec.scheme, spec.format, spec.rounding) for spec in variant.specs}
     # `test_activations.py` runs every activation.
     is_activation = isinstance(variant.formula, Activation | ActivationGradient)
@@ -194,5 +194,8 @@ ROUNDED = _with_the_catalogue(
 )
 
 # The casts above run the amax kernels first, and `test_activations.py` writes values out.
-WITHOUT_CODES = Examples({}, {variant.name: Example(variant) for variant in _variants("amax", "wide")})
+_NO_CODES = {variant.name: Example(variant) for variant in _variants("amax", "wide")}
+WITHOUT_CODES = Examples({}, {name: each for name, each in _NO_CODES.items() if each.variant.known_amax is None})
+# The catalogue's skipped pass shares its kernel with one of these.
+UNLESS_KNOWN = {name: each for name, each in _NO_CODES.items() if each.variant.known_amax == 0}
 TRANSPOSES = {variant.specs[0].format: variant for variant in _variants("transpose")}
