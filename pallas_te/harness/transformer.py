@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 from pallas_te.harness import models
 from pallas_te.harness.inputs import Random, Tokens
 from pallas_te.layers import _attention, linen
+from pallas_te.ops.loss.head import linear_cross_entropy
 
 _OPTIMIZER = optax.adamw(1e-5)  # Slow enough that a few hundred steps on one batch keep the values typical.
 _ROTARY_BASE = 500_000.0
@@ -64,7 +65,7 @@ class Layer(nn.Module):
 
 
 class LanguageModel(nn.Module):
-    """From tokens to the mean loss, with float32 master weights. The head is bf16 in every implementation."""
+    """From tokens to the mean loss, with float32 master weights. Every implementation has the same fused bf16 head."""
 
     implementation: str
     model: Model
@@ -75,8 +76,8 @@ class LanguageModel(nn.Module):
         x = nn.Embed(self.model.vocabulary, self.model.hidden)(tokens[:, :-1]).astype(jnp.bfloat16)
         for _ in range(self.depth):
             x = Layer(self.implementation, self.model, jnp.float32)(x)
-        logits = nn.Dense(self.model.vocabulary, use_bias=False, dtype=x.dtype)(nn.RMSNorm(dtype=x.dtype)(x))
-        return optax.softmax_cross_entropy_with_integer_labels(logits.astype(jnp.float32), tokens[:, 1:]).mean()
+        kernel = self.param("kernel", nn.initializers.lecun_normal(), (self.model.hidden, self.model.vocabulary))
+        return linear_cross_entropy(nn.RMSNorm(dtype=x.dtype)(x), kernel, tokens[:, 1:])
 
 
 def training_step(model: LanguageModel) -> Callable[..., Any]:
