@@ -65,6 +65,14 @@ def mesh_of(tree: Any) -> AbstractMesh:
     return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
 
 
+def mesh_to_run_on(tree: Any) -> AbstractMesh:
+    """`mesh_of`, for an op that will make the Explicit axes manual."""
+    mesh = mesh_of(tree)
+    if mesh.explicit_axes and mesh.auto_axes and jax.sharding.get_abstract_mesh().empty:
+        raise ValueError("On a mesh with both Explicit and Auto axes, call pallas_te under jax.set_mesh.")
+    return mesh
+
+
 def device_count(mesh: Any, axes: Axes) -> int:
     """How many devices `axes` span."""
     return math.prod(mesh.shape[axis] for axis in axes)

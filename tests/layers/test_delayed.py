@@ -430,6 +430,20 @@ def test_pipeline_stages_keep_their_own_histories():
     ]
 
 
+def test_devices_whose_histories_differ_each_scale_by_their_own():
+    stages = jax.device_get([VARIABLES, train([0.25])[0], train([3.0])[0], VARIABLES])
+
+    def local(variables):
+        return DENSE.apply(jax.tree.map(lambda leaf: leaf[0], variables), np.asarray(UNIT))[None]
+
+    with jax.set_mesh(cpu_mesh("auto")):
+        mapped = jax.shard_map(local, in_specs=P(("d", "f")), out_specs=P(("d", "f")))
+        y = np.asarray(jax.jit(mapped)(jax.tree.map(lambda *leaves: np.stack(leaves), *stages)))
+    for stage in (1, 2):
+        np.testing.assert_allclose(y[stage], DENSE.apply(stages[stage], UNIT), rtol=1e-5, atol=1e-6)
+    assert np.isfinite(y).all()
+
+
 def test_64_bit_mode_changes_nothing():
     with jax.enable_x64(True):
         assert recorded(train([2, 3])[0]) == [3, 2, 0, 0]

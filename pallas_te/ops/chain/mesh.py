@@ -28,9 +28,7 @@ from pallas_te.sharding.tensors import Tensor
 def run(chain: Sequence[Stage], x: Tensor, amax_axes: AxesLike = None, out_spec: Spec | None = None) -> Any:
     """Applies stages that form one chain. `out_spec` is for one that ends in a product."""
     stages = tuple(stage.observed(x) for stage in chain)
-    mesh = mesh_axes.mesh_of((x, stages))
-    if mesh.explicit_axes and mesh.auto_axes and jax.sharding.get_abstract_mesh().empty:
-        raise ValueError("On a mesh with both Explicit and Auto axes, call pallas_te under jax.set_mesh.")
+    mesh = mesh_axes.mesh_to_run_on((x, stages))
     shared = mesh.manual_axes if amax_axes is None else mesh_axes.manual_axes("amax_axes", amax_axes)
     stages = tuple(stage.with_manual_axes((x, stages[:index]), shared) for index, stage in enumerate(stages))
     forward_target, backward_target = context.targets(mesh, functools.partial(_without_kernel, stages))

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.sharding import AbstractMesh
 from jax.typing import ArrayLike
@@ -20,7 +21,7 @@ from pallas_te.ops.loss.softmax import CrossEntropy
 from pallas_te.ops.weights.weight import Weight, unquantized
 from pallas_te.sharding import axes as mesh_axes
 from pallas_te.sharding import collectives, nesting, planning
-from pallas_te.sharding.axes import AxesLike, Spec, partition
+from pallas_te.sharding.axes import Axes, AxesLike, Spec, partition
 from pallas_te.sharding.tensors import spec_of
 
 
@@ -53,7 +54,7 @@ def linear_cross_entropy(
         token's weighted loss. Inside `shard_map`, a reduction covers this device's tokens.
       recipe: Quantizes the head as `dense` does, and then holds all the logits. `autocast` applies only with `INHERIT`.
       key: For a recipe that rounds stochastically.
-      output_axes: Inside `shard_map`, the axes that split the vocabulary.
+      output_axes: Inside `shard_map`, the axes that split the vocabulary. They must not split the tokens too.
 
     Returns:
       A float32 scalar, or `tokens` with no reduction.
@@ -72,11 +73,13 @@ def linear_cross_entropy(
         raise ValueError(f"reduction must be 'mean', 'sum' or 'none', got {reduction!r}.")
     loss = _checked_loss(z_loss, soft_cap, output_axes)
     labels, weights = _checked_targets(labels, weights, x.shape[:-1])
+    if loss.axes:
+        weights = _checked_split(loss.axes, weight, labels, weights)
     if (recipe := resolve_recipe(recipe)) is not None:
         logits = dense(x, weight, recipe=recipe, key=key, output_axes=output_axes)
         return _of_logits(loss, reduction, logits, *_split_like_tokens(logits, spec_of(logits)[:-1], labels, weights))
     master = unquantized("The kernel of a head with recipe=None", weight.as_given)
-    return _fused(loss, reduction, mesh_axes.mesh_of((x, master)), x, master, labels, weights)
+    return _fused(loss, reduction, mesh_axes.mesh_to_run_on((x, master)), x, master, labels, weights)
 
 
 def _checked_loss(z_loss: Any, soft_cap: Any, output_axes: AxesLike) -> CrossEntropy:
@@ -92,6 +95,10 @@ def _checked_loss(z_loss: Any, soft_cap: Any, output_axes: AxesLike) -> CrossEnt
 
 
 def _checked_targets(labels: Any, weights: Any, tokens: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
+    if labels is None:
+        raise TypeError("labels must be integers, one for each token, got None.")
+    if isinstance(labels, np.ndarray | np.integer) and labels.dtype in (np.int64, np.uint64):
+        labels = np.clip(labels, -1, 2**31 - 1)  # JAX would wrap a label that is out of range back into it.
     labels = jnp.asarray(labels)
     if not jnp.issubdtype(labels.dtype, jnp.integer):
         raise TypeError(f"labels must be integers, one for each token, got dtype {labels.dtype}.")
@@ -105,6 +112,26 @@ def _checked_targets(labels: Any, weights: Any, tokens: tuple[int, ...]) -> tupl
             )
     # In a narrow dtype, the size of the vocabulary would wrap around.
     return labels.astype(jnp.int32) if labels.dtype.itemsize < 4 else labels, weights.astype(jnp.float32)
+
+
+def _checked_split(axes: Axes, weight: Weight, labels: jax.Array, weights: jax.Array) -> jax.Array:
+    """Devices along `axes` share each token's softmax, so they need the same tokens and different classes.
+
+    Under `check_vma=False` types do not tell, so there the returned weights are NaN where the labels disagree.
+    """
+    if not mesh_axes.types_are_tracked():
+        return jnp.where(lax.pmin(labels, axes) == lax.pmax(labels, axes), weights, jnp.nan)
+    splitting = {axis for axis in axes if lax.axis_size(axis) > 1}
+    if splitting - set(mesh_axes.varying(weight)):
+        raise ValueError(
+            f"output_axes {axes} must all split the kernel, which varies over {mesh_axes.varying(weight)}."
+        )
+    if splitting & set(mesh_axes.varying((labels, weights))):
+        raise ValueError(
+            f"output_axes {axes} split the vocabulary, so they cannot split the tokens too, but the labels or weights "
+            "vary over them. Gather x, and take those two whole or gather them with to='invarying'."
+        )
+    return weights
 
 
 def _split_like_tokens(operands: Any, tokens: Spec, *arrays: jax.Array) -> tuple[jax.Array, ...]:

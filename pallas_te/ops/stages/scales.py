@@ -87,7 +87,8 @@ def _expected_amax(ctx: TraceContext, x: LazyTensor, quantizer: Quantizer) -> ja
     assert x.history is not None
     expected = history.expected_amax(x.history, quantizer)
     partials = cast.sweep(ctx.target, x.expression, SweepRequest(amax=True), known_amax=expected).amax
-    return scaling.amax_of(ctx.amaxes.add(partials)())
+    # Devices may have different histories, as stages of a pipeline do, and the pool has the largest of them.
+    return jnp.where(expected > 0, expected, scaling.amax_of(ctx.amaxes.add(partials)()))
 
 
 def per_row_or_block(

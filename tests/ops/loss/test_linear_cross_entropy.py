@@ -108,6 +108,12 @@ def test_a_label_out_of_range_gives_nan_unless_it_has_no_weight(label, recipe):
     assert np.isnan(value) and np.isnan(dx).any() and np.isnan(dw).any()
 
 
+@pytest.mark.parametrize("dtype", [np.int64, np.uint64])
+def test_a_64_bit_label_does_not_wrap_into_range(dtype):
+    assert np.isfinite(te.linear_cross_entropy(X, W, LABELS.astype(dtype)))
+    assert np.isnan(te.linear_cross_entropy(X, W, LABELS.astype(dtype) + 2**32))
+
+
 def test_narrow_labels_do_not_wrap_around_a_larger_vocabulary():
     w = oracle.normal(4, HIDDEN, 300, dtype=np.float32)
     assert_close(ours(X, w, (LABELS + 100).astype(np.uint8), WEIGHTS), reference(X, w, LABELS + 100, WEIGHTS))
@@ -185,6 +191,37 @@ def test_split_tokens_and_a_split_vocabulary_give_one_devices_results(way, reduc
     assert_close(got, with_gradients(functools.partial(reference, reduction=reduction, **OPTIONS)))
 
 
+def split_over_t(function, tokens, kernel, check_vma=True):
+    with jax.set_mesh(cpu_mesh("auto")):
+        specs = tokens, kernel, tokens, tokens
+        return jax.jit(jax.shard_map(function, in_specs=specs, out_specs=P(), check_vma=check_vma))(
+            X, W, LABELS, WEIGHTS
+        )
+
+
+def test_output_axes_that_split_the_tokens_or_not_the_kernel_give_no_number():
+    loss = functools.partial(ours, output_axes="t")
+    with pytest.raises(ValueError, match="cannot split the tokens too"):
+        split_over_t(loss, P("t"), P(None, "t"))
+    with pytest.raises(ValueError, match="must all split the kernel"):
+        split_over_t(loss, P(), P())
+    assert np.isnan(split_over_t(loss, P("t"), P(None, "t"), check_vma=False))
+
+
+def test_tokens_that_were_gathered_as_the_error_advises_give_one_devices_loss():
+    def loss(x, w, *targets):
+        gather = functools.partial(jax.lax.all_gather, axis_name="t", tiled=True)
+        return ours(gather(x), w, *gather(targets, to="invarying"), output_axes="t")
+
+    np.testing.assert_allclose(split_over_t(loss, P("t"), P(None, "t")), reference(X, W, LABELS, WEIGHTS), rtol=1e-6)
+
+
+def test_a_mixed_mesh_must_be_set():
+    mesh = jax.make_mesh((2, 2), ("d", "t"), (jax.sharding.AxisType.Explicit, jax.sharding.AxisType.Auto))
+    with pytest.raises(ValueError, match=r"under jax\.set_mesh"):
+        te.linear_cross_entropy(jax.device_put(X, jax.NamedSharding(mesh, P("d"))), W, LABELS)
+
+
 @pytest.mark.parametrize("recipe", [None, te.CurrentScaling()], ids=["wide", "quantized"])
 @pytest.mark.parametrize("way", ["explicit", "auto"])
 def test_fsdp_with_sequence_parallelism_gives_one_devices_results(way, recipe):
@@ -201,6 +238,7 @@ def test_fsdp_with_sequence_parallelism_gives_one_devices_results(way, recipe):
         ({"kernel": W.T}, ValueError, r"kernel \(hidden, vocabulary\), got \(4, 14, 16\) and \(40, 16\)"),
         ({"kernel": W.astype(jnp.bfloat16)}, TypeError, "kernel must have x's dtype"),
         ({"labels": LABELS.astype(np.float32)}, TypeError, "labels must be integers"),
+        ({"labels": None}, TypeError, "labels must be integers"),
         ({"labels": LABELS[:, 1:]}, ValueError, r"labels must have the shape .* \(4, 14\), got \(4, 13\)"),
         ({"weights": WEIGHTS[0]}, ValueError, "weights must have the shape"),
         ({"reduction": None}, ValueError, "reduction must be"),
