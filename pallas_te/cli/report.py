@@ -1,46 +1,43 @@
-"""Compiles each kernel for an H100 or a B200, and holds its resources and main loop to a budget. Needs no GPU."""
+"""Compiles each kernel for a GPU, holds it to its recorded figure, and estimates a layer's time. Needs no GPU."""
 
 import argparse
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
-from unittest import mock
 
-import jax
 from rich.console import Console
 
 from pallas_te.cli import machine, terminal
 from pallas_te.cli.terminal import CommandError
-from pallas_te.harness import catalogue, inputs, workloads
-from pallas_te.harness.models import OURS
+from pallas_te.harness import catalogue, inputs, models, recorded, workloads
+from pallas_te.harness.models import BF16, OURS
+from pallas_te.harness.recipes import RECIPES
 from pallas_te.harness.workloads import Program
-from pallas_te.kernels import launch, stream
-from pallas_te.kernels.launch import LoopCost
 from pallas_te.kernels.matmul import config as matmul_config
-from pallas_te.kernels.target import CARDS, Chip
-from pallas_te.offline import machine_code, sass, topology
-from pallas_te.offline.machine_code import CompiledKernel
+from pallas_te.kernels.target import CARDS_BY_BANDWIDTH, Chip
+from pallas_te.offline import estimate, inspection, sass, stand_in, topology
+from pallas_te.offline.inspection import Inspection
 
 SIZES = workloads.Sizes()
-_retrace = jax.make_user_context()
 
-_EXPLANATION = """\
+_KERNEL_METHOD = """\
 Counted from the code compiled for {card}; nothing ran. In flight: the loads that an SM has outstanding at the worst \
-moment, of which it needs about {needed} KiB. Instructions: those of one turn of the \
-main loop, for one warp. Issue: the slots that they take on each of the SM's four schedulers. Budget (estimated): the \
-clocks that the turn's memory traffic or MMAs take at the data sheet's rate. A loop well under its budget is not \
-limited by its instructions."""
+moment, of which it needs about {needed} KiB. Instructions: those of one turn of the main loop, for one warp. Issue: \
+the slots that they take on each of the SM's four schedulers. Stalls: the clocks that they take one warp, at the \
+least. Budget (estimated): the clocks that the turn's memory traffic or MMAs take at the data sheet's rate. Load \
+(estimated): the turn's own clocks, in percent of that budget. Over 100, the instructions set the pace."""
+_LAYER_METHOD = (
+    "Estimated from the compiled program; nothing ran. Launches run one after another, and each takes "
+    f"{estimate.LAUNCH_SECONDS * 1e6:g} microseconds besides its work. Of the data sheet's rates, matmuls are assumed "
+    f"to reach {estimate.MATMUL_SHARE:.0%}, attention {estimate.ATTENTION_SHARE:.0%} and memory traffic "
+    f"{estimate.BANDWIDTH_SHARE:.0%}. Our kernels reach less where their main loops allow less."
+)
 _EXTRAS = "int8 matmuls with block scales, and casts that round half up or stochastically"
-_LEFT_OUT = f"Left out without --all: {_EXTRAS}. No preset runs them by default, and most are over their budgets."
-
-
-def bytes_in_flight_needed(chip: Chip) -> int:
-    """At the same latency, an H100's figure grows with an SM's share of the bandwidth."""
-    share, h100_share = (card.dram_bytes_per_clock / card.sms for card in (CARDS[chip], CARDS["hopper"]))
-    return round(stream.BYTES_IN_FLIGHT_NEEDED * share / h100_share)
+_LEFT_OUT = f"Left out without --all: {_EXTRAS}. No preset runs them by default."
 
 
 class Subject(NamedTuple):
-    """A program that launches one kernel. An `extra` one is left out unless `--all` is given."""
+    """A program to compile. An `extra` one is left out unless `--all` is given."""
 
     name: str
     program: Program
@@ -48,45 +45,23 @@ class Subject(NamedTuple):
     extra: bool = False
 
 
-class Inspection(NamedTuple):
-    """What is known of one kernel."""
-
-    name: str
-    kernel: CompiledKernel
-    loop_cost: LoopCost
-    loop: list[str]
-    chip: Chip
-
-    @property
-    def budget(self) -> float:
-        return self.loop_cost.clocks(self.chip)
-
-    @property
-    def issue_slots(self) -> int:
-        return len(self.loop) * self.loop_cost.warpgroups
-
-    @property
-    def problems(self) -> list[str]:
-        checks = {
-            "spills": self.kernel.spill_bytes > 0,
-            "serializes wgmma": self.kernel.serializes_wgmma,
-            "needs a second wave": self.kernel.blocks > CARDS[self.chip].sms * self.kernel.blocks_per_sm,
-            "has too few bytes in flight": self.loop_cost.bytes_in_flight < bytes_in_flight_needed(self.chip),
-            "is over its instruction budget": self.issue_slots > self.budget,
-        }
-        return [problem for problem, found in checks.items() if found]
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--only", action="append", metavar="PATTERN", help="take the kernels whose name contains this; * is a wildcard"
     )
     parser.add_argument("--all", action="store_true", help=f"also take {_EXTRAS}, which no preset runs by default")
+    parser.add_argument(
+        "--layer",
+        action="append",
+        choices=RECIPES,
+        help="estimate a transformer layer's time under this recipe, and take no kernels but those of --only",
+    )
+    parser.add_argument("--record", action="store_true", help="make the kernels' loads the recorded ones")
     machine.add_chip_argument(parser, "compile")
 
 
 def subjects(chip: Chip = "hopper") -> Iterator[Subject]:
-    """The matmul in each tile configuration and variant, then the memory-bound kernels of `bench`."""
+    """One kernel each: the matmul in each tile configuration and variant, then the memory-bound kernels of `bench`."""
     problem = next(iter(workloads.matmul_problems(SIZES).values()))
     target = machine.card(chip)
     tensor, tiled, integer = catalogue.MATMULS[chip]
@@ -98,48 +73,102 @@ def subjects(chip: Chip = "hopper") -> Iterator[Subject]:
         yield Subject(workload.name, workload.programs[OURS], chip, workload.extra)
 
 
+def _compile(subject: Subject) -> tuple[Any, list[Inspection]]:
+    arguments = inputs.abstract(subject.program.inputs)
+    try:
+        return inspection.compile_and_inspect(subject.program.function, *arguments, chip=subject.chip)
+    except inspection.NoDisassemblerError as error:
+        raise CommandError(str(error)) from error
+
+
 def inspect(subject: Subject) -> Inspection:
-    """Compiles `subject`, and notes how its kernel was planned on the way."""
-    planned: list[launch.Kernel] = []
-    call = launch._call
+    """For a subject that launches one kernel."""
+    _, (found,) = _compile(subject)
+    return found
 
-    def recording(kernel: launch.Kernel, *rest: Any) -> Any:
-        planned.append(kernel)
-        return call(kernel, *rest)
 
-    function, arguments, _ = subject.program
-    with mock.patch.object(launch, "_call", recording), _retrace(object()):
-        (kernel,) = machine_code.compile_kernels(function, *inputs.abstract(arguments), chip=subject.chip)
-    if not kernel.sass:
-        raise CommandError("reading SASS needs nvdisasm. Install it with: pip install nvidia-cuda-nvdisasm")
-    return Inspection(subject.name, kernel, planned[0].loop_cost, sass.main_loop(kernel.sass), subject.chip)
+def _loads(found: Inspection) -> list[int]:
+    """In percent, on each card of its chip. The last is the highest."""
+    return [round(100 * found.load(card)) for card in CARDS_BY_BANDWIDTH[found.chip]]
+
+
+def problems(name: str, found: Inspection) -> list[str]:
+    """Why the kernel called `name` fails the command."""
+    load, expected = _loads(found)[-1], recorded.load(found.chip, name)
+    if load <= expected * recorded.ALLOWANCE:
+        return found.faults
+    card = CARDS_BY_BANDWIDTH[found.chip][-1]
+    return [*found.faults, f"has a load of {load}% on the {card.name}, up from at most {expected}%"]
+
+
+def _choose_kernels(arguments: argparse.Namespace, chip: Chip, console: Console) -> list[Subject]:
+    matching = terminal.select(list(subjects(chip)), arguments.only)
+    chosen = [subject for subject in matching if arguments.all or not subject.extra]
+    if not chosen:
+        raise CommandError(f"--only matches nothing but {_EXTRAS}. Add --all to take them.")
+    if len(chosen) < len(matching):
+        console.print(_LEFT_OUT)
+    return chosen
+
+
+def _show_kernels(kernels: dict[str, Inspection], chip: Chip, console: Console) -> None:
+    cards = CARDS_BY_BANDWIDTH[chip]
+    headers = ["registers", "spilled bytes", "shared KiB", "blocks per SM", "KiB in flight"]
+    resources = terminal.table("Resources", ["kernel"], headers)
+    loops = terminal.table("Main loop", ["kernel"], list(sass.KINDS))
+    load_headers = [f"% load, {card.name}" for card in cards]
+    speeds = terminal.table("Speed", ["kernel"], ["issue", "stalls", f"budget, {cards[0].name}", *load_headers])
+    for name, found in kernels.items():
+        kernel, mix = found.kernel, sass.mix(found.loop)
+        sizes = kernel.smem_bytes // 1024, kernel.blocks_per_sm, found.loop_cost.bytes_in_flight // 1024
+        resources.add_row(name, *map(str, (kernel.registers, kernel.spill_bytes, *sizes)))
+        loops.add_row(name, *(str(mix[kind]) for kind in sass.KINDS))
+        clocks = found.issue_slots, found.stall_clocks, round(found.loop_cost.clocks(cards[0]))
+        speeds.add_row(name, *map(str, (*clocks, *_loads(found))))
+    needed = inspection.bytes_in_flight_needed(chip) // 1024
+    console.print(resources, loops, speeds, _KERNEL_METHOD.format(card=machine.a_card(chip), needed=needed))
+
+
+def _layer(recipes: Sequence[str], chip: Chip) -> workloads.Workload:
+    """In bf16, and then under each recipe."""
+    names = {recipe: OURS if recipe == "current" else f"{OURS}, {recipe}" for recipe in recipes}
+    for recipe, name in names.items():
+        if name not in models.implementations(chip, int8=True):
+            raise CommandError(f"{machine.a_card(chip)} has no kernels for --layer {recipe}. Try another --chip.")
+    return workloads.layer(machine.card(chip), SIZES, "Transformer layer", [BF16, *names.values()])
+
+
+def _show_layer(layer: workloads.Workload, chip: Chip, console: Console) -> None:
+    layers = [Subject(name, program, chip) for name, program in layer.programs.items()]
+    with warnings.catch_warnings(action="ignore", category=stand_in.StandInWarning):
+        compiled = {subject.name: _compile(subject) for subject in terminal.with_progress(layers, console)}
+    title = f"{layer.name}, forward and backward: estimated ms, not timed"
+    table = terminal.table(title, ["card", "implementation"], [*estimate.Estimate._fields, "total", "speed-up"])
+    for card in CARDS_BY_BANDWIDTH[chip]:
+        times = {name: estimate.estimate(program, kernels, card) for name, (program, kernels) in compiled.items()}
+        for name, time in times.items():
+            milliseconds = (f"{1000 * seconds:.2f}" for seconds in (*time, time.total))
+            table.add_row(card.name, name, *milliseconds, f"{times[BF16].total / time.total:.2f}")
+    console.print(table, _LAYER_METHOD)
 
 
 def run(arguments: argparse.Namespace, console: Console) -> int:
     if not topology.is_available():
         raise CommandError("this needs JAX's CUDA compiler. Install it with pip install '.[offline]' in the checkout.")
     chip, _ = machine.choose(arguments.chip, console)
-    matching = terminal.select(list(subjects(chip)), arguments.only)
-    chosen = [subject for subject in matching if arguments.all or not subject.extra]
-    if not chosen:
-        raise CommandError(f"--only matches nothing but {_EXTRAS}. Add --all to take them.")
-    inspections = list(map(inspect, terminal.with_progress(chosen, console)))
-    headers = ["registers", "spilled bytes", "shared KiB", "blocks per SM", "KiB in flight"]
-    resources = terminal.table("Resources", ["kernel"], headers)
-    loops = terminal.table("Main loop", ["kernel"], [*sass.KINDS, "issue", "budget"])
-    for found in inspections:
-        name, kernel, loop_cost, loop, _ = found
-        sizes = kernel.smem_bytes // 1024, kernel.blocks_per_sm, loop_cost.bytes_in_flight // 1024
-        resources.add_row(name, *map(str, (kernel.registers, kernel.spill_bytes, *sizes)))
-        mix = sass.mix(loop)
-        counts = *(mix[kind] for kind in sass.KINDS), found.issue_slots, round(found.budget)
-        loops.add_row(name, *map(str, counts))
-    console.print(
-        resources, loops, _EXPLANATION.format(card=machine.a_card(chip), needed=bytes_in_flight_needed(chip) // 1024)
-    )
-    if len(chosen) < len(matching):
-        console.print(_LEFT_OUT)
-    problems = [f"FAILED: {found.name} {problem}." for found in inspections for problem in found.problems]
-    for problem in problems:
-        console.print(problem, style="red")
-    return 1 if problems else 0
+    wants_kernels, wants_layer = arguments.only or not arguments.layer, arguments.layer or not arguments.only
+    layer = _layer(arguments.layer or ["current"], chip) if wants_layer else None
+    kernels = {}
+    if wants_kernels:
+        chosen = _choose_kernels(arguments, chip, console)
+        kernels = {subject.name: inspect(subject) for subject in terminal.with_progress(chosen, console)}
+        _show_kernels(kernels, chip, console)
+    if arguments.record:
+        recorded.record(chip, {name: _loads(found)[-1] for name, found in kernels.items()})
+        console.print(f"Recorded {len(kernels)} loads in {recorded.FILE}.")
+    if layer:
+        _show_layer(layer, chip, console)
+    failures = [f"FAILED: {name} {problem}." for name, found in kernels.items() for problem in problems(name, found)]
+    for failure in failures:
+        console.print(failure, style="red")
+    return 1 if failures else 0

@@ -14,7 +14,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 from pallas_te._modes import default_modes
-from pallas_te.kernels.target import CARDS, Chip, Target
+from pallas_te.kernels.target import Card, Target
 
 # The names that a body passes to `lax.axis_index`. They must not collide with a mesh axis.
 BLOCK_AXIS, CLUSTER_AXIS, WARPGROUP_AXIS = "_te_block", "_te_cluster", "_te_warpgroup"
@@ -43,16 +43,17 @@ class LoopCost(NamedTuple):
       bytes_moved: What one iteration of a memory-bound kernel's main loop reads and writes.
       macs: The multiply-adds in one iteration of a matmul's main loop.
       warpgroups: How many warpgroups run that iteration.
+      awaits_mmas: Whether each of them waits for its own MMAs before it goes on.
     """
 
     bytes_in_flight: int
     bytes_moved: float = 0
     macs: int = 0
     warpgroups: int = 1
+    awaits_mmas: bool = False
 
-    def clocks(self, chip: Chip) -> float:
+    def clocks(self, card: Card) -> float:
         """How long an iteration takes an SM, at peak bandwidth or tensor-core rate."""
-        card = CARDS[chip]
         return max(self.bytes_moved * card.sms / card.dram_bytes_per_clock, self.macs / card.macs_per_sm_clock)
 
 

@@ -13,11 +13,20 @@ class Card(NamedTuple):
     sms: int
     dram_bytes_per_clock: int
     macs_per_sm_clock: int
+    hertz: float
 
 
 # The data sheets' bandwidth and dense FP8 rate, at the clock that the FP8 rate assumes:
 # 3.35 TB/s and 1,979 TFLOP/s at 1.83 GHz, and 7.7 TB/s and 4,500 TFLOP/s at 1.86 GHz.
-CARDS: dict[Chip, Card] = {"hopper": Card("H100", 132, 1830, 4096), "blackwell": Card("B200", 148, 4140, 8192)}
+CARDS: dict[Chip, Card] = {
+    "hopper": Card("H100", 132, 1830, 4096, 1.83e9),
+    "blackwell": Card("B200", 148, 4140, 8192, 1.86e9),
+}
+_H200 = CARDS["hopper"]._replace(name="H200", dram_bytes_per_clock=2620)  # An H100 with 4.8 TB/s.
+CARDS_BY_BANDWIDTH: dict[Chip, tuple[Card, ...]] = {
+    "hopper": (CARDS["hopper"], _H200),
+    "blackwell": (CARDS["blackwell"],),
+}
 H100_SMS = CARDS["hopper"].sms
 
 # On both chips an SM has 228 KiB of shared memory, and the driver keeps 1 KiB for each resident block.

@@ -1,6 +1,7 @@
 """Finds a kernel's main loop in its SASS, and sorts the instructions by what they do."""
 
 import collections
+import itertools
 import re
 from typing import NamedTuple
 
@@ -15,50 +16,66 @@ KINDS = {
     "sync": ("BAR", "SYNCS", "WARPGROUP", "FENCE", "MEMBAR", "DEPBAR", "UTCBAR"),
     "other": ("",),
 }
-_LINE = re.compile(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?\w+\s+)?(?P<opcode>[A-Z][\w.]*)(?:.*`\((?P<target>\S+)\))?")
+# Mosaic's listing puts each instruction's control codes before its address. The last is the stall count.
+_LINE = re.compile(
+    r":(?P<stall>\d+)\s+/\*[0-9a-f]{4,}\*/\s+(?:@!?\w+\s+)?(?P<opcode>[A-Z][\w.]*)(?:.*`\((?P<target>\S+)\))?"
+)
 
 
-class _Instruction(NamedTuple):
+class Instruction(NamedTuple):
+    """`stall` is the clocks before its warp may issue the next instruction, and `target` a branch's label."""
+
     opcode: str
+    stall: int
     target: str | None
 
 
-def main_loop(sass: str) -> list[str]:
-    """The opcodes of the smallest loop that waits for operands and then uses them, each listed once.
+def main_loop(sass: str) -> list[Instruction]:
+    """The smallest loop that waits for operands and then uses them, with each instruction listed once.
 
     A `tcgen05` matmul has a loop for each kind of warp. If its consumers read the accumulator at every slice of K,
     theirs is the longest and is the main one. Otherwise it is the loop that issues the MMAs.
     """
-    instructions: list[_Instruction] = []
+    instructions: list[Instruction] = []
     labels: dict[str | None, int] = {}
     for line in sass.splitlines():
         if label := re.match(r"(\.L\w+):", line):
             labels[label[1]] = len(instructions)
         elif match := _LINE.search(line):
-            instructions.append(_Instruction(match["opcode"], match["target"]))
-    opcodes = [instruction.opcode for instruction in instructions]
+            instructions.append(Instruction(match["opcode"], int(match["stall"]), match["target"]))
     # The retries of a barrier wait lie after the last exit, and jump back into the loop's middle.
-    end = max((index for index, opcode in enumerate(opcodes) if opcode == "EXIT"), default=0)
+    end = max((index for index, each in enumerate(instructions) if each.opcode == "EXIT"), default=0)
     loops = [
-        opcodes[labels[target] : index + 1]
-        for index, (opcode, target) in enumerate(instructions[:end])
-        if opcode.startswith("BRA") and labels.get(target, end) <= index
+        instructions[labels[branch.target] : index + 1]
+        for index, branch in enumerate(instructions[:end])
+        if branch.opcode.startswith("BRA") and labels.get(branch.target, end) <= index
     ]
     waiting = [loop for loop in loops if _has(loop, "SYNCS.PHASECHK")]
     # A loop that also stores what it read from tensor memory goes over tiles.
     promoting = [loop for loop in waiting if _has(loop, "LDTM") and not _has(loop, "UTMASTG")]
-    use = KINDS["mma"] if _has(opcodes, *KINDS["mma"]) else ("LDS",)
+    use = KINDS["mma"] if _has(instructions, *KINDS["mma"]) else ("LDS",)
     if not (found := promoting or [loop for loop in waiting if _has(loop, *use)]):
         raise ValueError("The SASS has no loop that waits on a barrier and then reads shared memory.")
     return min(found, key=len)
 
 
-def _has(opcodes: list[str], *starts: str) -> bool:
-    return any(opcode.startswith(starts) for opcode in opcodes)
+def _has(instructions: list[Instruction], *starts: str) -> bool:
+    return any(each.opcode.startswith(starts) for each in instructions)
 
 
-def mix(opcodes: list[str]) -> collections.Counter[str]:
+def mix(instructions: list[Instruction]) -> collections.Counter[str]:
     """How many instructions of each of `KINDS` there are."""
     return collections.Counter(
-        next(kind for kind, starts in KINDS.items() if opcode.startswith(starts)) for opcode in opcodes
+        next(kind for kind, starts in KINDS.items() if each.opcode.startswith(starts)) for each in instructions
     )
+
+
+def stalls_between_mmas(loop: list[Instruction]) -> list[int]:
+    """After each wait for `wgmma`, the stalls until the warp issues the next, which may be in the next iteration."""
+    gaps = []
+    for index, instruction in enumerate(loop):
+        if instruction.opcode.startswith("WARPGROUP.DEPBAR"):
+            following = loop[index:] + loop[:index]
+            gap = itertools.takewhile(lambda each: not each.opcode.startswith(KINDS["mma"]), following)
+            gaps.append(sum(each.stall for each in gap))
+    return gaps

@@ -1,23 +1,39 @@
+import json
+
 import pytest
 
 from pallas_te.cli import report, terminal
 from pallas_te.cli.main import main
+from pallas_te.harness import recorded, workloads
+from pallas_te.harness.transformer import Model
 from pallas_te.kernels import stream
+from pallas_te.kernels.target import CARDS
 from pallas_te.offline import sass
 
 pytestmark = pytest.mark.offline
 
 
 def inspected(pattern, chip="hopper"):
+    """The kernel, which must pass the command's checks."""
     (subject,) = terminal.select(list(report.subjects(chip)), [pattern])
-    return report.inspect(subject)
+    found = report.inspect(subject)
+    assert report.problems(subject.name, found) == []
+    return found
+
+
+@pytest.fixture
+def no_records(tmp_path, monkeypatch):
+    monkeypatch.setattr(recorded, "FILE", tmp_path / "recorded.json")
+    recorded.FILE.write_text('{"hopper": {"another kernel": 90}, "blackwell": {}}')
 
 
 @pytest.mark.parametrize(("mode", "mmas", "additions"), [("fast", 4, 0), ("precise", 8, 128)])
 def test_the_matmuls_main_loop_is_one_slice_of_k(mode, mmas, additions):
     found = inspected(f"matmul {mode} 128x256 cluster 2")
     assert (sass.mix(found.loop)["mma"], sass.mix(found.loop)["float"]) == (mmas, additions)
-    assert (found.loop_cost.clocks("hopper"), found.kernel.blocks_per_sm, found.problems) == (1024, 1, [])
+    assert (found.loop_cost.clocks(CARDS["hopper"]), found.kernel.blocks_per_sm) == (1024, 1)
+    assert found.stall_clocks >= len(found.loop)
+    assert (found.busy(CARDS["hopper"]) == 1) == (mode == "fast")
 
 
 @pytest.mark.parametrize(
@@ -27,26 +43,25 @@ def test_the_matmuls_main_loop_is_one_slice_of_k(mode, mmas, additions):
 def test_blackwells_main_loop_issues_one_slice_of_k_or_promotes_it(mode, mmas, floats):
     found = inspected(f"matmul {mode} 128x256 cluster 2", "blackwell")
     assert (sass.mix(found.loop)["mma"], sass.mix(found.loop)["float"]) == (mmas, floats)
-    assert not any(opcode.startswith(("UTMALDG", "UTMASTG")) for opcode in found.loop)
-    assert (found.budget, found.problems) == (512, [])
+    assert not any(each.opcode.startswith(("UTMALDG", "UTMASTG")) for each in found.loop)
+    assert found.loop_cost.clocks(CARDS["blackwell"]) == 512
 
 
 @pytest.mark.exhaustive
 def test_a_b200_has_budgets_of_its_own(capsys):
-    assert main(["report", "--chip", "blackwell", "--only", "array block cast"]) == 1
+    assert main(["report", "--chip", "blackwell", "--only", "array block cast"]) == 0
     output = " ".join(capsys.readouterr().out.split())
     assert "compiled for a B200" in output and "needs about 40 KiB" in output and "H100" not in output
     assert f" {round(128 * 128 * 4 * 148 / 4140)} " in output
-    assert "is over its instruction budget" in output
 
 
 @pytest.mark.parametrize("pattern", ["cast both", "layer_norm amax", "rms_norm backward", "swiglu backward cast"])
 def test_memory_bound_kernels_keep_to_their_budgets(pattern):
     found = inspected(pattern)
-    assert found.problems == []
+    assert found.busy(CARDS["hopper"]) == 1
     if "cast" in pattern:  # 64 elements a thread, two to a conversion, in two orientations, and no clip.
-        assert sum(opcode.startswith("F2FP.SATFINITE") for opcode in found.loop) == 64
-        assert not any(opcode.startswith("FMNMX") for opcode in found.loop)
+        assert sum(each.opcode.startswith("F2FP.SATFINITE") for each in found.loop) == 64
+        assert not any(each.opcode.startswith("FMNMX") for each in found.loop)
 
 
 @pytest.mark.exhaustive
@@ -57,10 +72,38 @@ def test_the_int8_presets_kernels_keep_to_their_budgets(capsys):
     assert "Left out without --all" in output
 
 
+@pytest.mark.parametrize("chip", CARDS)
+def test_the_kernels_with_a_recorded_load_exist(chip):
+    assert set(json.loads(recorded.FILE.read_text())[chip]) <= {subject.name for subject in report.subjects(chip)}
+
+
 @pytest.mark.exhaustive
-def test_the_extra_kernels_may_be_over_their_budgets_but_have_no_other_problem():
-    problems = {(s.name, problem) for s in report.subjects() if s.extra for problem in report.inspect(s).problems}
-    assert {found for found in problems if found[1] != "is over its instruction budget"} == set()
+def test_the_extra_kernels_keep_to_their_recorded_loads():
+    extras = [subject for subject in report.subjects() if subject.extra]
+    assert [problem for each in extras for problem in report.problems(each.name, report.inspect(each))] == []
+
+
+def test_a_kernel_fails_while_it_is_worse_than_its_record(no_records, capsys):
+    command = ["report", "--chip", "hopper", "--only", "matmul square precise 128x256 cluster 2"]
+    assert main(command) == 1
+    assert "on the H200, up from at most 75%" in " ".join(capsys.readouterr().out.split())
+    assert main([*command, "--record"]) == 0
+    loads = json.loads(recorded.FILE.read_text())["hopper"]
+    assert loads.pop("another kernel") == 90 and list(loads) == ["matmul square precise 128x256 cluster 2 split 1"]
+
+
+@pytest.mark.exhaustive
+def test_a_layers_time_is_labelled_as_an_estimate_beside_bf16s(monkeypatch, capsys):
+    monkeypatch.setattr(report, "SIZES", workloads.Sizes(256, (Model("tiny", 256, 512, 512),)))
+    assert main(["report", "--chip", "hopper", "--layer", "block"]) == 0
+    output = " ".join(capsys.readouterr().out.split())
+    assert "estimated ms, not timed" in output and "Resources" not in output
+    assert all(f"{card} {name}" in output for card in ("H100", "H200") for name in ("XLA bf16", "pallas_te, block"))
+
+
+def test_a_layer_that_the_chip_cannot_run_is_refused(capsys):
+    assert main(["report", "--chip", "hopper", "--layer", "mxfp8"]) == 2
+    assert "no kernels for --layer mxfp8" in capsys.readouterr().err
 
 
 @pytest.mark.exhaustive
@@ -81,4 +124,4 @@ def test_a_kernel_that_falls_short_fails_the_command(monkeypatch, capsys):
     assert "blocks per SM" in output
     # The block kernel's loop is a whole step, so its budget is that of reading 128 x 128 bf16 values.
     assert f" {round(128 * 128 * 2 * 132 / 1830)} " in output
-    assert "over its instruction budget" not in output
+    assert "has a load of" not in output

@@ -80,7 +80,8 @@ class HopperMatmul:
     @property
     def loop_cost(self) -> LoopCost:
         config = self.config  # The consumers hold up to two stages: one being read, one in flight.
-        return LoopCost((self.stages - 2) * config.stage_bytes, macs=config.k_step_macs, warpgroups=config.consumers)
+        in_flight, awaits_mmas = (self.stages - 2) * config.stage_bytes, self.accumulation == "precise"
+        return LoopCost(in_flight, macs=config.k_step_macs, warpgroups=config.consumers, awaits_mmas=awaits_mmas)
 
     @property
     def _schedule(self) -> Schedule:
