@@ -64,6 +64,12 @@ def safe_factors(lhs_scale_inv: jax.Array, rhs_scale_inv: jax.Array) -> tuple[ja
     return jnp.where(opposite, lhs_scale_inv * rhs_scale_inv, lhs_scale_inv), jnp.where(opposite, 1.0, rhs_scale_inv)
 
 
+def can_combine(lhs_scale_inv: jax.Array, rhs_scale_inv: jax.Array) -> jax.Array:
+    """Whether any one of these inverse scales times any one of those is a normal float32, and so safe as one factor."""
+    smallest, largest = lhs_scale_inv.min() * rhs_scale_inv.min(), lhs_scale_inv.max() * rhs_scale_inv.max()
+    return (smallest >= jnp.finfo(jnp.float32).tiny) & jnp.isfinite(largest)
+
+
 def rescale(product: jax.Array, lhs_scale_inv: jax.Array, rhs_scale_inv: jax.Array) -> jax.Array:
     """Multiplies a product of codes by both inverse scales."""
     first, second = safe_factors(lhs_scale_inv, rhs_scale_inv)

@@ -27,7 +27,10 @@ def no_records(tmp_path, monkeypatch):
     recorded.FILE.write_text('{"hopper": {"another kernel": 90}, "blackwell": {}}')
 
 
-@pytest.mark.parametrize(("mode", "mmas", "additions"), [("fast", 4, 0), ("precise", 8, 128)])
+@pytest.mark.parametrize(
+    ("mode", "mmas", "additions"),
+    [("fast", 4, 0), ("precise", 8, 128), ("square precise", 8, 128 + 4)],  # One FMA an element, and four factors.
+)
 def test_the_matmuls_main_loop_is_one_slice_of_k(mode, mmas, additions):
     found = inspected(f"matmul {mode} 128x256 cluster 2")
     assert (sass.mix(found.loop)["mma"], sass.mix(found.loop)["float"]) == (mmas, additions)

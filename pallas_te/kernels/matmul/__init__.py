@@ -20,7 +20,7 @@ from pallas_te.kernels.target import Target
 from pallas_te.numerics import microscaling
 from pallas_te.numerics.formats import INT8, are_float8
 from pallas_te.numerics.recipe import Accumulation
-from pallas_te.numerics.scaling import rescale
+from pallas_te.numerics.scaling import can_combine, rescale
 from pallas_te.numerics.scheme import TENSOR, ScaleScheme
 from pallas_te.numerics.tiling import Tiling
 
@@ -179,12 +179,15 @@ def matmul(
     stored = Dtypes(lhs.dtype, rhs.dtype, np.dtype(dtype if is_unsplit else jnp.float32))
     promotes = _must_promote(problem, config, scheme, lhs.dtype)
     kernel: MatmulKernel
+    flags = {}
     if target.chip == "blackwell":
         kernel = BlackwellMatmul(problem, config, stored, promotes, bool(fused_bias), target.sms, scheme, mn_major)
     else:
         if lhs.dtype == INT8:
             accumulation = "precise" if promotes else "fast"
         kernel = HopperMatmul(problem, config, stored, accumulation, bool(fused_bias), target.sms, scheme)
+        if scheme.is_2d:
+            flags["can_combine_scales"] = can_combine(lhs_scale_inv, rhs_scale_inv).astype(jnp.int32).reshape(1)
     y = launch(
         kernel,
         target,
@@ -193,6 +196,7 @@ def matmul(
         lhs_scale_inv=_padded_scales(lhs_scale_inv, scheme, config.tile_m * config.cluster),
         rhs_scale_inv=_padded_scales(rhs_scale_inv, scheme, config.tile_n),
         **fused_bias,
+        **flags,
     )["out"]
     y = resize(y, (batch * config.split_k, m, n))
     return y if is_unsplit else add_bias(y.reshape(batch, config.split_k, m, n).sum(1), bias, dtype)

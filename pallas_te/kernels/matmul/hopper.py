@@ -6,6 +6,8 @@ the next, so the next tile's operands arrive while the consumers store the finis
 
 Tensor and row scales are applied to the finished tile. Block scales come through the ring with
 their k-step's operands, and are applied as each k-step's product is added to the float32 total.
+With square blocks that takes one FMA an element if `can_combine_scales`; a second copy of the
+consumer applies the two scales in turn, for values near the ends of float32's range.
 int8 differs only in its accumulator, an int32 that is converted as it is read.
 
 Barriers:
@@ -167,17 +169,23 @@ class HopperMatmul:
         if self._is_ping_pong:
             pl.when(consumer == 1)(lambda: plgpu.barrier_arrive(refs.ping_pong.at[0]))
 
-        @pl.loop(0, jobs)
-        def _(index: jax.Array) -> None:
+        def run_job(combines_scales: bool, index: jax.Array) -> None:
             start = index * self._schedule.k_steps
             if self.accumulation == "fast":
                 panels = self._accumulate_fast(refs, consumer, start)
             else:
-                panels = self._accumulate_precisely(refs, consumer, start, index)
+                panels = self._accumulate_precisely(refs, consumer, start, index, combines_scales)
             job = self._schedule.job(index)
             job = job._replace(row=job.row + consumer * WARPGROUP_ROWS)
             self._epilogue.store_panels(refs, consumer, job, factors, panels)
 
+        def run_jobs(combines_scales: bool) -> None:
+            pl.loop(0, jobs)(functools.partial(run_job, combines_scales))
+
+        if self.scheme.is_2d:
+            lax.cond(refs.can_combine_scales[0] != 0, lambda: run_jobs(True), lambda: run_jobs(False))
+        else:
+            run_jobs(False)
         if self._is_ping_pong:
             pl.when(consumer == 0)(lambda: plgpu.barrier_wait(refs.ping_pong.at[0]))
         plgpu.wait_smem_to_gmem(0)
@@ -206,7 +214,7 @@ class HopperMatmul:
         return [pl.run_scoped(run, self._accumulator((WARPGROUP_ROWS, self.config.tile_n)))]
 
     def _accumulate_precisely(
-        self, refs: Refs, consumer: jax.Array, start: jax.Array, index: jax.Array
+        self, refs: Refs, consumer: jax.Array, start: jax.Array, index: jax.Array, combines_scales: bool
     ) -> list[jax.Array]:
         job = self._schedule.job(index) if self.scheme.is_2d else None
         k_steps = self._schedule.k_steps
@@ -235,7 +243,9 @@ class HopperMatmul:
             for panel in range(len(totals)):
                 product = pl.run_scoped(functools.partial(panel_product, slot, panel), self._accumulator(_PANEL))
                 factors = []
-                if self.scheme.is_2d:
+                if combines_scales:
+                    factors = [memory.spread(per_row * squares[panel], _PANEL, 0)]
+                elif self.scheme.is_2d:
                     factors = [memory.spread(x, _PANEL, 0) for x in scaling.safe_factors(per_row, squares[panel])]
                 elif self.scheme.has_blocks:
                     columns = pl.ds(panel * _PRECISE_COLUMNS, _PRECISE_COLUMNS)

@@ -98,3 +98,15 @@ def test_extreme_scales_neither_overflow_nor_flush(backend, scheme):
         codes = jnp.full((1, 8, 128), code, E4M3)
         y = jax.jit(function)(codes, codes, *map(functools.partial(jnp.full, dtype="f4"), shapes, scales), None)
         np.testing.assert_allclose(y, 128.0 * code**2 * scales[0] * scales[1], rtol=1e-5)
+
+
+@pytest.mark.parametrize("backend", ["interpret", pytest.param("pallas", marks=pytest.mark.gpu("hopper"))])
+@pytest.mark.parametrize("config", TILES, ids=str)
+@pytest.mark.exhaustive(unless="128x256 cluster 2")
+def test_one_extreme_row_among_ordinary_ones_is_not_flushed_in_any_tile(backend, config):
+    problem = Problem(1, 2 * config.tile_m, 2 * config.tile_n, 3 * 128)
+    lhs, rhs = (jnp.full((1, rows, problem.k), 448, E4M3) for rows in (problem.m, problem.n))
+    lhs_scales, rhs_scales = (np.ones(shape, np.float32) for shape in scale_shapes(problem, SQUARE))
+    lhs_scales[..., -1], rhs_scales[..., -128:] = 1e-30, 1e-14
+    y = matmul(target_of(backend), lhs, rhs, lhs_scales, rhs_scales, None, np.dtype("f4"), "precise", config, SQUARE)
+    np.testing.assert_allclose(y, 128 * 448**2 * oracle.f64(lhs_scales).mT @ oracle.f64(rhs_scales), rtol=1e-5)
