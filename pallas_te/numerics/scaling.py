@@ -1,7 +1,7 @@
 """From an amax to a scale, and from scales back to values.
 
-The kernels trace all but the first two functions too, so those use only operations that
-Mosaic GPU lowers.
+The kernels trace these functions too, except `magnitude_bits`, `amax_of` and `can_combine`. So the rest use only
+operations that Mosaic GPU lowers.
 """
 
 import math
@@ -65,9 +65,9 @@ def safe_factors(lhs_scale_inv: jax.Array, rhs_scale_inv: jax.Array) -> tuple[ja
 
 
 def can_combine(lhs_scale_inv: jax.Array, rhs_scale_inv: jax.Array) -> jax.Array:
-    """Whether any one of these inverse scales times any one of those is a normal float32, and so safe as one factor."""
-    smallest, largest = lhs_scale_inv.min() * rhs_scale_inv.min(), lhs_scale_inv.max() * rhs_scale_inv.max()
-    return (smallest >= jnp.finfo(jnp.float32).tiny) & jnp.isfinite(largest)
+    """Whether all these inverse scales are so moderate that the product of any two is a normal float32."""
+    scales = jnp.concatenate([lhs_scale_inv.ravel(), rhs_scale_inv.ravel()])  # One reduction takes the fewest launches.
+    return ((scales >= 2.0**-63) & (scales <= 2.0**63)).all()
 
 
 def rescale(product: jax.Array, lhs_scale_inv: jax.Array, rhs_scale_inv: jax.Array) -> jax.Array:
