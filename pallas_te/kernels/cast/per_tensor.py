@@ -57,7 +57,9 @@ def cast(
     return CastResult(codes, out.get("amax"), out.get("column_sums"))
 
 
-def sweep(target: Target, value: Expression, request: SweepRequest, known_amax: jax.Array | None) -> SweepResults:
+def sweep(
+    target: Target, value: Expression, request: SweepRequest, known_amax: jax.Array | None = None
+) -> SweepResults:
     """`kernels.cast.sweep`."""
     scalars = {} if known_amax is None else {"known_amax": known_amax.reshape(1)}
     return SweepResults(**_run(target, value, request, (), scalars, {}))
