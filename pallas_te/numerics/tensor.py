@@ -50,7 +50,7 @@ class QuantizedTensor:
     carrier: jax.Array | None = None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """In a pickle from the first release, the tiling holds a granularity in place of its scheme."""
+        """In a pickle from the first release, the tiling holds a granularity instead of its scheme."""
         if (tiling := state["tiling"]) is not None and not isinstance(tiling.scheme, ScaleScheme):
             state = state | {"tiling": tiling._replace(scheme=ScaleScheme.of(tiling.scheme))}
         vars(self).update(state)

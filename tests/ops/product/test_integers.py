@@ -135,7 +135,7 @@ def test_reusing_the_codes_saves_nothing_but_them_and_their_scales():
     backward = Matmul(ROW, ROW, reuse_codes=True)
     dense = functools.partial(te.dense, recipe=Recipe(Matmul(ROW, ROW), backward, backward))
     pullback = jax.eval_shape(lambda x, w: jax.vjp(dense, x, w)[1], shaped(8, 16), shaped(16, 4))
-    saved = sorted((leaf.dtype.name, leaf.size) for leaf in jax.tree.leaves(pullback))
+    saved = sorted((leaf.dtype.name, leaf.size) for leaf in jax.tree.leaves(pullback) if leaf.size)
     witness = "float32", 1  # It makes a second derivative an error.
     assert saved == [witness, ("float32", 4), ("float32", 8), ("int8", 64), ("int8", 128)]
 
