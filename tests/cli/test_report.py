@@ -4,8 +4,7 @@ import pytest
 
 from pallas_te.cli import report, terminal
 from pallas_te.cli.main import main
-from pallas_te.harness import recorded, workloads
-from pallas_te.harness.transformer import Model
+from pallas_te.harness import recorded
 from pallas_te.kernels import stream
 from pallas_te.kernels.target import CARDS
 from pallas_te.offline import sass
@@ -96,8 +95,7 @@ def test_a_kernel_fails_while_it_is_worse_than_its_record(no_records, capsys):
 
 
 @pytest.mark.exhaustive
-def test_a_layers_time_is_labelled_as_an_estimate_beside_bf16s(monkeypatch, capsys):
-    monkeypatch.setattr(report, "SIZES", workloads.Sizes(256, (Model("tiny", 256, 512, 512),)))
+def test_a_layers_time_is_labelled_as_an_estimate_beside_bf16s(capsys):
     assert main(["report", "--chip", "hopper", "--layer", "block"]) == 0
     output = " ".join(capsys.readouterr().out.split())
     assert "estimated ms, not timed" in output and "Resources" not in output

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from pallas_te.kernels import devices
 from pallas_te.kernels.launch import launch
 from pallas_te.kernels.matmul import cublaslt
 from pallas_te.kernels.matmul.blackwell import MX_TILE, BlackwellMatmul
@@ -51,7 +52,8 @@ def matmul_twin(
         spread = Tiling(scheme, 1, 1, contracts_rows=False).spread
         operands = (lhs, lhs_scale_inv), (rhs, rhs_scale_inv)
         lhs, rhs = (codes.astype(jnp.float32) * spread(scales, codes.shape) for codes, scales in operands)
-        if scheme.is_packed:  # bf16 holds any FP8 code times a power of two, and a GPU multiplies it far faster.
+        # bf16 holds any FP8 code times a power of two, and a GPU multiplies it far faster.
+        if scheme.is_packed and _can_multiply_bf16():
             lhs, rhs = lhs.astype(jnp.bfloat16), rhs.astype(jnp.bfloat16)
         return add_bias(lax.dot_general(lhs, rhs, K_MAJOR, lax.Precision.HIGHEST, jnp.float32), bias, dtype)
     scales = _against_result(lhs_scale_inv, rhs_scale_inv, scheme)
@@ -71,12 +73,17 @@ def _k_major(codes: jax.Array, mn_major: bool) -> jax.Array:
     return codes.mT if mn_major else codes
 
 
+def _can_multiply_bf16() -> bool:
+    """On a CPU, jax 0.11 cannot run bf16 x bf16 = float32 once XLA has folded a transpose into the dot."""
+    return jax.__version_info__ >= (0, 12) or devices.device().is_gpu
+
+
 def _product_of_codes(lhs: jax.Array, rhs: jax.Array) -> jax.Array:
     if lhs.dtype == rhs.dtype == INT8:
         spans = (slice(start, start + MAX_INT8_TERMS) for start in range(0, max(lhs.shape[2], 1), MAX_INT8_TERMS))
         sums = (lax.dot_general(lhs[..., k], rhs[..., k], K_MAJOR, preferred_element_type=jnp.int32) for k in spans)
         return functools.reduce(jnp.add, (total.astype(jnp.float32) for total in sums))
-    if not are_float8(lhs.dtype, rhs.dtype):
+    if not (are_float8(lhs.dtype, rhs.dtype) and _can_multiply_bf16()):
         return lax.dot_general(lhs.astype(jnp.float32), rhs.astype(jnp.float32), K_MAJOR, lax.Precision.HIGHEST)
     # bf16 holds every code. Left as FP8, the codes could get a GPU's short accumulator whatever was asked for.
     return lax.dot_general(lhs.astype(jnp.bfloat16), rhs.astype(jnp.bfloat16), K_MAJOR, None, jnp.float32)
