@@ -131,7 +131,8 @@ def _show_kernels(kernels: dict[str, Inspection], chip: Chip, console: Console) 
 
 def _layer(recipes: Sequence[str], chip: Chip) -> workloads.Workload:
     """In bf16, and then under each recipe."""
-    names = {recipe: OURS if recipe == "current" else f"{OURS}, {recipe}" for recipe in recipes}
+    implementation_of = {recipe: name for name, recipe in models.OUR_RECIPES.items()}
+    names = {recipe: implementation_of[RECIPES[recipe]] for recipe in recipes}
     for recipe, name in names.items():
         if name not in models.implementations(chip, int8=True):
             raise CommandError(f"{machine.a_card(chip)} has no kernels for --layer {recipe}. Try another --chip.")

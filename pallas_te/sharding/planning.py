@@ -49,11 +49,6 @@ class Collectives:
     scatter: Spec
     sum: Axes = ()
 
-    @classmethod
-    def none(cls, dims: GemmDims) -> "Collectives":
-        lhs, rhs, result = (((),) * len(names) for names in dims.names())
-        return cls(lhs, rhs, result)
-
     @property
     def are_none(self) -> bool:
         return not any((*self.gather_lhs, *self.gather_rhs, *self.scatter, self.sum))
