@@ -68,8 +68,15 @@ class Llama(nnx.Module):
         )
 
     def __call__(self, tokens: jax.Array) -> jax.Array:
+        return self.head(self._features(tokens), out_sharding=_stream()).astype(jnp.float32)
+
+    def loss(self, tokens: jax.Array, targets: jax.Array, weights: jax.Array) -> jax.Array:
+        """The weighted mean of the cross-entropy, with the head fused into it."""
+        return te.linear_cross_entropy(self._features(tokens), self.head.kernel[...], targets, weights=weights)
+
+    def _features(self, tokens: jax.Array) -> jax.Array:
         table = jax.reshard(self.embed.embedding[...], jax.P())
         x = table.at[tokens].get(out_sharding=_stream()).astype(COMPUTE_DTYPE)
         for block in self.blocks:
             x = block(x)
-        return self.head(self.norm(x), out_sharding=_stream()).astype(jnp.float32)
+        return self.norm(x)

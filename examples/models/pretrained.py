@@ -59,13 +59,24 @@ class Llama(nnx.Module):
         self.head = nnx.data(None) if config.tied else make_table()
 
     def __call__(self, tokens: jax.Array) -> jax.Array:
+        head = self._head.astype(self.dtype)
+        return jnp.einsum("btw,vw->btv", self._features(tokens), head, preferred_element_type=jnp.float32)
+
+    def loss(self, tokens: jax.Array, targets: jax.Array, weights: jax.Array) -> jax.Array:
+        """The weighted mean of the cross-entropy, with the head fused into it."""
+        return te.linear_cross_entropy(self._features(tokens), self._head.T, targets, weights=weights)
+
+    @property
+    def _head(self) -> jax.Array:
+        """It is not quantized, as is usual: its rounding would reach the loss with no later layer to average it out."""
+        return (self.embedding if self.head is None else self.head)[...]
+
+    def _features(self, tokens: jax.Array) -> jax.Array:
         # Looked up in float32, so that the gradients of a frequent token are not summed in bf16.
         x = self.embedding[...].at[tokens].get(out_sharding=_by_batch()).astype(self.dtype)
         step = jax.checkpoint(lambda x, layer: (layer(x), None), prevent_cse=False, policy=te.dots_saveable)
         x, _ = jax.lax.scan(step, x, self.layers)
-        # Unquantized, as is usual: its rounding would reach the loss with no later layer to average it out.
-        head = (self.embedding if self.head is None else self.head)[...].astype(self.dtype)
-        return jnp.einsum("btw,vw->btv", self.norm(x), head, preferred_element_type=jnp.float32)
+        return self.norm(x)
 
 
 def _by_batch() -> jax.P | None:

@@ -1,7 +1,7 @@
 """Training of an NNX model that maps inputs to logits, on an Explicit mesh."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,14 @@ class Batch(NamedTuple):
     inputs: jax.Array | np.ndarray
     targets: jax.Array | np.ndarray
     weights: jax.Array | np.ndarray
+
+
+@runtime_checkable
+class HasOwnLoss(Protocol):
+    """A model with too many classes to hold all its logits in training."""
+
+    def loss(self, inputs: Any, targets: Any, weights: Any) -> jax.Array:
+        """The weighted mean of the cross-entropy."""
 
 
 class TrainState(NamedTuple):
@@ -124,6 +132,8 @@ class Trainer:
 
     def _step(self, state: TrainState, batch: Batch) -> tuple[TrainState, jax.Array]:
         def mean_loss(params: Any) -> jax.Array:
+            if isinstance(model := nnx.merge(self._graph, params), HasOwnLoss):
+                return model.loss(*batch)
             loss, _, weight = self._totals(params, batch)
             return loss / weight
 

@@ -55,5 +55,5 @@ def products(sizes: tuple[int, ...], dtype: str, bias: bool, recipe: Recipe, chi
     if recipe.drhs is None:
         return
     yield key(recipe.drhs, (inputs, outputs, tokens), dtype, (True, True))
-    if dtype == "float16":  # Outside bf16, wgrad has the weight's own dtype, which may be float32.
+    if dtype != "float32":  # wgrad has the weight's own dtype, which may be float32.
         yield key(recipe.drhs, (inputs, outputs, tokens), "float32", (True, True))

@@ -21,7 +21,13 @@ type Names = tuple[str, ...]
 
 
 def matmul(
-    target: Target, lhs: Codes, rhs: Codes, bias: jax.Array | None, dtype: np.dtype, accumulation: Accumulation
+    target: Target,
+    lhs: Codes,
+    rhs: Codes,
+    bias: jax.Array | None,
+    dtype: np.dtype,
+    accumulation: Accumulation,
+    wire_dtype: np.dtype,
 ) -> jax.Array:
     """Returns `(*batch, *lhs_free, *rhs_free)`, plus a `bias` of shape `rhs_free`.
 
@@ -51,7 +57,18 @@ def matmul(
         scales = _flat_scales(scheme, lhs_scale_inv, lhs_data), _flat_scales(scheme, rhs_scale_inv, rhs_data)
         summed = split.axes(k)
         fused_bias = None if summed or bias is None else bias.ravel()
-        y = kernels.matmul(target, lhs_data, rhs_data, *scales, fused_bias, dtype, accumulation, None, scheme, mn_major)
+        y = kernels.matmul(
+            target,
+            lhs_data,
+            rhs_data,
+            *scales,
+            fused_bias,
+            wire_dtype if summed else dtype,
+            accumulation,
+            None,
+            scheme,
+            mn_major,
+        )
         y = y.reshape(shape(b + m + n))
         if not summed:
             return y

@@ -163,3 +163,12 @@ def test_the_backward_pass_keeps_one_fp8_copy_of_each_input():
     _, pullback = jax.vjp(te.dense, x, w)
     saved = [(leaf.dtype, leaf.size) for leaf in jax.tree.leaves(pullback) if leaf.size > 1]
     assert sorted(saved) == [(oracle.E4M3, 48 * 64), (oracle.E4M3, 64 * 80)]
+
+
+@each_backend
+def test_a_float32_weight_gets_its_gradient_from_the_float32_accumulator(backend):
+    x, w, dy = oracle.normal(0, 72, 64), oracle.normal(1, 64, 40, dtype=np.float32), oracle.normal(2, 72, 40)
+    with te.backend(backend):
+        _, (_, dw) = jax.jit(with_gradients(te.dense))(dy, x, w)
+    _, pullback = oracle.product("mk,kn->mn", x, w)
+    assert oracle.error(dw, pullback(dy)[1]) < BF16_ROUNDING / 100

@@ -78,10 +78,15 @@ def general_stage(
         recipe=recipe,
         placement=placement,
         compute_dtype=compute_dtype,
-        # As in Flax, a float32 weight's gradient is computed in bf16 if the layer is. float16 lacks the range.
-        weight_gradient_dtype=compute_dtype if compute_dtype == jnp.bfloat16 else np.dtype(weight.dtype),
+        weight_gradient_dtype=_weight_gradient_dtype(weight, recipe, compute_dtype),
         names=names,
     )
+
+
+def _weight_gradient_dtype(weight: Weight, recipe: Recipe | None, compute_dtype: np.dtype) -> np.dtype:
+    """The weight's own. Without a recipe the product is Flax's, which under bf16 compute rounds it to bf16."""
+    is_like_flax = recipe is None and compute_dtype == jnp.bfloat16
+    return compute_dtype if is_like_flax else np.dtype(weight.dtype)
 
 
 def marked_for_freezing(

@@ -76,7 +76,7 @@ def backward(
 def _multiply(ctx: TraceContext, gemm: Gemm, lhs: Codes, rhs: Codes, bias: jax.Array | None = None) -> jax.Array:
     """Returns `(*batch, *lhs_free, *rhs_free)`."""
     if gemm.how.multiplies_codes:
-        return matmul.matmul(ctx.target, lhs, rhs, bias, gemm.dtype, gemm.how.accumulation)
+        return matmul.matmul(ctx.target, lhs, rhs, bias, gemm.dtype, gemm.how.accumulation, gemm.wire_dtype)
     lhs_dims, rhs_dims = (codes.stored_tiling.groups(tuple(range(codes.data.ndim))) for codes in (lhs, rhs))
     numbers = (lhs_dims.contracted, rhs_dims.contracted), (lhs_dims.batch, rhs_dims.batch)
     arrays = as_array(lhs, gemm.compute_dtype), as_array(rhs, gemm.compute_dtype)

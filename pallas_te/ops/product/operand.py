@@ -191,6 +191,7 @@ class Gemm(NamedTuple):
     Attributes:
       how: The recipe's entry for it.
       dtype: That of its result.
+      wire_dtype: That of its partial results, where Auto mesh axes split its sum.
       compute_dtype: That of its operands, unless it multiplies codes.
     """
 
@@ -198,6 +199,7 @@ class Gemm(NamedTuple):
     lhs: Operand
     rhs: Operand
     dtype: np.dtype
+    wire_dtype: np.dtype
     compute_dtype: np.dtype
 
 

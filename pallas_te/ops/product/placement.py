@@ -106,6 +106,7 @@ class Placement:
         dtype: np.dtype,
         compute_dtype: np.dtype,
         weight_gradient_dtype: np.dtype,
+        wire_dtype: np.dtype,
         reads_mn_major: bool,
         weight_is_served: bool,
     ) -> Gemms:
@@ -113,7 +114,7 @@ class Placement:
         x, w, dy = self.layouts
         k_in_rows_of_x, k_in_rows_of_w = self.dims.lhs_mn_major, not self.dims.rhs_k_major
 
-        def gemm(how: Matmul | None, lhs: Operand, rhs: Operand, dtype: np.dtype) -> Gemm:
+        def gemm(how: Matmul | None, lhs: Operand, rhs: Operand, dtype: np.dtype, wire_dtype: np.dtype) -> Gemm:
             how = how or _WIDE
             has_global_scales = all(quantizer and quantizer.scheme.is_global for quantizer in (how.lhs, how.rhs))
 
@@ -125,7 +126,7 @@ class Placement:
                     recast=recipe.recast,
                 )
 
-            return Gemm(how, quantized(lhs, how.lhs), quantized(rhs, how.rhs), dtype, compute_dtype)
+            return Gemm(how, quantized(lhs, how.lhs), quantized(rhs, how.rhs), dtype, wire_dtype, compute_dtype)
 
         return Gemms(
             fprop=gemm(
@@ -133,11 +134,13 @@ class Placement:
                 Operand(x, contracts_rows=k_in_rows_of_x, noise_stream=0),
                 Operand(w, contracts_rows=k_in_rows_of_w, noise_stream=1, is_served=weight_is_served),
                 dtype,
+                dtype,
             ),
             dgrad=gemm(
                 recipe.dlhs,
                 Operand(dy, contracts_rows=False, noise_stream=2),
                 Operand(w, contracts_rows=not k_in_rows_of_w, noise_stream=3),
+                compute_dtype,
                 compute_dtype,
             ),
             wgrad=gemm(
@@ -145,6 +148,7 @@ class Placement:
                 Operand(dy, contracts_rows=True, noise_stream=4),
                 Operand(x, contracts_rows=not k_in_rows_of_x, noise_stream=5),
                 weight_gradient_dtype,
+                wire_dtype,
             ),
         )
 

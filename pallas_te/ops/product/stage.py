@@ -97,9 +97,14 @@ class DenseStage(Stage):
     @functools.cached_property
     def gemms(self) -> Gemms:
         """All three, whatever is differentiated."""
-        dtypes = self.dtype, self.compute_dtype, self.weight_gradient_dtype
+        dtypes = self.dtype, self.compute_dtype, self.weight_gradient_dtype, self._wire_dtype
         recipe = self.recipe or UNQUANTIZED
         return self.placement.gemms(recipe, *dtypes, self.reads_mn_major, self.weight.is_served)
+
+    @property
+    def _wire_dtype(self) -> np.dtype:
+        """That in which devices sum the weight's gradient. bf16 halves the bytes, and float16 lacks the range."""
+        return self.compute_dtype if self.compute_dtype == jnp.bfloat16 else self.weight_gradient_dtype
 
     @property
     def features(self) -> tuple[int, ...]:
@@ -198,7 +203,18 @@ class DenseStage(Stage):
             is_usable = checks.spare_codes_suit(weight.codes, fprop.rhs, dgrad.rhs)
             weight = weight.with_codes_chosen() if is_usable else weight.without_spare_codes()
         checks.gathers_share_a_scale(self.placement.collectives, x, weight.tensor, self.bounds, local_axes)
-        return dataclasses.replace(self, weight=weight)
+        dtype = self._wire_dtype if self._sums_weight_gradient(x) else self.weight_gradient_dtype
+        return dataclasses.replace(self, weight=weight, weight_gradient_dtype=dtype)
+
+    def _sums_weight_gradient(self, x: Tensor) -> bool:
+        """Whether devices add up parts of the weight's gradient. Over Auto axes a GEMM of codes finds out later."""
+        mesh, wgrad = jax.sharding.get_abstract_mesh(), self.gemms.wgrad
+        assert wgrad
+        axes = mesh_axes.flatten(self.placement.collectives.gather_rhs)
+        axes += tuple(axis for axis in mesh_axes.varying(x) if axis not in mesh_axes.varying(self.weight))
+        if not wgrad.how.multiplies_codes:
+            axes += mesh.auto_axes
+        return mesh_axes.device_count(mesh, axes) > 1
 
     def without_reduction(self) -> tuple[Self, Callable[[Any], Any]]:
         if not self.placement.collectives.reduces:
