@@ -16,7 +16,7 @@ from pallas_te.kernels.matmul.config import TILE_K, Problem
 from pallas_te.numerics import microscaling
 from pallas_te.numerics.delayed import history
 from pallas_te.numerics.formats import Format
-from pallas_te.numerics.formulas import Activation, ActivationGradient, Formula, Identity, Norm
+from pallas_te.numerics.formulas import Activation, ActivationGradient, Add, Formula, Identity, Norm
 from pallas_te.numerics.rounding import Noise
 from pallas_te.numerics.scheme import BLOCK_SIZE, ScaleScheme
 from pallas_te.numerics.tiling import Shape
@@ -54,6 +54,25 @@ class Ties(Random):
         return (((normal * self.deviation + self.mean) * 64).round() / 64).astype(self.dtype)
 
 
+class SmallIntegers(Random):
+    """Codes so small that even Hopper's short accumulator holds a long sum of their products exactly."""
+
+    @classmethod
+    def codes(cls, shape: tuple[int, ...], format: Format) -> "Random":
+        return cls(shape, format.dtype, deviation=2.0)
+
+    def _from_normal(self, normal: Any) -> Any:
+        return (normal * self.deviation).round().clip(-4, 4).astype(self.dtype)
+
+
+class PowersOfTwo(Random):
+    """Any of the three powers of two nearest to the mean."""
+
+    def _from_normal(self, normal: Any) -> Any:
+        step = 1.0 + (normal > 0.5) - 0.5 * (normal < -0.5)
+        return (step * 2.0 ** round(math.log2(self.mean))).astype(self.dtype)
+
+
 class _Words(Random):
     """The bits of random floats, which a kernel hashes before it uses them."""
 
@@ -66,6 +85,10 @@ class SquareScales(Random):
 
     def _from_normal(self, normal: Any) -> Any:
         return super()._from_normal(normal[..., np.arange(self.shape[-1]) // BLOCK_SIZE * BLOCK_SIZE])
+
+
+class _SquarePowersOfTwo(SquareScales, PowersOfTwo):
+    """Both at once."""
 
 
 class MXScales(Random):
@@ -93,13 +116,16 @@ class History(Random):
 _after_one_step = jax.jit(history.pushed)
 
 
-def matmul_scales(problem: Problem, scheme: ScaleScheme, means: Sequence[float]) -> list[Random]:
-    """Both operands' inverse scales, which spread about these means: by a tenth, unless they are MX scales."""
+def matmul_scales(
+    problem: Problem, scheme: ScaleScheme, means: Sequence[float], powers_of_two: bool = False
+) -> list[Random]:
+    """Both operands' inverse scales, which spread about these means: by a tenth, unless they are powers of two."""
     batch, m, n, k = problem
     leading = (batch,) if scheme.is_per_row else (batch, -(-k // TILE_K))
     if scheme.is_packed:
         return [MXScales((*leading, rows), microscaling.WORD, mean) for rows, mean in zip((m, n), means, strict=True)]
-    kinds = Random, SquareScales if scheme.is_2d else Random
+    plain, square = (PowersOfTwo, _SquarePowersOfTwo) if powers_of_two else (Random, SquareScales)
+    kinds = plain, square if scheme.is_2d else plain
     return [
         kind(() if scheme.is_global else (*leading, rows), jnp.float32, mean, mean / 10)
         for kind, rows, mean in zip(kinds, (m, n), means, strict=True)
@@ -130,6 +156,8 @@ def value_of(formula: Formula, dtype: np.dtype, shape: Shape, with_ties: bool = 
     match formula:
         case Identity():
             return array_value(Ties(shape, dtype, deviation=1.5) if with_ties else Random(shape, dtype))
+        case Add():
+            matrices = {"x": Random(shape, dtype), "residual": Random(shape, dtype)}
         case Norm():
             x, per_column, per_row = norm_inputs(formula, dtype, shape)
             matrices = {"x": x}

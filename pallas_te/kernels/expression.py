@@ -34,6 +34,10 @@ class Extents(NamedTuple):
     columns: int
 
 
+class Deferred:
+    """A matmul that has not run. It has a `shape` and a `dtype`, and can stand for one matrix of an `Expression`."""
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Expression:
@@ -44,28 +48,38 @@ class Expression:
     Attributes:
       matrices: Arrays of shape `(*batch, *rows, *columns)`, or `(*batch, *rows, parts, *columns)`
         for a matrix that the formula takes as a tuple. A formula that returns a tuple gives the
-        expression a parts axis too.
+        expression a parts axis too. One may be `Deferred`, and only `matmul.fused` takes such an expression.
       per_row: Arrays of shape `(*batch, *rows)`.
       per_column: Arrays of shape `columns`.
       formula: Takes all of the above by name.
       dims: How the dimensions are grouped.
     """
 
-    matrices: dict[str, jax.Array]
+    matrices: dict[str, Any]
     per_row: dict[str, jax.Array]
     per_column: dict[str, jax.Array]
     formula: Formula = dataclasses.field(metadata={"static": True})
     dims: Dims = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def of(cls, x: jax.Array, dims: Dims) -> "Expression":
+    def of(cls, x: jax.Array | Deferred, dims: Dims) -> "Expression":
         """The expression whose value is `x`."""
         return cls({"x": x}, {}, {}, Identity(), dims)
 
     @property
     def array(self) -> jax.Array | None:
         """The array that holds the value, if there is one."""
-        return self.matrices["x"] if isinstance(self.formula, Identity) else None
+        return self.matrices["x"] if isinstance(self.formula, Identity) and not self.deferred else None
+
+    @property
+    def deferred(self) -> str | None:
+        """The name of the matrix that is a matmul yet to run, if one is."""
+        return next((name for name, x in self.matrices.items() if isinstance(x, Deferred)), None)
+
+    def with_computed(self, x: jax.Array | Deferred) -> "Expression":
+        """With `x` in place of the deferred matrix."""
+        assert self.deferred is not None
+        return dataclasses.replace(self, matrices=self.matrices | {self.deferred: x})
 
     def parts_of(self, name: str) -> int | None:
         """The length of a matrix's parts axis, if it has one."""

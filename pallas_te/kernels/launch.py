@@ -34,6 +34,10 @@ class Grid:
     warpgroups: int = 1
     reduction_bytes: int = 2048
 
+    @property
+    def blocks(self) -> int:
+        return self.clusters * self.cluster
+
 
 class LoopCost(NamedTuple):
     """What sets a kernel's speed, for `pallas-te report`.

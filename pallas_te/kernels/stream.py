@@ -177,12 +177,13 @@ def amax_slots(blocks: int) -> int:
     return memory.round_up(blocks, 8 if blocks <= WARPGROUP // 2 else WARPGROUP)
 
 
-def write_amax(ref: Any, blocks: int, amax: jax.Array) -> None:
-    """Stores this block's amax in its own entry, and in its share of the padding."""
+def write_amax(ref: Any, workers: int, amax: jax.Array, worker: jax.Array | None = None) -> None:
+    """Stores a worker's amax in its own entry, and in its share of the padding. By default the workers are blocks."""
+    worker = lax.axis_index(BLOCK_AXIS) if worker is None else worker
 
-    @pl.loop(0, share(ref.shape[0], blocks))
+    @pl.loop(0, lax.div(ref.shape[0] + workers - 1 - worker, workers))
     def _(index: jax.Array) -> None:
-        ref[lax.axis_index(BLOCK_AXIS) + index * blocks] = amax
+        ref[worker + index * workers] = amax
 
 
 def read_amax(ref: Any) -> jax.Array:

@@ -45,7 +45,7 @@ class Target:
         and `"xla"` takes their twins.
       sms: How many SMs a persistent grid is sized for.
       cublaslt: Whether matmuls go to cuBLASLt, through XLA, instead of our kernels.
-      tuned: Pairs of a `tuning.GemmKey` and the `tuning.GemmChoice` that was fastest for it.
+      tuned: The items of a `tuning.Table`: what was fastest for each matmul and epilogue.
       chip: Whose tensor cores multiply: `wgmma` or `tcgen05`. The other kernels are the same on both.
     """
 

@@ -36,6 +36,16 @@ class Identity:
         return x
 
 
+@dataclasses.dataclass(frozen=True)
+class Add:
+    """A residual connection."""
+
+    name = "add"
+
+    def __call__(self, x: jax.Array, residual: jax.Array) -> jax.Array:
+        return x + residual
+
+
 def _sigmoid(x: jax.Array) -> jax.Array:
     return 1 / (1 + jnp.exp(-x))
 

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -36,7 +37,7 @@ def _case(variant: CastVariant, dtype: np.dtype, shape: Shape) -> Case:
         name=case_name(variant.name, matrix.dtype, matrix.shape),
         inputs=(value, variant.random_operands(value, amax_blocks)),
         call=functools.partial(_call, variant),
-        tolerances=_tolerances(variant, value),
+        tolerances=tolerances(variant, value),
     )
 
 
@@ -46,6 +47,11 @@ def _call(variant: CastVariant, target: Target, value: Expression, operands: Cas
         return outputs(wide=result.wide, amax=result.amax)
     if variant.job == "amax":
         return {f"amax {index}": amax for index, amax in enumerate(result)}
+    return cast_outputs(variant, value, result)
+
+
+def cast_outputs(variant: CastVariant, value: Expression, result: Any) -> Outputs:
+    """The codes, scales and reductions of a cast, as they are compared."""
     found = outputs(amax=result.amax, column_sums=result.column_sums)
     for index, codes in enumerate(result.codes):
         data, scale_inv = codes.data, codes.scale_inv
@@ -68,7 +74,8 @@ def _values_and_exponents(codes: Codes, value: Expression) -> tuple[jax.Array, j
     return data.astype(jnp.float32) * mx_layout.scales(words, k), (mx_layout.exponents(words) - 127).astype(jnp.int8)
 
 
-def _tolerances(variant: CastVariant, value: Expression) -> dict[str, Tolerance]:
+def tolerances(variant: CastVariant, value: Expression) -> dict[str, Tolerance]:
+    """For `cast_outputs`, and for those of the other jobs."""
     is_array = value.array is not None
     found: dict[str, Tolerance] = {"amax": exact, "wide": exact} if is_array else {}
     for index, spec in enumerate(variant.specs):

@@ -46,7 +46,7 @@ def cast(target: Target, value: Expression, specs: CastSpecs, noise: Noises, col
     return CastResult(tuple(codes), column_sums=sums)
 
 
-def _scaled(spec: CastSpec, tile: jax.Array) -> tuple[jax.Array, jax.Array]:
+def scaled_with_half_words(spec: CastSpec, tile: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Scales a tile whose blocks run along its rows. Also returns each row's two inverse scales, as half a word."""
     scaled, exponents = [], []
     for start in range(0, COLUMNS, WIDTH):
@@ -59,6 +59,19 @@ def _scaled(spec: CastSpec, tile: jax.Array) -> tuple[jax.Array, jax.Array]:
         exponents.append(jnp.where(amax < jnp.inf, exponent, 255))
     halves = plgpu.layout_cast(exponents[0] + exponents[1] * 256, LAYOUT.reduce(1))
     return plgpu.layout_cast(jnp.concatenate(scaled, axis=1), LAYOUT), halves
+
+
+def words_output(reader: QuadrantReader, contracts_rows: bool) -> jax.ShapeDtypeStruct:
+    """The shape in which `store_words` fills the scales of one direction."""
+    *lead, free = reader.vectors(contracts_rows).shape
+    return jax.ShapeDtypeStruct((*lead, free // BLOCK_SIZE, *_INTERLEAVED), microscaling.WORD)
+
+
+def store_words(halves: Any, words: Any) -> None:
+    """Each thread joins the two halves of one of a macrotile's words, and stores it in its interleaved place."""
+    layout = plgpu.Layout.WG_STRIDED((BLOCK_SIZE,), vec_size=1)
+    low, high = (memory.load(halves.at[half], layout, jnp.int32) for half in range(2))
+    memory.store(words.transpose((1, 0)), (low + high * 65536).reshape(_INTERLEAVED[::-1]))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -148,10 +161,7 @@ class MXKernel(QuadrantReader):
             outputs["column_sums"] = jax.ShapeDtypeStruct((batch, self.row_tiles, width), jnp.float32)
         for index, spec in enumerate(self.specs):
             outputs[f"codes{index}"] = self.matrix_output(spec.format.dtype, transposed=spec.transposed)
-            *lead, free = self.vectors(spec.contracts_rows).shape
-            outputs[f"words{index}"] = jax.ShapeDtypeStruct(
-                (*lead, free // BLOCK_SIZE, *_INTERLEAVED), microscaling.WORD
-            )
+            outputs[f"words{index}"] = words_output(self, spec.contracts_rows)
         return outputs
 
     def scratch(self) -> dict[str, Any]:
@@ -219,7 +229,7 @@ class MXKernel(QuadrantReader):
                 noise = self.load_noise(
                     refs, f"codes{index}", macrotile.quadrant(quadrant), part, transposed=contracts_rows
                 )
-            scaled, halves = _scaled(spec, tile)
+            scaled, halves = scaled_with_half_words(spec, tile)
             buffer = self._codes(refs, index, quadrant, part)
             # A tile whose blocks run over rows is transposed already.
             store_codes(buffer, scaled, spec._replace(transposed=spec.transposed != contracts_rows), noise)
@@ -234,12 +244,8 @@ class MXKernel(QuadrantReader):
         pl.when(quadrant == QUADRANTS - 1)(lambda: self._store_words(refs, macrotile))
 
     def _store_words(self, refs: Refs, macrotile: Macrotile) -> None:
-        """Each thread joins the halves of one word, and stores it in its interleaved place."""
-        plain = _INTERLEAVED[::-1]
         for part in range(self.extents.parts):
             for index, spec in enumerate(self.specs):
-                halves, layout = getattr(refs, f"halves{index}"), plgpu.Layout.WG_STRIDED((BLOCK_SIZE,), vec_size=1)
-                low, high = (memory.load(halves.at[part, half], layout, jnp.int32) for half in range(2))
                 place = self.place(macrotile._replace(part=part), spec.contracts_rows)
                 words = getattr(refs, f"words{index}").at[macrotile.batch, *place]
-                memory.store(words.transpose((1, 0)), (low + high * 65536).reshape(plain))
+                store_words(getattr(refs, f"halves{index}").at[part], words)

@@ -184,12 +184,19 @@ class Reader:
         self, refs: Refs, vectors: dict[str, jax.Array], slot: jax.Array, *, transposed: bool = False
     ) -> tuple[jax.Array, ...]:
         """Each part of the float32 value of a tile that has arrived. Only 16-bit matrices load transposed."""
-        values: dict[str, Any] = dict(vectors)
+        loaded = {}
         for name, _, count in self.matrices:
             buffers = [getattr(refs, f"{name}_smem").at[slot * (count or 1) + part] for part in range(count or 1)]
             buffers = [buffer.transpose((1, 0)) if transposed else buffer for buffer in buffers]
-            loaded = tuple(plgpu.load(buffer, layout=LAYOUT).astype(jnp.float32) for buffer in buffers)
-            values[name] = loaded if count else loaded[0]
+            loaded[name] = [plgpu.load(buffer, layout=LAYOUT).astype(jnp.float32) for buffer in buffers]
+        return self.apply(loaded, **vectors)
+
+    def apply(self, loaded: dict[str, list[jax.Array]], **vectors: jax.Array) -> tuple[jax.Array, ...]:
+        """Each part of the formula's value, given a tile of each part of each matrix."""
+        values: dict[str, Any] = dict(vectors)
+        for name, _, count in self.matrices:
+            parts = tuple(part.astype(jnp.float32) for part in loaded[name])
+            values[name] = parts if count else parts[0]
         value = self.formula(**values)
         return value if isinstance(value, tuple) else (value,)
 

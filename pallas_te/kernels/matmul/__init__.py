@@ -14,6 +14,7 @@ from pallas_te.kernels.matmul import cublaslt
 from pallas_te.kernels.matmul.blackwell import MX_TILE, BlackwellMatmul
 from pallas_te.kernels.matmul.config import TILE_K, Dtypes, MatmulConfig, MnMajor, Problem, can_run, pick
 from pallas_te.kernels.matmul.cublaslt import K_MAJOR
+from pallas_te.kernels.matmul.fused_epilogue import FusedEpilogue
 from pallas_te.kernels.matmul.hopper import HopperMatmul
 from pallas_te.kernels.matmul.tuning import CUBLASLT, GemmChoice, GemmKey
 from pallas_te.kernels.memory import TMA_ROWS, resize, round_up
@@ -165,8 +166,7 @@ def matmul(
             f"Tensor cores multiply FP8 by FP8 or int8 by int8, got codes in {lhs.dtype} and {rhs.dtype}. "
             "Give both operands one kind of format, or use backend 'xla'."
         )
-    dtypes = lhs.dtype.name, rhs.dtype.name, np.dtype(dtype).name
-    key = GemmKey(*problem, *dtypes, accumulation, bias is not None, scheme.name, *mn_major)
+    key = GemmKey.of(lhs, rhs, bias is not None, dtype, accumulation, scheme, mn_major)
     if target.backend == "xla" and not key.suits_cublaslt:
         if not scheme.has_blocks:
             _warn_of_wide_e5m2()
@@ -177,36 +177,51 @@ def matmul(
             return matmul_twin(*arguments, scheme)
         scales = _against_result(lhs_scale_inv, rhs_scale_inv, scheme)
         return cublaslt.matmul(lhs_view, rhs_view, *scales, bias, dtype, accumulation)
+    y = launch_kernel(target, key, config, lhs, rhs, lhs_scale_inv, rhs_scale_inv, bias)["out"]
+    y = resize(y, (batch * config.split_k, m, n))
+    return y if config.split_k == 1 else add_bias(y.reshape(batch, config.split_k, m, n).sum(1), bias, dtype)
+
+
+def launch_kernel(
+    target: Target,
+    key: GemmKey,
+    config: MatmulConfig,
+    lhs: jax.Array,
+    rhs: jax.Array,
+    lhs_scale_inv: jax.Array,
+    rhs_scale_inv: jax.Array,
+    bias: jax.Array | None,
+    fused: FusedEpilogue | None = None,
+    **operands: jax.Array,
+) -> dict[str, jax.Array]:
+    """The padded outputs of the target's kernel. `operands` are the fused epilogue's. A split K takes no bias."""
+    problem, scheme, is_unsplit = key.problem, key.scheme, config.split_k == 1
     if scheme.is_packed and (target.chip != "blackwell" or lhs.dtype == INT8):
         raise ValueError(f"Tensor cores apply MX scales only to FP8 on Blackwell, got {lhs.dtype} on {target.chip}.")
     if not can_run(config, problem, target.chip) and target.chip == "blackwell":
         raise ValueError(f"Blackwell's kernel cannot run {config} on {problem}.")
-    is_unsplit = config.split_k == 1
-    fused_bias = {"bias": resize(bias, (round_up(n, config.tile_n),))} if is_unsplit and bias is not None else {}
-    stored = Dtypes(lhs.dtype, rhs.dtype, np.dtype(dtype if is_unsplit else jnp.float32))
+    if is_unsplit and bias is not None:
+        operands["bias"] = resize(bias, (round_up(problem.n, config.tile_n),))
+    has_bias, stored = "bias" in operands, Dtypes(lhs.dtype, rhs.dtype, np.dtype(key.out if is_unsplit else "float32"))
     promotes = _must_promote(problem, config, scheme, lhs.dtype)
     kernel: MatmulKernel
-    flags = {}
     if target.chip == "blackwell":
-        kernel = BlackwellMatmul(problem, config, stored, promotes, bool(fused_bias), target.sms, scheme, mn_major)
+        kernel = BlackwellMatmul(problem, config, stored, promotes, has_bias, target.sms, scheme, key.mn_major, fused)
     else:
-        if lhs.dtype == INT8:
-            accumulation = "precise" if promotes else "fast"
-        kernel = HopperMatmul(problem, config, stored, accumulation, bool(fused_bias), target.sms, scheme)
+        is_precise = promotes if lhs.dtype == INT8 else key.accumulation == "precise"
+        accumulation: Accumulation = "precise" if is_precise else "fast"
+        kernel = HopperMatmul(problem, config, stored, accumulation, has_bias, target.sms, scheme, fused)
         if scheme.is_2d:
-            flags["can_combine_scales"] = can_combine(lhs_scale_inv, rhs_scale_inv).astype(jnp.int32).reshape(1)
-    y = launch(
+            operands["can_combine_scales"] = can_combine(lhs_scale_inv, rhs_scale_inv).astype(jnp.int32).reshape(1)
+    return launch(
         kernel,
         target,
         lhs=_padded_codes(lhs),
         rhs=_padded_codes(rhs),
         lhs_scale_inv=_padded_scales(lhs_scale_inv, scheme, config.tile_m * config.cluster),
         rhs_scale_inv=_padded_scales(rhs_scale_inv, scheme, config.tile_n),
-        **fused_bias,
-        **flags,
-    )["out"]
-    y = resize(y, (batch * config.split_k, m, n))
-    return y if is_unsplit else add_bias(y.reshape(batch, config.split_k, m, n).sum(1), bias, dtype)
+        **operands,
+    )
 
 
 def _must_promote(problem: Problem, config: MatmulConfig, scheme: ScaleScheme, codes: np.dtype) -> bool:

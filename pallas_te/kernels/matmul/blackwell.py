@@ -9,6 +9,9 @@ A *fill* is the MMAs that go into one accumulator before it is read: usually all
 apply MX scales themselves, but not float32 block scales. With those, each k-step is a fill of its own, and consumers
 of 128 columns each *promote* it: they scale it and add it to a total in registers.
 
+A `FusedEpilogue` takes the place of the plain one, with a consumer for every 128 columns of its formula's value.
+It needs a cluster, whose blocks then hold one part each of a gated activation's weight.
+
 Barriers:
   * `full[slot]`, in the first block, completes when the cluster's operands and MX scales have landed.
   * `scaled[slot]` completes when this block's float32 scales have landed.
@@ -29,13 +32,15 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_te.kernels import memory
+from pallas_te.kernels.cast.reader import COLUMNS
 from pallas_te.kernels.launch import CLUSTER_AXIS, WARPGROUP_AXIS, Grid, LoopCost, Refs, Shapes
 from pallas_te.kernels.matmul.config import TILE_K, Dtypes, MatmulConfig, MnMajor, Problem, blackwell_stages
 from pallas_te.kernels.matmul.epilogue import Epilogue
-from pallas_te.kernels.matmul.schedule import Schedule
+from pallas_te.kernels.matmul.fused_epilogue import FusedEpilogue, Share
+from pallas_te.kernels.matmul.schedule import Job, Schedule
 from pallas_te.numerics import microscaling, scaling
 from pallas_te.numerics.formats import INT8
-from pallas_te.numerics.scheme import TENSOR, ScaleScheme
+from pallas_te.numerics.scheme import BLOCK_SIZE, TENSOR, ScaleScheme
 
 _LAYOUT = plgpu.Layout.TCGEN05
 _SIDES = "lhs", "rhs"
@@ -45,6 +50,11 @@ _TMEM_COLUMNS = 512
 _PROMOTED_COLUMNS = 128
 _ISSUER_REGISTERS, _CONSUMER_REGISTERS = 56, 224
 MX_TILE = 1, 32, 16  # The bytes of 128 rows' scales for one k-step, as `tcgen05.cp` takes them.
+
+
+def epilogue_shares(config: MatmulConfig, parts: int) -> tuple[int, int, int]:
+    """The `consumers`, `rows` and `strips` of a `FusedEpilogue`. Each consumer takes a macrotile of the value."""
+    return config.tile_n // parts // BLOCK_SIZE, config.tile_m, BLOCK_SIZE // COLUMNS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,6 +69,7 @@ class BlackwellMatmul:
     sms: int
     scheme: ScaleScheme = TENSOR
     mn_major: MnMajor = (False, False)
+    fused: FusedEpilogue | None = None
 
     @property
     def name(self) -> str:
@@ -66,15 +77,19 @@ class BlackwellMatmul:
         if not self.scheme.is_global:
             parts.append(self.scheme.name)
         parts += [f"{side}t" for side, mn_major in zip(_SIDES, self.mn_major, strict=True) if mn_major]
-        return "_".join(["matmul", *parts, "tcgen05", f"{self.config.tile_m}x{self.config.tile_n}"])
+        name = "_".join(["matmul", *parts, "tcgen05", f"{self.config.tile_m}x{self.config.tile_n}"])
+        return f"{name}_{self.fused.name}" if self.fused else name
 
     @property
     def consumers(self) -> int:
+        if self.fused:
+            return self.fused.consumers
         return self.config.tile_n // _PROMOTED_COLUMNS if self.promotes else 1
 
     @property
     def stages(self) -> int:
-        return blackwell_stages(self.config, self.scheme, self.consumers)
+        epilogue_bytes = self.fused.smem_bytes if self.fused else self.consumers * self.config.store_bytes
+        return blackwell_stages(self.config, self.scheme, epilogue_bytes)
 
     @property
     def grid(self) -> Grid:
@@ -88,7 +103,7 @@ class BlackwellMatmul:
 
     @property
     def _schedule(self) -> Schedule:
-        return Schedule(self.problem, self.config, self.sms)
+        return Schedule(self.problem, self.config, self.sms, self.fused.parts if self.fused else 1)
 
     @property
     def _epilogue(self) -> Epilogue:
@@ -116,6 +131,8 @@ class BlackwellMatmul:
         return self._epilogue.width if self.scheme.is_packed and 2 * self.config.tile_n == _TMEM_COLUMNS else 0
 
     def outputs(self) -> Shapes:
+        if self.fused:
+            return self.fused.outputs(self.grid.blocks)
         return self._epilogue.outputs(self.problem, self.config.split_k)
 
     def scratch(self) -> dict[str, Any]:
@@ -128,7 +145,7 @@ class BlackwellMatmul:
             f"{side}_smem": memory.swizzled((stages, TILE_K, size) if mn_major else (stages, size, TILE_K), dtype)
             for side, size, mn_major, dtype in zip(_SIDES, held, self.mn_major, codes, strict=True)
         }
-        scratch |= self._epilogue.scratch(self.consumers)
+        scratch |= self.fused.scratch() if self.fused else self._epilogue.scratch(self.consumers)
         columns = buffers * config.tile_n - self._overlap
         scratch["acc"] = tmem((config.tile_m, columns), jnp.int32 if self.dtypes.lhs == INT8 else jnp.float32)
         for side, size in tiles.items():
@@ -151,9 +168,10 @@ class BlackwellMatmul:
         readers = 1  # The MMAs.
         if self._has_float32_blocks:
             readers += self.consumers
+        copies = 2 + (1 + self._schedule.parts if self.scheme.is_packed else 0)
         return scratch | {
             # `full` must not order the tensor core: jax 0.11 miscounts TMA's arrivals on a barrier that does.
-            "full": plgpu.Barrier(num_arrivals=4 if self.scheme.is_packed else 2, num_barriers=stages),
+            "full": plgpu.Barrier(num_arrivals=copies, num_barriers=stages),
             "empty": plgpu.Barrier(num_arrivals=readers, num_barriers=stages, orders_tensor_core=True),
             "ready": plgpu.Barrier(num_barriers=buffers, orders_tensor_core=True),
             "drained": released(num_arrivals=self.consumers, num_barriers=buffers, orders_tensor_core=True),
@@ -161,6 +179,8 @@ class BlackwellMatmul:
 
     def body(self, refs: Refs) -> None:
         warpgroup, jobs = lax.axis_index(WARPGROUP_AXIS), self._schedule.share()
+        if self.fused:
+            jobs = self.fused.jobs_to_run(refs, jobs)
         lax.cond(
             warpgroup == self.consumers, lambda: self._issue(refs, jobs), lambda: self._consume(refs, jobs, warpgroup)
         )
@@ -182,40 +202,66 @@ class BlackwellMatmul:
         plgpu.copy_gmem_to_smem(source, destination, barrier, **options)
 
     def _load(self, refs: Refs, jobs: jax.Array, rank: jax.Array) -> None:
-        config, k_steps, stages = self.config, self._schedule.k_steps, self.stages
+        k_steps, stages = self._schedule.k_steps, self.stages
 
         @pl.loop(0, jobs)
         def _(index: jax.Array) -> None:
             job = self._schedule.job(index, rank=0)
-            windows = (job.row, config.tile_m * config.cluster), (job.column, config.tile_n)
 
             @pl.loop(0, k_steps)
             def _(k_step: jax.Array) -> None:
                 count = index * k_steps + k_step
-                slot, k = lax.rem(count, stages), pl.ds((job.first_k_step + k_step) * TILE_K, TILE_K)
+                slot = lax.rem(count, stages)
                 pl.when(count >= stages)(lambda: plgpu.barrier_wait(refs.empty.at[slot]))
-                full = refs.full.at[slot]
-                for side, (start, size), mn_major in zip(_SIDES, windows, self.mn_major, strict=True):
-                    window = (k, pl.ds(start, size)) if mn_major else (pl.ds(start, size), k)
-                    codes = getattr(refs, side).at[job.batch, *window]
-                    self._fetch(codes, getattr(refs, f"{side}_smem").at[slot], full, axis=1 if mn_major else 0)
-                    if not self.scheme.has_blocks:
-                        continue
-                    scales, staged = getattr(refs, f"{side}_scale_inv"), getattr(refs, f"{side}_scale_smem").at[slot]
-                    if self._has_float32_blocks:
-                        own_start = start + rank * config.tile_m if side == "lhs" else start
-                        own = pl.ds(own_start, staged.shape[0])
-                        source = scales.at[job.batch, job.first_k_step + k_step, own]
-                        plgpu.copy_gmem_to_smem(source, staged, refs.scaled.at[slot])
-                    else:  # Both blocks' rows meet every column, so both blocks need all the right operand's scales.
-                        rows = pl.ds(lax.div(start, microscaling.ROWS), size // microscaling.ROWS)
-                        source = scales.at[job.batch, job.first_k_step + k_step, rows]
-                        self._fetch(source, staged, full, axis=0 if side == "lhs" else None)
+                self._load_codes(refs, job, job.first_k_step + k_step, slot, rank)
+                if self._has_float32_blocks:
+                    self._load_float32_scales(refs, job, job.first_k_step + k_step, slot, rank)
+                elif self.scheme.is_packed:
+                    self._load_mx_scales(refs, job, job.first_k_step + k_step, slot)
 
         # A block must outlive the last arrivals on its barriers.
         @pl.loop(0, jnp.minimum(jobs * k_steps, stages))
         def _(slot: jax.Array) -> None:
             plgpu.barrier_wait(refs.empty.at[slot])
+
+    def _load_codes(self, refs: Refs, job: Job, k_step: jax.Array, slot: jax.Array, rank: jax.Array) -> None:
+        config, schedule, k = self.config, self._schedule, pl.ds(k_step * TILE_K, TILE_K)
+        lhs_mn_major, rhs_mn_major = self.mn_major
+
+        def fetch(codes: Any, window: Any, destination: Any, mn_major: bool) -> None:
+            source = codes.at[job.batch, *memory.oriented(window, k, mn_major)]
+            self._fetch(source, destination, refs.full.at[slot], axis=1 if mn_major else 0)
+
+        fetch(refs.lhs, pl.ds(job.row, config.tile_m * config.cluster), refs.lhs_smem.at[slot], lhs_mn_major)
+        start = job.column
+        if schedule.parts > 1:  # A block gets its half of the window that it names. That half has to be its own part.
+            start = schedule.rhs_column(job, rank) - rank * schedule.part_columns
+        fetch(refs.rhs, pl.ds(start, config.tile_n), refs.rhs_smem.at[slot], rhs_mn_major)
+
+    def _load_float32_scales(self, refs: Refs, job: Job, k_step: jax.Array, slot: jax.Array, rank: jax.Array) -> None:
+        rows, columns = (
+            pl.ds(job.row + rank * self.config.tile_m, self.config.tile_m),
+            pl.ds(job.column, self.config.tile_n),
+        )
+        for side, window in zip(_SIDES, (rows, columns), strict=True):
+            source = getattr(refs, f"{side}_scale_inv").at[job.batch, k_step, window]
+            plgpu.copy_gmem_to_smem(source, getattr(refs, f"{side}_scale_smem").at[slot], refs.scaled.at[slot])
+
+    def _load_mx_scales(self, refs: Refs, job: Job, k_step: jax.Array, slot: jax.Array) -> None:
+        config, schedule, full = self.config, self._schedule, refs.full.at[slot]
+
+        def groups(start: Any, size: int) -> Any:
+            return pl.ds(lax.div(start, microscaling.ROWS), size // microscaling.ROWS)
+
+        source = refs.lhs_scale_inv.at[job.batch, k_step, groups(job.row, config.tile_m * config.cluster)]
+        self._fetch(source, refs.lhs_scale_smem.at[slot], full, axis=0)
+        # Both blocks' rows meet every column, so both blocks need all the right operand's scales.
+        count = schedule.part_columns // microscaling.ROWS
+        for part in range(schedule.parts):
+            source = refs.rhs_scale_inv.at[
+                job.batch, k_step, groups(schedule.rhs_column(job, part), schedule.part_columns)
+            ]
+            self._fetch(source, refs.rhs_scale_smem.at[slot, pl.ds(part * count, count)], full, axis=None)
 
     def _accumulator(self, refs: Refs, fill: jax.Array, offset: Any, columns: int) -> Any:
         start = lax.rem(fill, self._buffers) * (self.config.tile_n - self._overlap)
@@ -275,8 +321,7 @@ class BlackwellMatmul:
             plgpu.set_max_registers(_CONSUMER_REGISTERS, action="increase")
         factors = self._epilogue.tensor_factors(refs)
 
-        @pl.loop(0, jobs)
-        def _(index: jax.Array) -> None:
+        def run_job(index: jax.Array) -> None:
             if self.promotes:
                 totals, job = self._promote(refs, consumer, index), self._schedule.job(index)
                 job = job._replace(column=job.column + consumer * _PROMOTED_COLUMNS)
@@ -284,6 +329,12 @@ class BlackwellMatmul:
             else:
                 self._store(refs, index, factors)
 
+        if self.fused:
+            store = functools.partial(self._store_fused, refs, consumer, factors)
+            row_amaxes = lax.fori_loop(0, jobs, store, self.fused.first_amaxes())
+            self.fused.write_amax(refs, consumer, self._schedule.block(), self.grid.blocks, row_amaxes)
+        else:
+            pl.loop(0, jobs)(run_job)
         plgpu.wait_smem_to_gmem(0)
 
     def _read(self, refs: Refs, fill: jax.Array, offset: Any, columns: int, release: bool) -> jax.Array:
@@ -307,6 +358,27 @@ class BlackwellMatmul:
             return self._read(refs, fill, offsets[strip], width, release=strip == released_after)
 
         self._epilogue.store(refs, 0, self._schedule.job(fill), factors, offsets, product)
+
+    def _store_fused(self, refs: Refs, consumer: jax.Array, factors: Any, fill: jax.Array, row_amaxes: Any) -> Any:
+        fused, schedule = self.fused, self._schedule
+        assert fused
+        job, buffer, left = schedule.job(fill), lax.rem(fill, self._buffers), consumer * BLOCK_SIZE
+        # The shared strip is the last of the first accumulator, and the first of the second.
+        share = Share(consumer, job.row, job.column + left, buffer == 0 if self._overlap else None)
+        released_after = 0 if self._overlap else fused.strips - 1
+        fused.start(refs, share)
+        plgpu.barrier_wait(refs.ready.at[buffer])
+
+        def read(step: jax.Array, _: None) -> tuple[list[jax.Array], None]:
+            offset, parts = left + fused.strip_at(share, step) * COLUMNS, []
+            for part in range(schedule.parts):
+                product = self._read(refs, fill, part * schedule.part_columns + offset, COLUMNS, release=False)
+                plgpu.wait_load_tmem()
+                parts.append(self._epilogue.rounded(refs, product, factors, schedule.rhs_column(job, part, offset)))
+            pl.when(step == released_after)(lambda: plgpu.barrier_arrive(refs.drained.at[buffer]))
+            return parts, None
+
+        return fused.store(refs, share, read, None, row_amaxes)
 
     def _promote(self, refs: Refs, consumer: jax.Array, index: jax.Array) -> list[jax.Array]:
         k_steps, width, left = self._schedule.k_steps, self._epilogue.width, consumer * _PROMOTED_COLUMNS

@@ -89,11 +89,15 @@ class MatmulConfig:
             return {}
         return {"lhs": self.tile_m} if scheme.is_2d else {"lhs": self.tile_m, "rhs": self.tile_n}
 
-    def stages(self, scheme: ScaleScheme = TENSOR) -> int:
-        """The length of Hopper's ring: as many stages as shared memory holds."""
-        stores = self.tile_m * STORE_BUFFERS * STORE_ROW_BYTES
+    @property
+    def store_bytes(self) -> int:
+        """The plain epilogue's buffers for a tile's rows."""
+        return self.tile_m * STORE_BUFFERS * STORE_ROW_BYTES
+
+    def stages(self, scheme: ScaleScheme = TENSOR, epilogue_bytes: int | None = None) -> int:
+        """The length of Hopper's ring: as many stages as shared memory holds beside the epilogue's buffers."""
         stage = self.stage_bytes + 4 * sum(self.staged_scales(scheme).values())
-        return (_USABLE_SMEM - stores) // stage
+        return (_USABLE_SMEM - (epilogue_bytes or self.store_bytes)) // stage
 
     @property
     def k_step_macs(self) -> int:
@@ -117,11 +121,10 @@ class MatmulConfig:
         return f"{self.tile_m}x{self.tile_n} cluster {self.cluster} split {self.split_k}"
 
 
-def blackwell_stages(config: MatmulConfig, scheme: ScaleScheme, consumers: int) -> int:
+def blackwell_stages(config: MatmulConfig, scheme: ScaleScheme, epilogue_bytes: int) -> int:
     """As many stages as shared memory holds. Block and MX scales both take four bytes a row."""
-    stores = consumers * config.tile_m * STORE_BUFFERS * STORE_ROW_BYTES
     scales = 4 * (config.tile_m + config.tile_n) if scheme.has_blocks else 0
-    return (_USABLE_SMEM - stores) // (config.blackwell_stage_bytes + scales)
+    return (_USABLE_SMEM - epilogue_bytes) // (config.blackwell_stage_bytes + scales)
 
 
 def can_run(config: MatmulConfig, problem: Problem, chip: Chip = "hopper") -> bool:

@@ -46,6 +46,15 @@ class Epilogue:
         """What every tile is multiplied by, one factor after another."""
         return scaling.safe_factors(refs.lhs_scale_inv[0], refs.rhs_scale_inv[0]) if self.scheme.is_global else ()
 
+    def rounded(self, refs: Refs, product: jax.Array, factors: Sequence[jax.Array], column: Any) -> jax.Array:
+        """What `store` would write for a strip that starts at `column`. The scales must not be rows'."""
+        for factor in factors:
+            product *= factor
+        if self.has_bias:
+            bias = memory.load(refs.bias.at[pl.ds(column, self.width)], self.layout.reduce(0))
+            product += memory.spread(bias, product.shape, 1)
+        return product.astype(self.dtype)
+
     def store(
         self,
         refs: Refs,
@@ -96,9 +105,9 @@ class Epilogue:
     ) -> None:
         """`store` for equal panels that lie side by side in registers."""
         offsets = range(0, len(panels) * panels[0].shape[1], self.width)
+        self.store(refs, consumer, job, factors, offsets, lambda strip: self.strip_of(panels, offsets[strip]))
 
-        def product(strip: int) -> jax.Array:
-            index, offset = divmod(offsets[strip], panels[0].shape[1])
-            return panels[index][:, offset : offset + self.width]
-
-        self.store(refs, consumer, job, factors, offsets, product)
+    def strip_of(self, panels: list[jax.Array], offset: int) -> jax.Array:
+        """The strip that starts `offset` columns into equal panels."""
+        index, offset = divmod(offset, panels[0].shape[1])
+        return panels[index][:, offset : offset + self.width]

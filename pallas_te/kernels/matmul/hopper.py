@@ -8,6 +8,8 @@ Tensor and row scales are applied to the finished tile. Block scales come throug
 their k-step's operands, and are applied as each k-step's product is added to the float32 total.
 With square blocks that takes one FMA an element if `can_combine_scales`; a second copy of the
 consumer applies the two scales in turn, for values near the ends of float32's range.
+A `FusedEpilogue` takes the finished tile in place of the plain one. Both consumers run it at once, while the
+tensor cores wait: registers have no room for a second tile.
 int8 differs only in its accumulator, an int32 that is converted as it is read.
 
 Barriers:
@@ -28,9 +30,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_te.kernels import memory
+from pallas_te.kernels.cast.reader import COLUMNS
 from pallas_te.kernels.launch import CLUSTER_AXIS, WARPGROUP_AXIS, Grid, LoopCost, Refs, Shapes
 from pallas_te.kernels.matmul.config import TILE_K, WARPGROUP_ROWS, Dtypes, MatmulConfig, Problem
 from pallas_te.kernels.matmul.epilogue import Epilogue
+from pallas_te.kernels.matmul.fused_epilogue import FusedEpilogue, Share
 from pallas_te.kernels.matmul.schedule import Job, Schedule
 from pallas_te.numerics import scaling
 from pallas_te.numerics.formats import INT8
@@ -46,6 +50,11 @@ _PRECISE_COLUMNS = 128
 _PANEL = WARPGROUP_ROWS, _PRECISE_COLUMNS
 
 
+def epilogue_shares(config: MatmulConfig, parts: int) -> tuple[int, int, int]:
+    """The `consumers`, `rows` and `strips` of a `FusedEpilogue`. Each consumer keeps the rows that it multiplied."""
+    return config.consumers, WARPGROUP_ROWS, config.tile_n // parts // COLUMNS
+
+
 @dataclasses.dataclass(frozen=True)
 class HopperMatmul:
     """See the module's docstring."""
@@ -57,19 +66,21 @@ class HopperMatmul:
     has_bias: bool
     sms: int
     scheme: ScaleScheme = TENSOR
+    fused: FusedEpilogue | None = None
 
     @property
     def name(self) -> str:
         scales = "" if self.scheme.is_global else f"{self.scheme.name}_"
         codes = "int8_" if self.dtypes.lhs == INT8 else ""
-        return f"matmul_{codes}{scales}{self.accumulation}_{self.config.tile_m}x{self.config.tile_n}"
+        name = f"matmul_{codes}{scales}{self.accumulation}_{self.config.tile_m}x{self.config.tile_n}"
+        return f"{name}_{self.fused.name}" if self.fused else name
 
     def _accumulator(self, shape: tuple[int, int]) -> Any:
         return plgpu.ACC(shape, jnp.int32 if self.dtypes.lhs == INT8 else jnp.float32)
 
     @property
     def stages(self) -> int:
-        return self.config.stages(self.scheme)
+        return self.config.stages(self.scheme, self.fused.smem_bytes if self.fused else None)
 
     @property
     def _staged_scales(self) -> dict[str, int]:
@@ -87,7 +98,7 @@ class HopperMatmul:
 
     @property
     def _schedule(self) -> Schedule:
-        return Schedule(self.problem, self.config, self.sms)
+        return Schedule(self.problem, self.config, self.sms, self.fused.parts if self.fused else 1)
 
     @property
     def _epilogue(self) -> Epilogue:
@@ -98,6 +109,8 @@ class HopperMatmul:
         return self.accumulation == "precise" and self.config.consumers == 2
 
     def outputs(self) -> Shapes:
+        if self.fused:
+            return self.fused.outputs(self.grid.blocks)
         return self._epilogue.outputs(self.problem, self.config.split_k)
 
     def scratch(self) -> dict[str, Any]:
@@ -105,11 +118,13 @@ class HopperMatmul:
         scratch = {
             "lhs_smem": memory.swizzled((stages, config.tile_m, TILE_K), self.dtypes.lhs),
             "rhs_smem": memory.swizzled((stages, config.tile_n, TILE_K), self.dtypes.rhs),
-            **self._epilogue.scratch(config.consumers),
+            **(self.fused.scratch() if self.fused else self._epilogue.scratch(config.consumers)),
         }
         for side, count in self._staged_scales.items():
             scratch[f"{side}_scale_smem"] = plgpu.SMEM((stages, count), jnp.float32)
-        scratch["full"] = plgpu.Barrier(num_arrivals=2 + len(self._staged_scales), num_barriers=stages)
+        scratch["full"] = plgpu.Barrier(
+            num_arrivals=1 + self._schedule.parts + len(self._staged_scales), num_barriers=stages
+        )
         if config.cluster == 1:
             scratch["empty"] = plgpu.Barrier(num_arrivals=config.consumers, num_barriers=stages)
         else:
@@ -123,6 +138,8 @@ class HopperMatmul:
     def body(self, refs: Refs) -> None:
         warpgroup = lax.axis_index(WARPGROUP_AXIS)
         jobs = self._schedule.share()
+        if self.fused:
+            jobs = self.fused.jobs_to_run(refs, jobs)
         lax.cond(
             warpgroup == self.config.consumers,
             lambda: self._produce(refs, jobs),
@@ -130,7 +147,7 @@ class HopperMatmul:
         )
 
     def _produce(self, refs: Refs, jobs: jax.Array) -> None:
-        config, k_steps = self.config, self._schedule.k_steps
+        config, schedule, k_steps = self.config, self._schedule, self._schedule.k_steps
         if config.consumers == 2:
             plgpu.set_max_registers(_PRODUCER_REGISTERS, action="decrease")
 
@@ -146,12 +163,14 @@ class HopperMatmul:
                 rows, columns = pl.ds(job.row, config.tile_m), pl.ds(job.column, config.tile_n)
                 full = refs.full.at[slot]
                 plgpu.copy_gmem_to_smem(refs.lhs.at[job.batch, rows, k], refs.lhs_smem.at[slot], full)
-                plgpu.copy_gmem_to_smem(
-                    refs.rhs.at[job.batch, columns, k],
-                    refs.rhs_smem.at[slot],
-                    full,
-                    collective_axes=CLUSTER_AXIS if config.cluster > 1 else None,
-                )
+                for part in range(schedule.parts):
+                    width = schedule.part_columns
+                    plgpu.copy_gmem_to_smem(
+                        refs.rhs.at[job.batch, pl.ds(schedule.rhs_column(job, part), width), k],
+                        refs.rhs_smem.at[slot, pl.ds(part * width, width)],
+                        full,
+                        collective_axes=CLUSTER_AXIS if config.cluster > 1 else None,
+                    )
                 for side in self._staged_scales:
                     window = rows if side == "lhs" else columns
                     scales = getattr(refs, f"{side}_scale_inv").at[job.batch, job.first_k_step + k_step, window]
@@ -169,18 +188,28 @@ class HopperMatmul:
         if self._is_ping_pong:
             pl.when(consumer == 1)(lambda: plgpu.barrier_arrive(refs.ping_pong.at[0]))
 
-        def run_job(combines_scales: bool, index: jax.Array) -> None:
+        def own_job(index: jax.Array) -> Job:
+            job = self._schedule.job(index)
+            return job._replace(row=job.row + consumer * WARPGROUP_ROWS)
+
+        def run_job(combines_scales: bool, index: jax.Array, row_amaxes: Any) -> Any:
+            if self.fused:
+                job = own_job(index)
+                self.fused.start(refs, Share(consumer, job.row, job.column))
             start = index * self._schedule.k_steps
             if self.accumulation == "fast":
                 panels = self._accumulate_fast(refs, consumer, start)
             else:
                 panels = self._accumulate_precisely(refs, consumer, start, index, combines_scales)
-            job = self._schedule.job(index)
-            job = job._replace(row=job.row + consumer * WARPGROUP_ROWS)
-            self._epilogue.store_panels(refs, consumer, job, factors, panels)
+            if self.fused:
+                return self._store_fused(refs, consumer, own_job(index), factors, panels, row_amaxes)
+            return self._epilogue.store_panels(refs, consumer, own_job(index), factors, panels)
 
         def run_jobs(combines_scales: bool) -> None:
-            pl.loop(0, jobs)(functools.partial(run_job, combines_scales))
+            first = self.fused.first_amaxes() if self.fused else None
+            row_amaxes = lax.fori_loop(0, jobs, functools.partial(run_job, combines_scales), first)
+            if self.fused:
+                self.fused.write_amax(refs, consumer, self._schedule.block(), self.grid.blocks, row_amaxes)
 
         if self.scheme.is_2d:
             lax.cond(refs.can_combine_scales[0] != 0, lambda: run_jobs(True), lambda: run_jobs(False))
@@ -189,6 +218,26 @@ class HopperMatmul:
         if self._is_ping_pong:
             pl.when(consumer == 0)(lambda: plgpu.barrier_wait(refs.ping_pong.at[0]))
         plgpu.wait_smem_to_gmem(0)
+
+    def _store_fused(
+        self, refs: Refs, consumer: jax.Array, job: Job, factors: Any, panels: list[jax.Array], row_amaxes: Any
+    ) -> Any:
+        """Rounds the whole tile first, which frees half its registers for the formula."""
+        assert self.fused
+        epilogue, schedule = self._epilogue, self._schedule
+
+        def rounded(part: int, offset: int) -> jax.Array:
+            product = epilogue.strip_of(panels, part * schedule.part_columns + offset)
+            return epilogue.rounded(refs, product, factors, schedule.rhs_column(job, part, offset))
+
+        offsets = range(0, schedule.part_columns, COLUMNS)
+        strips = [[rounded(part, offset) for part in range(schedule.parts)] for offset in offsets]
+
+        def read(_: Any, strips: list[list[jax.Array]]) -> Any:
+            """Registers cannot be indexed, so the strips move up as in a queue."""
+            return strips[0], strips[1:] + strips[-1:]
+
+        return self.fused.store(refs, Share(consumer, job.row, job.column), read, strips, row_amaxes)
 
     def _multiply(self, refs: Refs, acc: Any, consumer: jax.Array, slot: jax.Array, column: int = 0) -> None:
         lhs = refs.lhs_smem.at[slot, pl.ds(consumer * WARPGROUP_ROWS, WARPGROUP_ROWS)]
@@ -265,5 +314,7 @@ class HopperMatmul:
 
     def _square_scales(self, refs: Refs, job: Job, k_step: jax.Array) -> list[jax.Array]:
         """One scalar a panel, from global memory: in the ring they would cost the widest tile a stage."""
-        columns = range(0, self.config.tile_n, _PRECISE_COLUMNS)
-        return [refs.rhs_scale_inv[job.batch, job.first_k_step + k_step, job.column + column] for column in columns]
+        schedule = self._schedule
+        places = (divmod(start, schedule.part_columns) for start in range(0, self.config.tile_n, _PRECISE_COLUMNS))
+        columns = (schedule.rhs_column(job, part, offset) for part, offset in places)
+        return [refs.rhs_scale_inv[job.batch, job.first_k_step + k_step, column] for column in columns]

@@ -1,7 +1,7 @@
 """The order in which a persistent matmul's clusters take the tiles of the output, on either chip."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ _BAND_ROWS = 2048
 
 
 class Job(NamedTuple):
-    """Where a block's tile lies. `plane` indexes the output's batches and splits of K together."""
+    """Where a block's tile lies. `plane` indexes the output's batches and splits of K together, and `column` a part."""
 
     plane: jax.Array
     row: jax.Array
@@ -28,11 +28,15 @@ class Job(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Schedule:
-    """Deals the jobs out round-robin to as many clusters as `sms` hold."""
+    """Deals the jobs out round-robin to as many clusters as `sms` hold.
+
+    If N is made of `parts`, as a gated activation's input is, a tile has the same columns of each part side by side.
+    """
 
     problem: Problem
     config: MatmulConfig
     sms: int
+    parts: int = 1
 
     @property
     def clusters(self) -> int:
@@ -41,6 +45,20 @@ class Schedule:
     @property
     def k_steps(self) -> int:
         return self.config.k_steps(self.problem)
+
+    @property
+    def part_columns(self) -> int:
+        """How many columns of one part a tile has."""
+        return self.config.tile_n // self.parts
+
+    def rhs_column(self, job: Job, part: Any, offset: Any = 0) -> jax.Array:
+        """Where in N the column lies that is `offset` into a tile's share of `part`."""
+        return job.column + offset if self.parts == 1 else part * (self.problem.n // self.parts) + job.column + offset
+
+    def block(self) -> jax.Array:
+        """This block's number in the grid."""
+        cluster, size = lax.axis_index(BLOCK_AXIS), self.config.cluster
+        return cluster if size == 1 else cluster * size + lax.axis_index(CLUSTER_AXIS)
 
     def share(self) -> jax.Array:
         """How many jobs this block has."""
@@ -60,4 +78,4 @@ class Schedule:
             row *= config.cluster
             row += lax.axis_index(CLUSTER_AXIS) if rank is None else rank
         batch, first_k_step = lax.div(plane, config.split_k), lax.rem(plane, config.split_k) * self.k_steps
-        return Job(plane, row * config.tile_m, lax.div(within, height) * config.tile_n, batch, first_k_step)
+        return Job(plane, row * config.tile_m, lax.div(within, height) * self.part_columns, batch, first_k_step)

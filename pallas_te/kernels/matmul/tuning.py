@@ -2,11 +2,13 @@
 
 Format, version 1, in JSON:
 
-    {"format": "pallas_te tuning", "version": 1, "devices": {"<device kind>": [<entry>, ...]}}
+    {"format": "pallas_te tuning", "version": 1, "devices": {"<device kind>": [<entry>, ...]},
+     "epilogues": {"<device kind>": [<epilogue>, ...]}}
 
 An entry has the fields of `GemmKey`, and `choice`: `"cublaslt"` or the fields of `MatmulConfig`.
 Without `scaling` an entry is for tensor scales, and without `lhs_k_first` or `rhs_k_first` for an operand
-whose contracted dimension is last. Readers ignore any other field.
+whose contracted dimension is last. An epilogue has the fields of `GemmKey`, the `epilogue`'s name, and `fused`:
+whether it was faster than a pass of its own. `epilogues` may be missing. Readers ignore any other field.
 """
 
 import dataclasses
@@ -18,7 +20,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
+
 from pallas_te.kernels.matmul.config import MatmulConfig, MnMajor, Problem, can_run
+from pallas_te.kernels.memory import oriented
 from pallas_te.kernels.target import CARDS, Chip
 from pallas_te.numerics.scheme import SCHEMES, ScaleScheme
 
@@ -47,6 +52,16 @@ class GemmKey(NamedTuple):
     lhs_k_first: bool = False
     rhs_k_first: bool = False
 
+    @classmethod
+    def of(
+        cls, lhs: Any, rhs: Any, bias: bool, dtype: Any, accumulation: str, scheme: ScaleScheme, mn_major: MnMajor
+    ) -> "GemmKey":
+        """For the arguments of `matmul`."""
+        (batch, *lhs_sizes), (_, *rhs_sizes) = lhs.shape, rhs.shape
+        (m, k), (n, _) = oriented(*lhs_sizes, transposed=mn_major[0]), oriented(*rhs_sizes, transposed=mn_major[1])
+        dtypes = lhs.dtype.name, rhs.dtype.name, np.dtype(dtype).name
+        return cls(batch, m, n, k, *dtypes, accumulation, bias, scheme.name, *mn_major)
+
     @property
     def problem(self) -> Problem:
         return Problem(self.batch, self.m, self.n, self.k)
@@ -65,7 +80,15 @@ class GemmKey(NamedTuple):
         return not self.scheme.has_blocks and not self.lhs == self.rhs == "float8_e5m2"
 
 
-type Table = dict[GemmKey, GemmChoice]
+class EpilogueKey(NamedTuple):
+    """A matmul, and the name of a `FusedEpilogue` that could take the place of the pass after it."""
+
+    gemm: GemmKey
+    epilogue: str
+
+
+# A `GemmChoice` for each `GemmKey`, and whether to fuse for each `EpilogueKey`.
+type Table = dict[GemmKey | EpilogueKey, Any]
 
 
 def default_path() -> Path:
@@ -73,13 +96,24 @@ def default_path() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "pallas_te" / "tuning.json"
 
 
-def _entry(fields: Mapping[str, Any]) -> tuple[GemmKey, GemmChoice]:
+def _gemm_key(fields: Mapping[str, Any]) -> GemmKey:
     fields = {**GemmKey._field_defaults, **fields}
     key = GemmKey(*(fields[name] for name in GemmKey._fields))
     if any(type(value) is not kind for value, kind in zip(key, GemmKey.__annotations__.values(), strict=True)):
         raise ValueError(f"an entry has a field of the wrong type: {dict(fields)}")
     if key.scaling not in SCHEMES:
         raise ValueError(f"an entry has the unknown scaling {key.scaling!r}")
+    return key
+
+
+def _epilogue_entry(fields: Mapping[str, Any]) -> tuple[EpilogueKey, bool]:
+    if type(fields["epilogue"]) is not str or type(fields["fused"]) is not bool:
+        raise ValueError(f"an entry has a field of the wrong type: {dict(fields)}")
+    return EpilogueKey(_gemm_key(fields), fields["epilogue"]), fields["fused"]
+
+
+def _entry(fields: Mapping[str, Any]) -> tuple[GemmKey, GemmChoice]:
+    key = _gemm_key(fields)
     if fields["choice"] == CUBLASLT:
         if not key.suits_cublaslt:
             raise ValueError(f"cuBLASLt cannot run {key}")
@@ -101,7 +135,10 @@ def read(path: Path) -> dict[str, Table]:
             raise ValueError("it is not a pallas_te tuning file")
         if document["version"] != VERSION:
             raise ValueError(f"it has format version {document['version']!r}, and this release reads {VERSION}")
-        return {device: dict(map(_entry, entries)) for device, entries in document["devices"].items()}
+        tables: dict[str, Table] = {name: dict(map(_entry, entries)) for name, entries in document["devices"].items()}
+        for name, entries in document.get("epilogues", {}).items():
+            tables.setdefault(name, {}).update(map(_epilogue_entry, entries))
+        return tables
     except (KeyError, TypeError, AttributeError, RecursionError, json.JSONDecodeError, UnicodeDecodeError) as error:
         raise ValueError(f"it is damaged ({type(error).__name__}: {error})") from None
 
@@ -138,16 +175,24 @@ def store(path: Path, device: str, winners: Table) -> Path | None:
     except ValueError:
         backup = _write_beside(path, path.read_bytes(), ".unreadable")
     tables[device] = tables.get(device, {}) | winners
-    devices = {
-        name: [
-            key._asdict() | {"choice": choice if isinstance(choice, str) else dataclasses.asdict(choice)}
-            for key, choice in sorted(table.items())
-        ]
-        for name, table in tables.items()
-    }
-    text = json.dumps({"format": FORMAT, "version": VERSION, "devices": devices}, indent=1)
+    devices = {name: _gemm_entries(table) for name, table in tables.items()}
+    epilogues = {name: _epilogue_entries(table) for name, table in tables.items()}
+    text = json.dumps({"format": FORMAT, "version": VERSION, "devices": devices, "epilogues": epilogues}, indent=1)
     _write_beside(path, text.encode(), ".new").replace(path)
     return backup
+
+
+def _gemm_entries(table: Table) -> list[dict[str, Any]]:
+    choices = sorted((key, choice) for key, choice in table.items() if isinstance(key, GemmKey))
+    return [
+        key._asdict() | {"choice": choice if isinstance(choice, str) else dataclasses.asdict(choice)}
+        for key, choice in choices
+    ]
+
+
+def _epilogue_entries(table: Table) -> list[dict[str, Any]]:
+    choices = sorted((key, is_fused) for key, is_fused in table.items() if isinstance(key, EpilogueKey))
+    return [key.gemm._asdict() | {"epilogue": key.epilogue, "fused": is_fused} for key, is_fused in choices]
 
 
 def _write_beside(path: Path, contents: bytes, suffix: str) -> Path:

@@ -1,0 +1,159 @@
+"""The catalogue of fused epilogues: a line pairs a matmul with one of the passes of `catalogue`."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from pallas_te.harness import inputs
+from pallas_te.harness.catalogue import ARRAY, SWIGLU
+from pallas_te.harness.inputs import Random, SmallIntegers
+from pallas_te.harness.variants import CastOperands, CastVariant, MatmulVariant, both_ways, one_way
+from pallas_te.kernels.cast.spec import CastSpecs
+from pallas_te.kernels.expression import Expression
+from pallas_te.kernels.matmul import fused
+from pallas_te.kernels.matmul.accumulator import Accumulator
+from pallas_te.kernels.matmul.config import MatmulConfig, Problem
+from pallas_te.kernels.matmul.fused import EpilogueResults
+from pallas_te.kernels.matmul.fused_epilogue import EpilogueRequest
+from pallas_te.kernels.target import Chip, Target
+from pallas_te.numerics.formats import E4M3, E5M2, Format
+from pallas_te.numerics.formulas import ACTIVATIONS, Activation, ActivationGradient, Add, Formula
+from pallas_te.numerics.scheme import MX, SQUARE, TENSOR
+
+_GELU = Activation("gelu")
+
+
+@dataclasses.dataclass(frozen=True)
+class EpilogueVariant:
+    """One call of `kernels.matmul.fused`.
+
+    Attributes:
+      then: The pass. Its `sizes` and `bench` are not used.
+      matmul: The matmul before it.
+      has_bias: Whether that adds a bias.
+      keeps_product: Whether its own result is written too.
+      is_preset: Whether a preset's default layer runs it, so that `bench`, `report` and `tune` take it.
+    """
+
+    then: CastVariant
+    matmul: MatmulVariant
+    _: dataclasses.KW_ONLY
+    has_bias: bool = False
+    keeps_product: bool = False
+    is_preset: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"epilogue {self.then.name} after {self.matmul}"
+
+    @property
+    def request(self) -> EpilogueRequest:
+        then = self.then
+        return EpilogueRequest(
+            specs=then.specs,
+            wide=then.job == "wide",
+            amax=then.find_amax or then.job == "amax",
+            column_sums=then.column_sums,
+            keeps_product=self.keeps_product,
+        )
+
+    def random_inputs(
+        self, dtype: np.dtype, rows: int, columns: int, k: int, *, is_exact: bool = False
+    ) -> tuple[Expression, CastOperands]:
+        """The arguments of `run`, for a value of `rows` by `columns`. An exact product is the same on any hardware."""
+        plain = self.then.random_value(dtype, (rows, columns))
+        is_gradient = isinstance(self.then.formula, ActivationGradient)
+        leaf = "dy" if is_gradient else next(iter(plain.matrices))
+        shape, how = plain.matrices[leaf].shape, self.matmul
+        problem = Problem(1, rows, int(np.prod(shape[1:])), k)
+        formats = E5M2 if is_gradient and how.scheme.is_global else E4M3, E4M3
+        draw = SmallIntegers.codes if is_exact else Random.codes
+        codes = [draw((1, *sizes), format) for sizes, format in zip(how.shapes(*problem[1:]), formats, strict=True)]
+        means = [1 / (operand.deviation * k**0.25) for operand in codes]
+        scales = inputs.matmul_scales(problem, how.scheme, means, powers_of_two=is_exact)
+        arrays: list[Any] = [*codes, *scales, Random((problem.n,), dtype) if self.has_bias else None]
+        product = Accumulator(*arrays, shape, dtype, how.accumulation, how.scheme, how.mn_major)  # type: ignore[call-arg]
+        value = dataclasses.replace(plain, matrices=plain.matrices | {leaf: product})
+        return value, self.then.random_operands(plain, amax_blocks=1)
+
+    def run(
+        self, target: Target, config: MatmulConfig | None, value: Expression, operands: CastOperands
+    ) -> EpilogueResults:
+        """In one kernel of `config`. With `None`, or on the twins, as a matmul and then a pass."""
+        if config is not None and target.backend != "xla":
+            return fused.in_epilogue(target, value, self.request, config, operands.scale, operands.amax)
+        assert value.deferred is not None
+        product = value.matrices[value.deferred].compute(target)
+        return fused.in_own_pass(target, value, product, self.request, operands.scale, operands.amax)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Chip:
+    """What differs between the chips' lines: the matmuls, and the orientations of codes with a global scale."""
+
+    fprop: MatmulVariant
+    dgrad: MatmulVariant
+    native: MatmulVariant
+    orientations: int
+
+    def delayed(self, format: Format) -> CastSpecs:
+        return both_ways(TENSOR, format)[: self.orientations]
+
+    def blocks(self, formula: Formula) -> CastSpecs:
+        # ReLU is exact, so at any other scale a GPU's approximate division would decide its ties.
+        return both_ways(self.native.scheme.as_1d, power_of_two=formula.name.startswith("relu"))
+
+
+_CHIPS: dict[Chip, _Chip] = {
+    "hopper": _Chip(MatmulVariant("fast"), MatmulVariant("precise"), MatmulVariant("precise", SQUARE), 2),
+    "blackwell": _Chip(
+        MatmulVariant("fast", mn_major=(False, True)), MatmulVariant("precise"), MatmulVariant("precise", MX), 1
+    ),
+}
+
+
+def _training(chip: _Chip, activation: Activation) -> Iterator[EpilogueVariant]:
+    """SwiGLU comes as in a Llama, with no bias. The other activations come with one, and with its gradient."""
+    is_llama = activation == SWIGLU
+    for formula in (activation, ActivationGradient(activation)):
+        is_forward, name = formula == activation, formula.name.replace("_backward", " backward")
+        per_tensor, format = (chip.fprop, E4M3) if is_forward else (chip.dgrad, E5M2)
+        options: dict[str, Any] = {"has_bias": is_forward and not is_llama, "is_preset": is_llama}
+        sums: dict[str, Any] = {"column_sums": not is_forward and not is_llama}
+        blocks = CastVariant(f"{name} block cast", formula, chip.blocks(formula), **sums)
+        yield EpilogueVariant(blocks, chip.native, keeps_product=is_forward, **options)
+        if activation not in (SWIGLU, _GELU):  # Blocks take the most registers, and the rest differs only in formula.
+            continue
+        amax = CastVariant(f"{name} amax", formula, job="amax")
+        yield EpilogueVariant(amax, per_tensor, keeps_product=True, **options)
+        delayed = CastVariant(f"{name} delayed cast", formula, chip.delayed(format), given=True, find_amax=True, **sums)
+        yield EpilogueVariant(delayed, per_tensor, keeps_product=is_forward, **options)
+        first_step = dataclasses.replace(amax, name=f"{name} amax, not known", known_amax=0.0)
+        yield EpilogueVariant(first_step, per_tensor, has_bias=options["has_bias"])
+
+
+def _lines(chip: _Chip) -> Iterator[EpilogueVariant]:
+    for name in ACTIVATIONS:
+        yield from _training(chip, Activation(name))
+    backward, blocks = ActivationGradient(SWIGLU), chip.blocks(SWIGLU)
+    yield EpilogueVariant(CastVariant("swiglu amax, known", SWIGLU, job="amax", known_amax=0.5), chip.fprop)
+    sums = CastVariant("swiglu backward delayed cast, sums", backward, chip.delayed(E5M2), column_sums=True)
+    yield EpilogueVariant(dataclasses.replace(sums, given=True, find_amax=True), chip.dgrad)
+    # Inference, whose frozen weights are K-major, and training that needs only one of the two backward GEMMs.
+    served = CastVariant("swiglu one-way delayed cast", SWIGLU, one_way(TENSOR), given=True, find_amax=True)
+    yield EpilogueVariant(served, MatmulVariant("fast"))
+    yield EpilogueVariant(CastVariant("swiglu one-way block cast", SWIGLU, blocks[:1]), chip.native)
+    yield EpilogueVariant(CastVariant("swiglu backward block cast for dgrad", backward, blocks[:1]), chip.native)
+    yield EpilogueVariant(CastVariant("swiglu backward block cast for wgrad", backward, blocks[1:]), chip.native)
+    # `Quantize` after `Dense`.
+    yield EpilogueVariant(CastVariant("array amax", ARRAY, job="amax"), chip.fprop, has_bias=True, keeps_product=True)
+    yield EpilogueVariant(CastVariant("array block cast", ARRAY, blocks[:1]), chip.native, has_bias=True)
+    residual = CastVariant("residual", Add(), job="wide")
+    yield EpilogueVariant(residual, chip.fprop, is_preset=True)
+    yield EpilogueVariant(residual, chip.native, is_preset=True)
+    yield EpilogueVariant(dataclasses.replace(residual, name="bias and residual"), chip.dgrad, has_bias=True)
+
+
+EPILOGUES: dict[Chip, tuple[EpilogueVariant, ...]] = {name: tuple(_lines(chip)) for name, chip in _CHIPS.items()}
