@@ -72,7 +72,8 @@ class Llama(nnx.Module):
 
     def loss(self, tokens: jax.Array, targets: jax.Array, weights: jax.Array) -> jax.Array:
         """The weighted mean of the cross-entropy, with the head fused into it."""
-        return te.linear_cross_entropy(self._features(tokens), self.head.kernel[...], targets, weights=weights)
+        kernel = nnx.state(self.head)["kernel"][...]
+        return te.linear_cross_entropy(self._features(tokens), kernel, targets, weights=weights)
 
     def _features(self, tokens: jax.Array) -> jax.Array:
         table = jax.reshard(self.embed.embedding[...], jax.P())

@@ -26,6 +26,8 @@ type Arrays = dict[str, jax.Array]
 # What a forward pass gives besides the statistics: the output in some dtype, its amax, or nothing.
 type Output = np.dtype | Literal["amax", "statistics"]
 
+_OWN = "x", "dy"  # The backward kernel's inputs that the norm's own formulas take.
+
 
 class Normalized(NamedTuple):
     """A norm's forward pass.
@@ -95,15 +97,30 @@ def forward(target: Target, norm: Norm, x: jax.Array, parameters: Arrays, output
 
 @functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
 def backward(
-    target: Target, norm: Norm, x: jax.Array, dy: jax.Array, parameters: Arrays, statistics: Arrays
+    target: Target,
+    norm: Norm,
+    x: jax.Array,
+    dy: jax.Array,
+    parameters: Arrays,
+    statistics: Arrays,
+    skipped: jax.Array | None = None,
 ) -> tuple[jax.Array, Arrays]:
-    """Returns the gradients of `x`, in its dtype, and of `parameters`, in float32. Needs `backward_fits`."""
+    """Returns the gradients of `x`, in its dtype, and of `parameters`, in float32. Needs `backward_fits`.
+
+    `skipped` is the gradient that x has along a residual connection. It is added to the norm's, once that is rounded.
+    """
     if target.backend == "xla" or not x.size:
-        return backward_twin(norm, x, dy, parameters, statistics)
-    kernel = BackwardKernel.plan(target, norm, x, dy, parameters)
-    out = launch(kernel, target, **kernel.rows.pad({"x": x, "dy": dy}, statistics, scale_only(parameters)))
+        dx, gradients = backward_twin(norm, x, dy, parameters, statistics)
+        return dx if skipped is None else dx + skipped, gradients
+    matrices = _backward_inputs(x, dy, skipped)
+    kernel = BackwardKernel.plan(target, norm, matrices, parameters)
+    out = launch(kernel, target, **kernel.rows.pad(matrices, statistics, scale_only(parameters)))
     gradients = {name: resize(out[f"d{name}"].sum(0), x.shape[-1:]) for name in parameters}
     return kernel.rows.unpad(out["dx"], x.shape), gradients
+
+
+def _backward_inputs(x: jax.Array, dy: jax.Array, skipped: jax.Array | None) -> Arrays:
+    return {"x": x, "dy": dy} | ({} if skipped is None else {"skipped": skipped})
 
 
 def forward_fits(target: Target, norm: Norm, x: jax.Array, parameters: Arrays, output: Output) -> bool:
@@ -111,9 +128,13 @@ def forward_fits(target: Target, norm: Norm, x: jax.Array, parameters: Arrays, o
     return target.backend == "xla" or not x.size or ForwardKernel.plan(target, norm, x, parameters, output).fits
 
 
-def backward_fits(target: Target, norm: Norm, x: jax.Array, dy: jax.Array, parameters: Arrays) -> bool:
+def backward_fits(
+    target: Target, norm: Norm, x: jax.Array, dy: jax.Array, parameters: Arrays, skipped: jax.Array | None = None
+) -> bool:
     """Whether rows of this width fit the backward kernel."""
-    return target.backend == "xla" or not x.size or BackwardKernel.plan(target, norm, x, dy, parameters).fits
+    if target.backend == "xla" or not x.size:
+        return True
+    return BackwardKernel.plan(target, norm, _backward_inputs(x, dy, skipped), parameters).fits
 
 
 def _buffers(**arrays: jax.Array) -> tuple[Buffer, ...]:
@@ -161,7 +182,7 @@ class ForwardKernel(RowKernel):
             plgpu.barrier_wait(refs.loaded.at[slot])
             stats: Arrays = {}
             # Reading and widening the row again for each pass would use up most of the loop's budget.
-            read = functools.partial(self.read, refs, slot)
+            read = functools.partial(self.read, refs, slot, names=["x"])
             read = functools.cache(read) if rows.fits_registers else read  # type: ignore[assignment]
 
             def moment(order: int) -> jax.Array:
@@ -198,13 +219,17 @@ class BackwardKernel(RowKernel):
     parameters: tuple[str, ...]
 
     @classmethod
-    def plan(cls, target: Target, norm: Norm, x: jax.Array, dy: jax.Array, parameters: Arrays) -> "BackwardKernel":
-        inputs, vectors = _buffers(x=x, dy=dy), _buffers(**scale_only(parameters))
+    def plan(cls, target: Target, norm: Norm, matrices: Arrays, parameters: Arrays) -> "BackwardKernel":
+        x, inputs, vectors = matrices["x"], _buffers(**matrices), _buffers(**scale_only(parameters))
         return cls(Rows.of(x.shape), inputs, vectors, Buffer("dx", x.dtype), target.sms, norm, tuple(parameters))
 
     @property
     def name(self) -> str:
-        return f"{self.norm.name}_backward"
+        return f"{self.norm.name}_backward{'_add' if self._adds else ''}"
+
+    @property
+    def _adds(self) -> bool:
+        return any(name == "skipped" for name, _ in self.inputs)
 
     @property
     def held_registers(self) -> int:
@@ -224,19 +249,24 @@ class BackwardKernel(RowKernel):
             plgpu.barrier_wait(refs.loaded.at[slot])
             means = rows.means(
                 lambda chunk: NormProjections(self.norm)(
-                    **self.read(refs, slot, chunk), **stats, **self.read_vectors(refs, chunk)
+                    **self.read(refs, slot, chunk, _OWN), **stats, **self.read_vectors(refs, chunk)
                 )
             )
             projections = rows.spread(dict(zip(("along", "offset"), means, strict=False)))
             stream.wait_for_flush()
             sums = {name: list(chunks) for name, chunks in sums.items()}
             for chunk in rows.chunks:
-                values = self.read(refs, slot, chunk) | stats
+                values = self.read(refs, slot, chunk, _OWN) | stats
                 for name, term in zip(("scale", "bias"), NormParameterTerms()(**values), strict=True):
                     if name in sums:
                         # Left alone, the compiler puts these additions off and holds the whole row.
                         sums[name][chunk] = lax.optimization_barrier(sums[name][chunk] + term)
                 dx = NormGradient(self.norm)(**values, **projections, **self.read_vectors(refs, chunk))
+                if self._adds:
+                    dx = (
+                        dx.astype(refs.dx.dtype).astype(jnp.float32)
+                        + self.read(refs, slot, chunk, ["skipped"])["skipped"]
+                    )
                 self.write(refs, chunk, dx)
             return sums
 

@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -273,11 +273,9 @@ class RowKernel:
         blocks, stages = self.grid.clusters, self.ring.stages
         return stream.stream(self.tile_count, blocks, stages, fetch=fetch, compute=compute, flush=flush, carry=start)
 
-    def read(self, refs: Refs, slot: jax.Array, chunk: int) -> dict[str, jax.Array]:
+    def read(self, refs: Refs, slot: jax.Array, chunk: int, names: Sequence[str]) -> dict[str, jax.Array]:
         columns, layout = self.rows.columns(chunk), self.rows.layout
-        return {
-            name: memory.load(getattr(refs, f"{name}_smem").at[slot, :, columns], layout) for name, _ in self.inputs
-        }
+        return {name: memory.load(getattr(refs, f"{name}_smem").at[slot, :, columns], layout) for name in names}
 
     def read_vectors(self, refs: Refs, chunk: int) -> dict[str, jax.Array]:
         rows = self.rows

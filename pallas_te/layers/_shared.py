@@ -22,6 +22,7 @@ from pallas_te.numerics.recipe import Quantizer
 from pallas_te.ops import arguments, dense, norms
 from pallas_te.ops.arguments import NormName
 from pallas_te.ops.chain import fusion
+from pallas_te.ops.chain import residual as residuals
 from pallas_te.ops.context import resolve_dtype, resolve_recipe
 from pallas_te.ops.product.bounds import Bounds
 from pallas_te.ops.stages.cast import CastStage
@@ -166,6 +167,7 @@ def apply_dense(
     batch_dims: Sizes = (),
     quantizer: Quantizer | None = None,
     lhs_bound: ArrayLike | None = None,
+    residual: ArrayLike | None = None,
     **axes: Unpack[ManualAxes],
 ) -> Any:
     x = arguments.tensor("x", x)
@@ -175,24 +177,21 @@ def apply_dense(
     if order != tuple(range(x.ndim)):
         x = arguments.array("x, to contract dimensions other than its last,", x).transpose(order)
     dtype, bias = compute_dtype(layer, x, values), values.get("bias")
-    y = dense.dense_general(
-        x,
-        values["kernel"],
-        None if batch else bias,
-        dtype=dtype,
-        batch=batch,
-        contracted=len(dims),
-        out_sharding=out_sharding,
-        recipe=layer.recipe,
-        bounds=bounds,
-        **axes,
+
+    def cast(y: Any) -> CastStage:
+        return CastStage.of(y, output_quantizer(quantizer), axes=manual_axes("output_axes", axes.get("output_axes")))
+
+    options: dict[str, Any] = {"dtype": dtype, "batch": batch, "contracted": len(dims), "out_sharding": out_sharding}
+    product: Callable[..., Any] = functools.partial(
+        dense.dense_general, x, values["kernel"], recipe=layer.recipe, bounds=bounds, **options
     )
-    if batch and bias is not None:  # The matmul's epilogue has one bias for all batches.
-        y += jnp.expand_dims(bias.astype(dtype), range(batch, x.ndim - len(dims)))
-    if quantizer is None:
-        return y
-    cast = CastStage.of(y, output_quantizer(quantizer), axes=manual_axes("output_axes", axes.get("output_axes")))
-    return fusion.run([cast], y, amax_axes=axes.get("amax_axes"))
+    if not batch or bias is None:
+        return product(bias=bias, residual=residual, cast=None if quantizer is None else cast, **axes)
+    # The matmul's epilogue has one bias for all batches.
+    y = product(bias=None, **axes) + jnp.expand_dims(bias.astype(dtype), range(batch, x.ndim - len(dims)))
+    if residual is not None:
+        y = residuals.add(residuals.checked(residual, y.shape), y)
+    return y if quantizer is None else fusion.run([cast(y)], y, amax_axes=axes.get("amax_axes"))
 
 
 def fused_norm_parameters(layer: Any, features: int) -> Parameters:
@@ -219,6 +218,14 @@ def apply_norm_dense(
     return dense.norm_dense(x, values["kernel"], values.get("bias"), out_sharding=out_sharding, **options, **axes)
 
 
+def apply_norm_dense_and_return_input(
+    layer: Any, x: jax.Array, values: Values, amax_axes: AxesLike
+) -> tuple[jax.Array, jax.Array]:
+    """See `fusion.run_and_return_input`."""
+    stages = dense.norm_dense_stages(x, values["kernel"], values.get("bias"), **_fused_options(layer, x, values))
+    return fusion.run_and_return_input(stages, x, amax_axes)
+
+
 def mlp_parameters(layer: Any, hidden: int) -> Parameters:
     wide = Activation(layer.activation).parts, layer.intermediate_dim
     return {
@@ -230,10 +237,15 @@ def mlp_parameters(layer: Any, hidden: int) -> Parameters:
 
 
 def apply_mlp(
-    layer: Any, x: jax.Array, values: Values, out_sharding: OutSharding, **axes: Unpack[ManualAxes]
+    layer: Any,
+    x: jax.Array,
+    values: Values,
+    out_sharding: OutSharding,
+    residual: ArrayLike | None,
+    **axes: Unpack[ManualAxes],
 ) -> jax.Array:
     if axes.pop("output_axes", None) is not None:
         raise ValueError("An MLP takes no output_axes: its contracting_axes split the intermediate dimension.")
     weights = values["wi_kernel"], values["wo_kernel"], values.get("wi_bias"), values.get("wo_bias")
-    options: dict[str, Any] = {**_fused_options(layer, x, values), **axes}
+    options: dict[str, Any] = {**_fused_options(layer, x, values), "residual": residual, **axes}
     return dense.norm_mlp(x, *weights, activation=layer.activation, out_sharding=out_sharding, **options)

@@ -1,6 +1,7 @@
 """What the NNX and Linen transformer layers have in common: which sublayers each has, and how they connect."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from pallas_te.layers import _attention
 from pallas_te.layers._attention import AttentionConfig, Extras
 from pallas_te.layers._shared import Initializer
 from pallas_te.ops import arguments
+from pallas_te.ops.chain import residual as residuals
 from pallas_te.sharding import axes as mesh_axes
 from pallas_te.sharding.axes import AxesLike, partition
 from pallas_te.sharding.tensors import spec_of
@@ -113,10 +115,17 @@ def apply_attention(
     extras: Extras,
     key: jax.Array | None,
     amax_axes: AxesLike,
+    residual: Any,
+    may_fuse: bool,
 ) -> jax.Array:
+    """Unless it `may_fuse`, each sublayer is called plainly, and the residual is added afterwards."""
+    first: Any = sublayers["qkv" if memory is None else "query"]
+    if may_fuse and residual is x:
+        projected, residual = first._with_input(x, amax_axes)
+    else:
+        projected = first(x, amax_axes=amax_axes)
     if memory is None:
-        qkv = sublayers["qkv"](x, amax_axes=amax_axes)
-        q, k, v = jnp.split(qkv, [qkv.shape[3] - 2, qkv.shape[3] - 1], axis=3)
+        q, k, v = jnp.split(projected, [projected.shape[3] - 2, projected.shape[3] - 1], axis=3)
         q, k, v = jax.lax.collapse(q, 2, 4), k.squeeze(3), v.squeeze(3)
     else:
         if memory.shape[0] != x.shape[0]:
@@ -126,15 +135,23 @@ def apply_attention(
                 "Cross-attention needs both segment_ids and memory_segment_ids, to tell which part of the memory "
                 "belongs to each packed sequence."
             )
-        q, kv = sublayers["query"](x, amax_axes=amax_axes), sublayers["key_value"](memory, amax_axes=amax_axes)
+        q, kv = projected, sublayers["key_value"](memory, amax_axes=amax_axes)
         dtype = jnp.result_type(q, kv)
         q, (k, v) = q.astype(dtype), jnp.unstack(kv.astype(dtype), axis=3)
     attended = _attention.attend(config, q, k, v, extras, key)
     # Asking for x's sharding makes the sum over the heads a reduce-scatter under sequence parallelism.
     like_x = partition(spec_of(x)) if mesh_axes.mesh_of(x).explicit_axes else None
-    return sublayers["out"](attended, out_sharding=like_x, amax_axes=amax_axes)
+    out = functools.partial(sublayers["out"], attended, out_sharding=like_x, amax_axes=amax_axes)
+    if residual is None:
+        return out()
+    return out(residual=residual) if may_fuse else residuals.add(residuals.checked(residual, x.shape), out())
 
 
-def add_branch(x: jax.Array, branch: jax.Array, rate: float, key: jax.Array | None) -> jax.Array:
-    """A residual connection. It keeps x's dtype, as the carry of a `scan` over layers must."""
-    return x + _attention.dropout(branch, rate, key).astype(x.dtype)
+def add_branch(
+    x: jax.Array, branch: Sublayer, rate: float, draw_key: Callable[[], jax.Array | None], may_fuse: bool
+) -> jax.Array:
+    """`x + dropout(branch(x))`, in x's dtype. With no dropout, a branch that `may_fuse` does the addition itself."""
+    if may_fuse and not rate:
+        return branch(x, residual=x)
+    y = branch(x)
+    return x + _attention.dropout(y, rate, draw_key()).astype(x.dtype)

@@ -138,7 +138,7 @@ def _warn_of_twins(reason: str) -> None:
 
 
 @functools.cache
-def _tuned(path: Path | None, kind: str) -> frozenset[tuple[tuning.GemmKey, tuning.GemmChoice]]:
+def _tuned(path: Path | None, kind: str) -> frozenset[tuple[Any, Any]]:
     if path is None and not tuning.default_path().exists():
         return frozenset()
     return frozenset(tuning.load(path or tuning.default_path(), kind).items())

@@ -1,6 +1,7 @@
 """`dense`, and its fusions with a norm and with an activation."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -38,6 +39,7 @@ def dense(
     key: jax.Array | None = None,
     lhs_bound: ArrayLike | None = None,
     rhs_bound: ArrayLike | None = None,
+    residual: ArrayLike | None = None,
     contracting_axes: AxesLike = None,
     sequence_axes: AxesLike = None,
     fsdp_axes: AxesLike = None,
@@ -55,6 +57,7 @@ def dense(
       key: For recipes that round stochastically. Rounding to nearest ignores it.
       lhs_bound: In place of x's amax. See `dot_general`.
       rhs_bound: In place of the kernel's.
+      residual: Is added to the rounded result, whose shape it has, in the matmul's own kernel where that is possible.
       contracting_axes: Inside `shard_map`, the axes that split `inputs`. Partial products are
         summed over them, and the bias is added once.
       sequence_axes: Inside `shard_map`, axes that split the dimension before the features. If they
@@ -65,7 +68,7 @@ def dense(
       amax_axes: Inside `shard_map`, the axes that the operands are split over. The default is all.
 
     Returns:
-      `(..., *outputs)`, in x's dtype.
+      `(..., *outputs)`, in x's dtype or else the residual's.
 
     >>> import jax.numpy as jnp
     >>> dense(jnp.ones((2, 4), jnp.bfloat16), jnp.ones((4, 3)), jnp.arange(3.0))[0].tolist()
@@ -82,6 +85,7 @@ def dense(
         recipe=recipe,
         key=key,
         bounds=Bounds.of(x, weight, lhs_bound, rhs_bound),
+        residual=residual,
         contracting_axes=contracting_axes,
         sequence_axes=sequence_axes,
         fsdp_axes=fsdp_axes,
@@ -102,17 +106,25 @@ def dense_general(
     recipe: RecipeLike = INHERIT,
     key: jax.Array | None = None,
     bounds: Bounds | None = None,
+    residual: ArrayLike | None = None,
+    cast: Callable[[Any], Stage] | None = None,
     amax_axes: AxesLike = None,
     **axes: AxesLike,
-) -> jax.Array:
+) -> Any:
     """`dense` over x's last `contracted` dimensions, with `batch` leading ones shared with the kernel.
 
-    The compute dtype is `dtype`, whatever the operands' own.
+    The compute dtype is `dtype`, whatever the operands' own. `cast` makes a last stage from the result's shape.
     """
     x, weight, recipe = arguments.tensor("x", x), Weight.of("kernel", kernel), resolve_recipe(recipe)
     options: dict[str, Any] = {"batch": batch, "contracted": contracted, "key": key, "bounds": bounds, **axes}
     stage = dense_stage(x, weight, bias, recipe, dtype, **options)
-    return fusion.run([stage], x, out_sharding=out_sharding, amax_axes=amax_axes)
+    placing: dict[str, Any] = {"out_sharding": out_sharding, "amax_axes": amax_axes}
+    if cast is None:
+        return fusion.run_and_add([stage], x, residual, **placing)
+    if residual is None and out_sharding is None:
+        return fusion.run([stage, cast(stage.result(x))], x, amax_axes=amax_axes)
+    y = fusion.run_and_add([stage], x, residual, **placing)
+    return fusion.run([cast(y)], y, amax_axes=amax_axes)
 
 
 def norm_dense(
@@ -159,14 +171,38 @@ def norm_dense(
     Returns:
       `(..., *outputs)`.
     """
-    x, weight = arguments.array("x", x), Weight.of("kernel", kernel)
+    x = arguments.array("x", x)
+    options: dict[str, Any] = {"scale": scale, "norm_bias": norm_bias, "norm": norm, "epsilon": epsilon}
+    options |= {"zero_centered": zero_centered, "dtype": dtype, "recipe": recipe, "key": key}
+    axes: dict[str, Any] = {"sequence_axes": sequence_axes, "fsdp_axes": fsdp_axes, "output_axes": output_axes}
+    stages = norm_dense_stages(x, kernel, bias, **options, contracting_axes=contracting_axes, **axes)
+    return fusion.run(stages, x, out_sharding=out_sharding, amax_axes=amax_axes)
+
+
+def norm_dense_stages(
+    x: jax.Array,
+    kernel: TensorLike,
+    bias: ArrayLike | None,
+    *,
+    scale: ArrayLike | None,
+    norm_bias: ArrayLike | None,
+    norm: NormName,
+    epsilon: float,
+    zero_centered: bool,
+    dtype: DTypeLike | None,
+    recipe: RecipeLike,
+    key: jax.Array | None = None,
+    contracting_axes: AxesLike = None,
+    **axes: Any,
+) -> list[Stage]:
+    """The chain that `norm_dense` runs."""
+    weight = Weight.of("kernel", kernel)
     dtype = _compute_dtype(dtype, x, kernel=weight)
     formula = arguments.make_norm(norm, epsilon, zero_centered)
     features = manual_axes("contracting_axes", contracting_axes)
     normalize = NormStage.of(x, formula, scale, norm_bias, dtype, features, "norm_bias")
-    axes: dict[str, Any] = {"sequence_axes": sequence_axes, "fsdp_axes": fsdp_axes, "output_axes": output_axes}
     product = dense_stage(x, weight, bias, resolve_recipe(recipe), dtype, key=key, contracting_axes=features, **axes)
-    return fusion.run([normalize, product], x, out_sharding=out_sharding, amax_axes=amax_axes)
+    return [normalize, product]
 
 
 def norm_mlp(
@@ -186,6 +222,7 @@ def norm_mlp(
     out_sharding: OutSharding = None,
     recipe: RecipeLike = INHERIT,
     key: jax.Array | None = None,
+    residual: ArrayLike | None = None,
     contracting_axes: AxesLike = None,
     sequence_axes: AxesLike = None,
     fsdp_axes: AxesLike = None,
@@ -211,6 +248,7 @@ def norm_mlp(
       out_sharding: Over Explicit mesh axes, the result's sharding. The default is x's.
       recipe: As in `dense`.
       key: As in `dense`.
+      residual: As in `dense`. If it is `x` itself, the norm's backward kernel also adds up x's two gradients.
       contracting_axes: Inside `shard_map`, the axes that split `intermediate`.
       sequence_axes: Inside `shard_map`, those of `contracting_axes` that also split the dimension
         before the features, of x and of the result.
@@ -250,7 +288,9 @@ def norm_mlp(
     activate = ActivationStage(dtype, formula)
     hidden, names = activate.result(up.result(x)), ArgumentNames("the activation", "wo_kernel", "wo_bias")
     down = product(hidden, wo, wo_bias, key=down_key, names=names, contracting_axes=contracting_axes, fsdp_dim=1)
-    return fusion.run([*stages, up, activate, down], x, out_sharding=out_sharding, amax_axes=amax_axes)
+    return fusion.run_and_add(
+        [*stages, up, activate, down], x, residual, out_sharding=out_sharding, amax_axes=amax_axes
+    )
 
 
 def _compute_dtype(dtype: DTypeLike | None, x: jax.Array, **weights: Weight) -> np.dtype:

@@ -70,6 +70,7 @@ def call(
     contracted: tuple[str, ...] = (),
     scatterable: tuple[str, ...] = (),
     max_shards: Mapping[str, int] = MappingProxyType({}),
+    like_results: int = 0,
 ) -> Any:
     """Computes `local(split, *shards)` on every device.
 
@@ -83,6 +84,7 @@ def call(
       contracted: Dimensions that a product sums over.
       scatterable: Dimensions of the product's result that `local` can reduce-scatter along.
       max_shards: For some dimensions, a number that the count of their shards has to divide.
+      like_results: How many of the last arrays of `operands` are split as the results are after such a scatter.
     """
     mesh = jax.sharding.get_abstract_mesh()
     arrays, structure = jax.tree.flatten(operands)
@@ -109,6 +111,7 @@ def call(
             contracted=contracted,
             scatterable=scatterable,
             max_shards=tuple(max_shards.items()),
+            like_results=range(count - like_results, count),
             mesh=mesh,
         )
         result = jax.tree.unflatten(jax.tree.structure(result_dims), partitioned_call(*arrays, *markers))
@@ -139,6 +142,7 @@ class _PartitionedCall:
     contracted: tuple[str, ...]
     scatterable: tuple[str, ...]
     max_shards: tuple[tuple[str, int], ...]
+    like_results: range
     mesh: AbstractMesh
 
     def __call__(self, *arrays: jax.Array) -> Arrays:
@@ -184,16 +188,17 @@ class _PartitionedCall:
             )
         split = self._choose(auto_mesh, operands, results)
 
-        def shardings(arrays: tuple[tuple[str, ...], ...], extra: Mapping[str, Axes]) -> tuple[NamedSharding, ...]:
-            specs = ([split.axes([name]) + extra.get(name, ()) or None for name in dims] for dims in arrays)
-            return tuple(NamedSharding(auto_mesh, jax.P(*spec)) for spec in specs)
+        def sharding(dims: tuple[str, ...], is_scattered: bool) -> NamedSharding:
+            extra = split.scattered if is_scattered else {}
+            return NamedSharding(auto_mesh, jax.P(*(split.axes([name]) + extra.get(name, ()) or None for name in dims)))
 
         def local(*shards: jax.Array) -> tuple[jax.Array, ...]:
             # This is traced while compiling, under whichever mesh is in force then. Shards have none.
             with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
                 return self.local(split, *shards)
 
-        return mesh, local, shardings(self.results, split.scattered), shardings(self.operands, {})
+        inputs = tuple(sharding(dims, index in self.like_results) for index, dims in enumerate(self.operands))
+        return mesh, local, tuple(sharding(dims, True) for dims in self.results), inputs
 
     def _choose(self, mesh: Any, operands: Any, results: Any) -> Split:
         """Gives each mesh axis to one dimension. XLA reshards whichever arrays disagree.

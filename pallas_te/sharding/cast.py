@@ -19,16 +19,20 @@ from pallas_te.sharding import amax as global_amaxes
 from pallas_te.sharding import auto, collectives
 
 # "given" and "found" are the vectors of partial amaxes that a kernel reads and writes.
-_NEVER_SPLIT = "parts", "outputs", "blocks", "given", "found"
+NEVER_SPLIT = "parts", "outputs", "blocks", "given", "found"
 
 
-class _ShardyNames:
+class ShardyNames:
     """A name for each dimension of an expression, and from those the Shardy rule for each array of a pass."""
 
-    def __init__(self, value: Expression) -> None:
+    def __init__(
+        self, value: Expression, rows: tuple[str, ...] | None = None, columns: tuple[str, ...] | None = None
+    ) -> None:
+        """`rows` covers the batch dimensions too."""
         self._value = value = jax.eval_shape(lambda: value)  # Shardy keeps its callback, which must hold no arrays.
-        batch, rows, self.columns = (auto.names(prefix, count) for prefix, count in zip("brc", value.dims, strict=True))
-        self.rows = batch + rows
+        own_batch, own_rows, own_columns = map(auto.names, "brc", value.dims)
+        self.rows = own_batch + own_rows if rows is None else rows
+        self.columns = own_columns if columns is None else columns
         self.parts = ("outputs",) if len(value.shape) > sum(value.dims) else ()
         self.all = self.rows + self.parts + self.columns
 
@@ -80,7 +84,7 @@ def cast(
     sums_dtype: DTypeLike | None = None,
 ) -> CastResult:
     """`kernels.cast.cast`, with the whole tensor's amax. Given a dtype, column sums cross the wire in it."""
-    names, nothing = _ShardyNames(value), (None,) * len(specs)
+    names, nothing = ShardyNames(value), (None,) * len(specs)
     amaxes, noise = amaxes or nothing, noise or nothing
 
     def on_one_device(value: Expression, amaxes: Amaxes, scale: Any, noise: Noises) -> CastResult:
@@ -107,12 +111,12 @@ def cast(
         None if sums_dtype is None else names.column_sums,
     )
     limits = names.max_shards(specs)
-    return auto.call(target, on_shards, operands, operand_dims, result_dims, whole=_NEVER_SPLIT, max_shards=limits)
+    return auto.call(target, on_shards, operands, operand_dims, result_dims, whole=NEVER_SPLIT, max_shards=limits)
 
 
 def measure(target: Target, value: Expression, specs: CastSpecs) -> tuple[jax.Array, ...]:
     """`kernels.cast.measure`, with each row's amax taken over the whole row."""
-    names = _ShardyNames(value)
+    names = ShardyNames(value)
 
     def on_shards(split: auto.Split, value: Expression) -> tuple[jax.Array, ...]:
         amaxes = []
@@ -122,7 +126,7 @@ def measure(target: Target, value: Expression, specs: CastSpecs) -> tuple[jax.Ar
         return tuple(amaxes)
 
     result_dims, limits = tuple(map(names.scales, specs)), names.max_shards(specs)
-    return auto.call(target, on_shards, (value,), (names.inputs,), result_dims, whole=_NEVER_SPLIT, max_shards=limits)
+    return auto.call(target, on_shards, (value,), (names.inputs,), result_dims, whole=NEVER_SPLIT, max_shards=limits)
 
 
 def sweep(
@@ -133,7 +137,7 @@ def sweep(
     known_amax: jax.Array | None = None,
 ) -> SweepResults:
     """`kernels.cast.sweep`, reduced over the whole tensor. Column sums cross the wire in `sums_dtype`."""
-    names = _ShardyNames(value)
+    names = ShardyNames(value)
     whole = jax.eval_shape(functools.partial(kernels.sweep, target, request=request), value, known_amax=known_amax)
 
     def on_shards(split: auto.Split, value: Expression, known_amax: Any) -> SweepResults:
@@ -153,7 +157,7 @@ def sweep(
         " ".join(names.rows + names.parts) if request.row_sums else None,
     )
     operand_dims = names.inputs, None if known_amax is None else ""
-    return auto.call(target, on_shards, (value, known_amax), operand_dims, result_dims, whole=_NEVER_SPLIT)
+    return auto.call(target, on_shards, (value, known_amax), operand_dims, result_dims, whole=NEVER_SPLIT)
 
 
 def transpose(target: Target, codes: Codes) -> Codes:

@@ -1,6 +1,8 @@
 """The matmul kernel on N-D codes that may be split over Auto mesh axes."""
 
+import dataclasses
 import math
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -8,89 +10,148 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pallas_te.kernels import matmul as kernels
+from pallas_te.kernels.expression import Deferred
+from pallas_te.kernels.matmul import add_bias
+from pallas_te.kernels.matmul.accumulator import Accumulator
 from pallas_te.kernels.target import Target
 from pallas_te.numerics.codes import Codes
 from pallas_te.numerics.recipe import Accumulation
 from pallas_te.numerics.scheme import ScaleScheme
-from pallas_te.numerics.tiling import Tiling, is_aligned
+from pallas_te.numerics.tiling import Grouped, Tiling, is_aligned
 from pallas_te.sharding import auto, cast, collectives
 from pallas_te.sharding.axes import flatten
 
 type Names = tuple[str, ...]
 
 
-def matmul(
-    target: Target,
-    lhs: Codes,
-    rhs: Codes,
-    bias: jax.Array | None,
-    dtype: np.dtype,
-    accumulation: Accumulation,
-    wire_dtype: np.dtype,
-) -> jax.Array:
-    """Returns `(*batch, *lhs_free, *rhs_free)`, plus a `bias` of shape `rhs_free`.
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Product(Deferred):
+    """A matmul of codes that has not run: `(*batch, *lhs_free, *rhs_free)`, plus a `bias` of shape `rhs_free`.
 
-    Codes are transposed first if the kernel cannot read them as they are stored.
+    Where Auto axes split its sum, the partial results cross the wire in `wire_dtype`.
     """
-    if not (target.reads_mn_major and lhs.scheme.is_global and rhs.scheme.is_global):
-        lhs, rhs = (codes if codes.is_k_major else cast.transpose(target, codes) for codes in (lhs, rhs))
-    b, k = auto.names("b", lhs.batch), auto.names("k", lhs.tiling.contracted)
-    m, n = auto.names("m", lhs.tiling.free), auto.names("n", rhs.tiling.free)
-    lhs_groups = (b, m, k) if lhs.is_k_major else (b, k, m)
-    rhs_groups = (b, n, k) if rhs.is_k_major else (b, k, n)
-    lhs_names, rhs_names = sum(lhs_groups, ()), sum(rhs_groups, ())
-    mn_major, lhs_scheme, rhs_scheme = (not lhs.is_k_major, not rhs.is_k_major), lhs.scheme, rhs.scheme
 
-    def on_shards(split: auto.Split, data: Any, scales: Any, bias: jax.Array | None, *hints: jax.Array) -> jax.Array:
-        (lhs_data, rhs_data), (lhs_scale_inv, rhs_scale_inv) = data, scales
-        sizes = dict(zip(lhs_names + rhs_names, lhs_data.shape + rhs_data.shape, strict=True))
+    lhs: Codes
+    rhs: Codes
+    bias: jax.Array | None
+    dtype: np.dtype = dataclasses.field(metadata={"static": True})
+    wire_dtype: np.dtype = dataclasses.field(metadata={"static": True})
+    accumulation: Accumulation = dataclasses.field(metadata={"static": True})
 
-        def shape(names: Names) -> tuple[int, ...]:
-            return tuple(sizes[name] for name in names)
+    @property
+    def shape(self) -> tuple[int, ...]:
+        lhs, rhs = map(_sizes, (self.lhs, self.rhs))
+        return lhs.batch + lhs.free + rhs.free
 
-        lhs_data = lhs_data.reshape([math.prod(shape(group)) for group in lhs_groups])
-        rhs_data = rhs_data.reshape([math.prod(shape(group)) for group in rhs_groups])
-        scheme = lhs_scheme.of_gemm(rhs_scheme)
-        if not is_aligned(shape(n), [split.axes([name]) for name in n]):
+    @property
+    def names(self) -> tuple[Names, Names, Names, Names]:
+        """Shardy's, for the batch, M, N and K dimensions."""
+        lhs, rhs = self.lhs, self.rhs
+        counts = lhs.batch, lhs.tiling.free, rhs.tiling.free, lhs.tiling.contracted
+        b, m, n, k = map(auto.names, "bmnk", counts)
+        return b, m, n, k
+
+    def readable(self, target: Target) -> "Product":
+        """With codes transposed if the kernel cannot read them as they are stored."""
+        if target.reads_mn_major and self.lhs.scheme.is_global and self.rhs.scheme.is_global:
+            return self
+        lhs, rhs = (codes if codes.is_k_major else cast.transpose(target, codes) for codes in (self.lhs, self.rhs))
+        return dataclasses.replace(self, lhs=lhs, rhs=rhs)
+
+    def accumulator(self, split: auto.Split) -> Accumulator:
+        """For `readable` shards: what the kernel takes. Where K is split, that is a part of the sum, with no bias."""
+        _, _, n, k = self.names
+        scheme, is_partial = self.lhs.scheme.of_gemm(self.rhs.scheme), bool(split.axes(k))
+        if not is_aligned(_sizes(self.rhs).free, [split.axes([name]) for name in n]):
             scheme = scheme.as_1d
-        scales = _flat_scales(scheme, lhs_scale_inv, lhs_data), _flat_scales(scheme, rhs_scale_inv, rhs_data)
-        summed = split.axes(k)
-        fused_bias = None if summed or bias is None else bias.ravel()
-        y = kernels.matmul(
-            target,
-            lhs_data,
-            rhs_data,
-            *scales,
-            fused_bias,
-            wire_dtype if summed else dtype,
-            accumulation,
-            None,
+        lhs, rhs = _flat(self.lhs), _flat(self.rhs)
+        return Accumulator(
+            lhs,
+            rhs,
+            _flat_scales(scheme, self.lhs.scale_inv, lhs),
+            _flat_scales(scheme, self.rhs.scale_inv, rhs),
+            None if is_partial or self.bias is None else self.bias.ravel(),
+            self.shape,
+            self.wire_dtype if is_partial else self.dtype,
+            self.accumulation,
             scheme,
-            mn_major,
+            (not self.lhs.is_k_major, not self.rhs.is_k_major),
         )
-        y = y.reshape(shape(b + m + n))
-        if not summed:
+
+    def on_shards(self, target: Target, split: auto.Split) -> jax.Array:
+        """For `readable` shards: this device's part of the result."""
+        (b, m, n, k), y = self.names, self.accumulator(split).compute(target)
+        if not (summed := split.axes(k)):
             return y
         scatter = tuple(split.scattered.get(name, ()) for name in b + m + n)
         all_reduced = tuple(axis for axis in summed if axis not in flatten(scatter))
-        return kernels.add_bias(collectives.total(collectives.scatter(y, scatter), all_reduced), bias, dtype)
+        return add_bias(collectives.total(collectives.scatter(y, scatter), all_reduced), self.bias, self.dtype)
+
+
+def matmul(target: Target, product: Product) -> jax.Array:
+    """Runs `product` by itself."""
+    b, m, n, _ = product.names
+
+    def on_shards(split: auto.Split, product: Product, _: None) -> jax.Array:
+        return product.on_shards(target, split)
+
+    return partitioned(target, product.readable(target), on_shards, " ".join(b + m + n))
+
+
+def partitioned(
+    target: Target,
+    product: Product,
+    local: Callable[[auto.Split, Product, Any], Any],
+    result_dims: Any,
+    others: Any = None,
+    other_dims: Any = None,
+    *,
+    whole: Names = (),
+    max_shards: Mapping[str, int] | None = None,
+    may_scatter: bool = True,
+) -> Any:
+    """`auto.call` of `local(split, product, others)`, for a `readable` product. `others` are split like results."""
+    (b, m, n, k), lhs, rhs, bias = product.names, product.lhs, product.rhs, product.bias
+    lhs_names = b + m + k if lhs.is_k_major else b + k + m
+    rhs_names = b + n + k if rhs.is_k_major else b + k + n
+    abstract = jax.eval_shape(lambda: product)  # Shardy keeps its callback, which must hold no arrays.
+
+    def on_shards(split: auto.Split, data: Any, scales: Any, bias: Any, hints: Any, others: Any) -> Any:
+        (lhs_data, rhs_data), (lhs_scale_inv, rhs_scale_inv) = data, scales
+        lhs = Codes(lhs_data, lhs_scale_inv, abstract.lhs.tiling, abstract.lhs.transposed)
+        rhs = Codes(rhs_data, rhs_scale_inv, abstract.rhs.tiling, abstract.rhs.transposed)
+        return local(split, dataclasses.replace(abstract, lhs=lhs, rhs=rhs, bias=bias), others)
 
     hints = _precedence(lhs.data, rhs.data, lhs_names, rhs_names, m[0], n) if len(m) > 1 and not b else {}
-    operands = (lhs.data, rhs.data), (lhs.scale_inv, rhs.scale_inv), bias, *hints.values()
+    operands = (lhs.data, rhs.data), (lhs.scale_inv, rhs.scale_inv), bias, tuple(hints.values()), others
     data_dims = " ".join(lhs_names), " ".join(rhs_names)
     scale_dims = _scale_names(lhs, lhs_names), _scale_names(rhs, rhs_names)
+    limits = _max_shards(lhs, lhs_names) | _max_shards(rhs, rhs_names)
+    for name, count in (max_shards or {}).items():
+        limits[name] = math.gcd(count, limits.get(name, count))
+    scatterable = m + n if bias is None else m
     return auto.call(
         target,
         on_shards,
         operands,
-        (data_dims, scale_dims, None if bias is None else " ".join(n), *hints),
-        " ".join(b + m + n),
-        whole=("blocks",),
+        (data_dims, scale_dims, None if bias is None else " ".join(n), tuple(hints), other_dims),
+        result_dims,
+        whole=("blocks", *whole),
         contracted=k,
-        scatterable=m + n if bias is None else m,
-        max_shards=_max_shards(lhs, lhs_names) | _max_shards(rhs, rhs_names),
+        scatterable=scatterable if may_scatter else (),
+        max_shards=limits,
+        like_results=len(jax.tree.leaves(others)),
     )
+
+
+def _sizes(codes: Codes) -> Grouped[int]:
+    return codes.stored_tiling.groups(codes.data.shape)
+
+
+def _flat(codes: Codes) -> jax.Array:
+    batch, contracted, free = map(math.prod, _sizes(codes))
+    return codes.data.reshape((batch, free, contracted) if codes.is_k_major else (batch, contracted, free))
 
 
 def _scale_names(codes: Codes, names: Names) -> str:

@@ -4,6 +4,8 @@ Whole rows take the row kernels. Otherwise each statistic is a `sweep`, summed
 across devices, so the result equals what one device would compute.
 """
 
+from typing import Any
+
 import jax
 import numpy as np
 from jax import lax
@@ -52,26 +54,40 @@ def forward(
 
 
 def backward(
-    target: Target, norm: Norm, x: jax.Array, dy: jax.Array, parameters: Arrays, statistics: Arrays, feature_axes: Axes
+    target: Target,
+    norm: Norm,
+    x: jax.Array,
+    dy: jax.Array,
+    parameters: Arrays,
+    statistics: Arrays,
+    feature_axes: Axes,
+    skipped: jax.Array | None = None,
 ) -> tuple[jax.Array, Arrays]:
     """`kernels.norm.backward`, where the manual `feature_axes` split the last dimension."""
-    if feature_axes:
-        return _backward_in_passes(target, norm, x, dy, parameters, statistics, feature_axes)
-    names = auto.names("r", x.ndim - 1)
 
-    def local(
-        split: auto.Split, x: jax.Array, dy: jax.Array, parameters: Arrays, statistics: Arrays
-    ) -> tuple[jax.Array, Arrays]:
-        if split.axes("f") or not row_kernels.backward_fits(target, norm, x, dy, parameters):
-            dx, gradients = _backward_in_passes(target, norm, x, dy, parameters, statistics, split.axes("f"))
-        else:
+    def on_shards(axes: Axes, x: jax.Array, dy: jax.Array, parameters: Arrays, statistics: Arrays, skipped: Any) -> Any:
+        if not axes and row_kernels.backward_fits(target, norm, x, dy, parameters, skipped):
+            return row_kernels.backward(target, norm, x, dy, parameters, statistics, skipped)
+        if not axes and row_kernels.backward_fits(target, norm, x, dy, parameters):
             dx, gradients = row_kernels.backward(target, norm, x, dy, parameters, statistics)
-        gradients = {name: gradient.astype(parameters[name].dtype) for name, gradient in gradients.items()}
+        else:
+            dx, gradients = _backward_in_passes(target, norm, x, dy, parameters, statistics, axes)
+        return dx if skipped is None else dx + skipped, gradients
+
+    operands = x, dy, parameters, statistics, skipped
+    if feature_axes:
+        return on_shards(feature_axes, *operands)
+    names, dtypes = auto.names("r", x.ndim - 1), {name: array.dtype for name, array in parameters.items()}
+
+    def local(split: auto.Split, *shards: Any) -> tuple[jax.Array, Arrays]:
+        dx, gradients = on_shards(split.axes("f"), *shards)
+        gradients = {name: gradient.astype(dtypes[name]) for name, gradient in gradients.items()}
         return dx, collectives.total(gradients, split.axes(names))
 
     rows, vectors = " ".join(names), dict.fromkeys(parameters, "f")
-    dims = f"{rows} f", f"{rows} f", vectors, dict.fromkeys(statistics, rows)
-    return auto.call(target, local, (x, dy, parameters, statistics), dims, (f"{rows} f", vectors))
+    matrix = f"{rows} f"
+    dims = matrix, matrix, vectors, dict.fromkeys(statistics, rows), None if skipped is None else matrix
+    return auto.call(target, local, operands, dims, (matrix, vectors))
 
 
 def _row_means(target: Target, terms: Expression, feature_axes: Axes) -> jax.Array:

@@ -177,7 +177,7 @@ def matmul(
             return matmul_twin(*arguments, scheme)
         scales = _against_result(lhs_scale_inv, rhs_scale_inv, scheme)
         return cublaslt.matmul(lhs_view, rhs_view, *scales, bias, dtype, accumulation)
-    y = launch_kernel(target, key, config, lhs, rhs, lhs_scale_inv, rhs_scale_inv, bias)["out"]
+    y = launch_kernel(target, key, config, (lhs, rhs, lhs_scale_inv, rhs_scale_inv), bias)["out"]
     y = resize(y, (batch * config.split_k, m, n))
     return y if config.split_k == 1 else add_bias(y.reshape(batch, config.split_k, m, n).sum(1), bias, dtype)
 
@@ -186,15 +186,13 @@ def launch_kernel(
     target: Target,
     key: GemmKey,
     config: MatmulConfig,
-    lhs: jax.Array,
-    rhs: jax.Array,
-    lhs_scale_inv: jax.Array,
-    rhs_scale_inv: jax.Array,
+    scaled_codes: tuple[jax.Array, jax.Array, jax.Array, jax.Array],
     bias: jax.Array | None,
     fused: FusedEpilogue | None = None,
     **operands: jax.Array,
 ) -> dict[str, jax.Array]:
     """The padded outputs of the target's kernel. `operands` are the fused epilogue's. A split K takes no bias."""
+    lhs, rhs, lhs_scale_inv, rhs_scale_inv = scaled_codes
     problem, scheme, is_unsplit = key.problem, key.scheme, config.split_k == 1
     if scheme.is_packed and (target.chip != "blackwell" or lhs.dtype == INT8):
         raise ValueError(f"Tensor cores apply MX scales only to FP8 on Blackwell, got {lhs.dtype} on {target.chip}.")

@@ -58,7 +58,7 @@ def tuning_key(target: Target, value: Expression, request: EpilogueRequest) -> E
     return EpilogueKey(accumulator.key, _epilogue(target, value, request, ()).name)
 
 
-def can_fuse(target: Target, scheme: ScaleScheme, request: EpilogueRequest) -> bool:
+def _has_epilogue(target: Target, scheme: ScaleScheme, request: EpilogueRequest) -> bool:
     """Whether, at some shapes, a matmul with `scheme`'s scales has an epilogue for `request`.
 
     Those cast to FP8, to nearest, with scales like those of the matmul's own operands.
@@ -77,13 +77,13 @@ def can_fuse(target: Target, scheme: ScaleScheme, request: EpilogueRequest) -> b
     return all(map(is_covered, request.specs)) and (scheme.is_global or not request.amax)
 
 
-def _has_kernel(target: Target, value: Expression, request: EpilogueRequest) -> bool:
-    """A fused epilogue has no masks, so whole tiles must cover the value."""
+def has_kernel(target: Target, value: Expression, request: EpilogueRequest) -> bool:
+    """Whether the pair can be fused. An epilogue has no masks, so whole tiles must cover the value."""
     leaf, accumulator = _accumulator(value)
     key, (batch, rows, _, columns) = accumulator.key, value.extents
     dtypes = {x.dtype for x in value.matrices.values()}
     return (
-        can_fuse(target, key.scheme, request)
+        _has_epilogue(target, key.scheme, request)
         and are_float8(accumulator.lhs.dtype, accumulator.rhs.dtype)
         and (target.reads_mn_major or not any(key.mn_major))
         and dtypes == {accumulator.dtype}
@@ -101,7 +101,7 @@ def choose(target: Target, value: Expression, request: EpilogueRequest) -> Matmu
 
     Unless the pair was tuned, it is fused if the matmul alone would run in such a configuration.
     """
-    if not _has_kernel(target, value, request):
+    if not has_kernel(target, value, request):
         return None
     key = tuning_key(target, value, request)
     configs = [config for config in CONFIGS[target.chip] if can_run(config, key.gemm.problem, target.chip)]
@@ -137,7 +137,7 @@ def in_epilogue(
     epilogue = _epilogue(target, value, request, tuple(scalars))
     others = {name: x.reshape(1, value.extents.rows, -1) for name, x in value.matrices.items() if name != leaf}
     out = matmul.launch_kernel(
-        target, accumulator.key, config, *accumulator.operands, accumulator.bias, epilogue, **others, **scalars
+        target, accumulator.key, config, accumulator.operands, accumulator.bias, epilogue, **others, **scalars
     )
     codes = (spec.codes(value, out[f"codes{i}"], out.get(f"scale_inv{i}")) for i, spec in enumerate(request.specs))
     return EpilogueResults(

@@ -57,8 +57,9 @@ class GemmKey(NamedTuple):
         cls, lhs: Any, rhs: Any, bias: bool, dtype: Any, accumulation: str, scheme: ScaleScheme, mn_major: MnMajor
     ) -> "GemmKey":
         """For the arguments of `matmul`."""
-        (batch, *lhs_sizes), (_, *rhs_sizes) = lhs.shape, rhs.shape
-        (m, k), (n, _) = oriented(*lhs_sizes, transposed=mn_major[0]), oriented(*rhs_sizes, transposed=mn_major[1])
+        lhs_mn_major, rhs_mn_major = mn_major
+        (batch, lhs_rows, lhs_columns), (_, rhs_rows, rhs_columns) = lhs.shape, rhs.shape
+        (m, k), (n, _) = oriented(lhs_rows, lhs_columns, lhs_mn_major), oriented(rhs_rows, rhs_columns, rhs_mn_major)
         dtypes = lhs.dtype.name, rhs.dtype.name, np.dtype(dtype).name
         return cls(batch, m, n, k, *dtypes, accumulation, bias, scheme.name, *mn_major)
 

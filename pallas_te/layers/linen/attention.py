@@ -1,5 +1,6 @@
 """The Linen attention and transformer layers."""
 
+import functools
 from typing import Any
 
 import jax
@@ -24,6 +25,11 @@ def _dropout_key(layer: Any, rate: float, deterministic: bool | None) -> jax.Arr
 
 def _fields(layer: nn.Module, *names: str) -> dict[str, Any]:
     return {name: getattr(layer, name) for name in names}
+
+
+def _is_watched(module: nn.Module) -> bool:
+    """Whether the sublayers' own results are captured or intercepted, so that they must not include a residual."""
+    return module.is_mutable_collection("intermediates") or bool(nn.module._global_interceptor_stack)
 
 
 class MultiHeadAttention(nn.Module):
@@ -70,6 +76,7 @@ class MultiHeadAttention(nn.Module):
         memory_segment_ids: ArrayLike | None = None,
         deterministic: bool | None = None,
         amax_axes: AxesLike = None,
+        residual: ArrayLike | None = None,
     ) -> jax.Array:
         is_built = self.has_variable("params", "out")
         is_cross = self.has_variable("params", "key_value") if is_built else memory is not None
@@ -93,7 +100,9 @@ class MultiHeadAttention(nn.Module):
         add("out", DenseGeneral, x.shape[-1:], axis=(-2, -1))
         extras = Extras(padding_mask, mask, bias, positions, segment_ids, memory_segment_ids)
         key = _dropout_key(self, self.attention.dropout_rate, deterministic)
-        return _transformer.apply_attention(self.attention, sublayers, x, memory, extras, key, amax_axes)
+        return _transformer.apply_attention(
+            self.attention, sublayers, x, memory, extras, key, amax_axes, residual, not _is_watched(self)
+        )
 
 
 class TransformerLayer(nn.Module):
@@ -156,25 +165,24 @@ class TransformerLayer(nn.Module):
         options = _fields(self, "norm", "epsilon", "use_bias", "dtype", "param_dtype", "recipe")
         attending = options | _fields(self, "deterministic", "kernel_init", "fsdp_axes", "tensor_axes")
 
-        def add(x: jax.Array, branch: jax.Array) -> jax.Array:
-            key = _dropout_key(self, self.dropout_rate, deterministic)
-            return _transformer.add_branch(x, branch, self.dropout_rate, key)
+        def add(x: jax.Array, branch: _transformer.Sublayer) -> jax.Array:
+            draw_key = functools.partial(_dropout_key, self, self.dropout_rate, deterministic)
+            return _transformer.add_branch(x, branch, self.dropout_rate, draw_key, not _is_watched(self))
 
         x = _transformer.sequences("x", x)
         both: dict[str, Any] = {"deterministic": deterministic, "amax_axes": amax_axes, "segment_ids": segment_ids}
         attend = MultiHeadAttention(self.attention, name="self_attention", **attending)
-        x = add(x, attend(x, padding_mask=padding_mask, mask=mask, bias=bias, positions=positions, **both))
+        x = add(
+            x, functools.partial(attend, padding_mask=padding_mask, mask=mask, bias=bias, positions=positions, **both)
+        )
         if is_decoder:
             attend = MultiHeadAttention(_transformer.for_memory(self.attention), name="cross_attention", **attending)
-            attended = attend(
-                x,
-                memory,
-                padding_mask=memory_padding_mask,
-                mask=memory_mask,
-                memory_segment_ids=memory_segment_ids,
-                **both,
-            )
-            x = add(x, attended)
+            masks: dict[str, Any] = {
+                "padding_mask": memory_padding_mask,
+                "mask": memory_mask,
+                "memory_segment_ids": memory_segment_ids,
+            }
+            x = add(x, lambda x, **residual: attend(x, memory, **masks, **both, **residual))
         inits = _transformer.kernel_inits(self.kernel_init, self.fsdp_axes, self.tensor_axes, nn.with_partitioning)
         mlp = LayerNormMLP(
             self.intermediate_dim,
@@ -184,4 +192,4 @@ class TransformerLayer(nn.Module):
             name="mlp",
             **options,
         )
-        return add(x, mlp(x, amax_axes=amax_axes))
+        return add(x, functools.partial(mlp, amax_axes=amax_axes))

@@ -172,10 +172,13 @@ class Dense(nn.Module):
         *,
         out_sharding: OutSharding = None,
         lhs_bound: ArrayLike | None = None,
+        residual: ArrayLike | None = None,
         **axes: Unpack[ManualAxes],
     ) -> Any:
         values = self._values(x, axes.get("fsdp_axes"))
-        return _shared.apply_dense(self, x, values, out_sharding, quantizer=self.quantizer, lhs_bound=lhs_bound, **axes)
+        return _shared.apply_dense(
+            self, x, values, out_sharding, quantizer=self.quantizer, lhs_bound=lhs_bound, residual=residual, **axes
+        )
 
     @nn.compact
     def _stages(self, x: Any) -> list[Stage]:
@@ -207,11 +210,12 @@ class DenseGeneral(nn.Module):
         *,
         out_sharding: OutSharding = None,
         lhs_bound: ArrayLike | None = None,
+        residual: ArrayLike | None = None,
         **axes: Unpack[ManualAxes],
     ) -> Any:
         values = self._values(x, axes.get("fsdp_axes"))
         return _shared.apply_dense(
-            self, x, values, out_sharding, self.axis, self.batch_dims, self.quantizer, lhs_bound, **axes
+            self, x, values, out_sharding, self.axis, self.batch_dims, self.quantizer, lhs_bound, residual, **axes
         )
 
     @nn.compact
@@ -243,9 +247,17 @@ class LayerNormDenseGeneral(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array, *, out_sharding: OutSharding = None, **axes: Unpack[ManualAxes]) -> jax.Array:
+        return _shared.apply_norm_dense(self, x, self._values(x, axes.get("fsdp_axes")), out_sharding, **axes)
+
+    @nn.compact
+    def _with_input(self, x: jax.Array, amax_axes: AxesLike) -> tuple[jax.Array, jax.Array]:
+        return _shared.apply_norm_dense_and_return_input(self, x, self._values(x), amax_axes)
+
+    @nn.nowrap
+    def _values(self, x: Any, fsdp_axes: AxesLike = None) -> _shared.Values:
         hidden = features_of(x)
         parameters = _shared.fused_norm_parameters(self, hidden) | _shared.dense_parameters(self, hidden, self.features)
-        return _shared.apply_norm_dense(self, x, declare(self, parameters, axes.get("fsdp_axes")), out_sharding, **axes)
+        return declare(self, parameters, fsdp_axes)
 
 
 class LayerNormMLP(nn.Module):
@@ -277,6 +289,15 @@ class LayerNormMLP(nn.Module):
     recipe: RecipeLike = INHERIT
 
     @nn.compact
-    def __call__(self, x: jax.Array, *, out_sharding: OutSharding = None, **axes: Unpack[ManualAxes]) -> jax.Array:
+    def __call__(
+        self,
+        x: jax.Array,
+        *,
+        out_sharding: OutSharding = None,
+        residual: ArrayLike | None = None,
+        **axes: Unpack[ManualAxes],
+    ) -> jax.Array:
         parameters = _shared.fused_norm_parameters(self, features_of(x)) | _shared.mlp_parameters(self, features_of(x))
-        return _shared.apply_mlp(self, x, declare(self, parameters, axes.get("fsdp_axes")), out_sharding, **axes)
+        return _shared.apply_mlp(
+            self, x, declare(self, parameters, axes.get("fsdp_axes")), out_sharding, residual, **axes
+        )

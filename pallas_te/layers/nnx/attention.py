@@ -1,5 +1,6 @@
 """The NNX attention and transformer layers."""
 
+import functools
 from typing import Any
 
 import jax
@@ -123,6 +124,7 @@ class MultiHeadAttention(_WithDropout):
         deterministic: bool | None = None,
         rngs: nnx.Rngs | None = None,
         amax_axes: AxesLike = None,
+        residual: ArrayLike | None = None,
     ) -> jax.Array:
         """Attends from x to itself, or to `memory`. A query that sees no key attends to nothing, and gets zeros.
 
@@ -138,6 +140,7 @@ class MultiHeadAttention(_WithDropout):
           deterministic: Whether to turn dropout off. Default: as `train()` or `eval()` left it.
           rngs: A `dropout` stream to use instead of the layer's own.
           amax_axes: As in `pallas_te.dense`.
+          residual: As in `pallas_te.norm_mlp`: `residual=x` is a faster `x + layer(x)`.
 
         Returns:
           An array of x's shape and sharding.
@@ -149,7 +152,10 @@ class MultiHeadAttention(_WithDropout):
         sublayers = {name: getattr(self, name) for name in ("qkv", "query", "key_value", "out") if hasattr(self, name)}
         extras = Extras(padding_mask, mask, bias, positions, segment_ids, memory_segment_ids)
         key = self._dropout_key(deterministic, rngs)
-        return _transformer.apply_attention(self.attention, sublayers, x, memory, extras, key, amax_axes)
+        may_fuse = all(map(_is_stock, sublayers.values()))
+        return _transformer.apply_attention(
+            self.attention, sublayers, x, memory, extras, key, amax_axes, residual, may_fuse
+        )
 
 
 class TransformerLayer(_WithDropout):
@@ -241,8 +247,12 @@ class TransformerLayer(_WithDropout):
             memory_segment_ids=memory_segment_ids,
         )
 
-        def add(x: jax.Array, branch: jax.Array) -> jax.Array:
-            return _transformer.add_branch(x, branch, self.dropout_rate, self._dropout_key(deterministic, rngs))
+        def add(x: jax.Array, sublayer: Any, *more: Any, **options: Any) -> jax.Array:
+            def branch(x: jax.Array, **residual: jax.Array) -> jax.Array:
+                return sublayer(x, *more, **options, **residual)
+
+            draw_key = functools.partial(self._dropout_key, deterministic, rngs)
+            return _transformer.add_branch(x, branch, self.dropout_rate, draw_key, _is_stock(sublayer))
 
         x = _transformer.sequences("x", x)
         both: dict[str, Any] = {
@@ -251,15 +261,13 @@ class TransformerLayer(_WithDropout):
             "amax_axes": amax_axes,
             "segment_ids": segment_ids,
         }
-        x = add(x, self.self_attention(x, padding_mask=padding_mask, mask=mask, bias=bias, positions=positions, **both))
+        x = add(x, self.self_attention, padding_mask=padding_mask, mask=mask, bias=bias, positions=positions, **both)
         if self.cross_attention is not None:
-            attended = self.cross_attention(
-                x,
-                memory,
-                padding_mask=memory_padding_mask,
-                mask=memory_mask,
-                memory_segment_ids=memory_segment_ids,
-                **both,
-            )
-            x = add(x, attended)
-        return add(x, self.mlp(x, amax_axes=amax_axes))
+            masks = {"padding_mask": memory_padding_mask, "mask": memory_mask, "memory_segment_ids": memory_segment_ids}
+            x = add(x, self.cross_attention, memory, **masks, **both)
+        return add(x, self.mlp, amax_axes=amax_axes)
+
+
+def _is_stock(sublayer: Any) -> bool:
+    """A sublayer that the user has replaced need not take a residual."""
+    return type(sublayer) in (MultiHeadAttention, LayerNormMLP, LayerNormDenseGeneral, DenseGeneral)

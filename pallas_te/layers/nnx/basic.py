@@ -170,10 +170,20 @@ class DenseGeneral(Layer):
         out_sharding: OutSharding = None,
         *,
         lhs_bound: ArrayLike | None = None,
+        residual: ArrayLike | None = None,
         **axes: Unpack[ManualAxes],
     ) -> Any:
         return _shared.apply_dense(
-            self, x, self._values(), out_sharding, self.axis, self.batch_dims, self.quantizer, lhs_bound, **axes
+            self,
+            x,
+            self._values(),
+            out_sharding,
+            self.axis,
+            self.batch_dims,
+            self.quantizer,
+            lhs_bound,
+            residual,
+            **axes,
         )
 
     def _stages(self, x: Any) -> list[Stage]:
@@ -223,6 +233,9 @@ class LayerNormDenseGeneral(Layer):
     def __call__(self, x: jax.Array, out_sharding: OutSharding = None, **axes: Unpack[ManualAxes]) -> jax.Array:
         return _shared.apply_norm_dense(self, x, self._values(), out_sharding, **axes)
 
+    def _with_input(self, x: jax.Array, amax_axes: AxesLike) -> tuple[jax.Array, jax.Array]:
+        return _shared.apply_norm_dense_and_return_input(self, x, self._values(), amax_axes)
+
 
 class LayerNormMLP(Layer):
     """`pallas_te.norm_mlp`.
@@ -261,5 +274,12 @@ class LayerNormMLP(Layer):
         parameters = _shared.fused_norm_parameters(self, in_features) | _shared.mlp_parameters(self, in_features)
         self._declare(parameters, param_dtype, rngs)
 
-    def __call__(self, x: jax.Array, out_sharding: OutSharding = None, **axes: Unpack[ManualAxes]) -> jax.Array:
-        return _shared.apply_mlp(self, x, self._values(), out_sharding, **axes)
+    def __call__(
+        self,
+        x: jax.Array,
+        out_sharding: OutSharding = None,
+        *,
+        residual: ArrayLike | None = None,
+        **axes: Unpack[ManualAxes],
+    ) -> jax.Array:
+        return _shared.apply_mlp(self, x, self._values(), out_sharding, residual, **axes)

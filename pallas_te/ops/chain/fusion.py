@@ -2,21 +2,25 @@
 
 Within a chain, a norm or an activation is computed by the cast that follows it, and an activation's
 gradient by the cast of the product before it. Neither is rounded to the compute dtype or written out.
+The first pass over a GEMM's result runs in that GEMM's epilogue where it can: see `stages.pending`.
 """
 
 import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+from jax import lax
 
 from pallas_te.kernels.matmul import add_bias
 from pallas_te.numerics.tensor import QuantizedTensor
 from pallas_te.ops.chain import bounded, mesh
+from pallas_te.ops.chain import residual as residuals
 from pallas_te.ops.product.stage import DenseStage
 from pallas_te.ops.stages.base import Stage
 from pallas_te.ops.stages.cast import CastStage, GradientCastStage
-from pallas_te.ops.stages.elementwise import ActivationStage, BiasStage
+from pallas_te.ops.stages.elementwise import ActivationStage, BiasStage, NormStage
 from pallas_te.sharding import axes as mesh_axes
 from pallas_te.sharding import tensors
 from pallas_te.sharding.axes import AxesLike
@@ -31,6 +35,41 @@ def run(stages: Sequence[Stage], x: Tensor, *, out_sharding: OutSharding = None,
     for chain in chains[:-1]:
         x = _run_chain(chain, x, None, amax_axes)
     return _run_chain(chains[-1], x, out_sharding, amax_axes)
+
+
+def run_and_add(
+    chain: Sequence[Stage], x: Tensor, residual: Any, *, out_sharding: OutSharding = None, amax_axes: AxesLike = None
+) -> jax.Array:
+    """`residual + run(chain, x)` in the residual's dtype, for a chain that ends in a product. `None` adds nothing."""
+    if residual is None:
+        return run(chain, x, out_sharding=out_sharding, amax_axes=amax_axes)
+    stages, result = _for_input(chain, x)
+    residual, last = residuals.checked(residual, result.shape), stages[-1]
+    assert isinstance(last, DenseStage)
+    if last.recipe is None or last.bounds.are_given:
+        return residuals.add(residual, run(chain, x, out_sharding=out_sharding, amax_axes=amax_axes))
+    out_spec = tensors.out_spec(out_sharding, result.ndim, (x, stages))
+    is_input, is_fused = residual is x and isinstance(stages[0], NormStage), residual.dtype == result.dtype
+    value = lax.stop_gradient(residual) if is_fused else None
+    y, returned = mesh.run_connected(stages, x, amax_axes, out_spec, value, is_input)
+    residual = returned if is_input else residual
+    return residuals.with_gradient_of(residual, y) if is_fused else residuals.add(residual, y)
+
+
+def run_and_return_input(chain: Sequence[Stage], x: jax.Array, amax_axes: AxesLike) -> tuple[jax.Array, jax.Array]:
+    """For a norm and a product: their result, and the x that a residual connection around them should take."""
+    stages, _ = _for_input(chain, x)
+    return mesh.run_connected(stages, x, amax_axes, None, None, True)
+
+
+def _for_input(chain: Sequence[Stage], x: Tensor) -> tuple[list[Stage], Any]:
+    """The stages, each checked against its input, and the shape and dtype of the last one's result."""
+    stages: list[Stage] = []
+    result: Any = x
+    for stage in chain:
+        stages.append(stage.for_input(result))
+        result = stages[-1].result(result)
+    return stages, result
 
 
 def _merged(stages: Sequence[Stage]) -> list[Stage]:
@@ -65,13 +104,11 @@ def _run_chain(chain: list[Stage], x: Tensor, out_sharding: OutSharding, amax_ax
         return tensors.resharded(dataclasses.replace(x, carrier=carrier), out_sharding)
     if isinstance(x, QuantizedTensor) and not isinstance(chain[0], DenseStage):
         x = x.dequantize()
+    ends_in_cast = isinstance(chain[-1], CastStage) and any(isinstance(stage, DenseStage) for stage in chain)
+    if ends_in_cast and mesh_axes.mesh_of((x, chain)).explicit_axes:  # Only its plan would show if the product sums.
+        return _run_chain(chain[-1:], _run_chain(chain[:-1], x, out_sharding, amax_axes), out_sharding, amax_axes)
     x, chain = _with_parts_stacked(x, chain)
-    stages: list[Stage] = []
-    result: Any = x
-    for stage in chain:
-        stages.append(stage.for_input(result))
-        result = stages[-1].result(result)
-
+    stages, result = _for_input(chain, x)
     last, out_spec = stages[-1], tensors.out_spec(out_sharding, result.ndim, (x, stages))
     if len(stages) == 1 and (y := last.in_plain_jax(x)) is not None:
         return tensors.resharded(y, out_sharding if mesh_axes.mesh_of(y).explicit_axes else None)

@@ -18,7 +18,9 @@ from pallas_te.numerics.tiling import is_aligned
 from pallas_te.ops import first_order
 from pallas_te.ops.product.stage import DenseStage
 from pallas_te.ops.stages.base import Needs, Stage
+from pallas_te.ops.stages.elementwise import NormStage
 from pallas_te.ops.stages.lazy import LazyTensor, TraceContext
+from pallas_te.ops.stages.pending import computed
 from pallas_te.sharding import auto, collectives
 from pallas_te.sharding import axes as mesh_axes
 from pallas_te.sharding.axes import Axes
@@ -48,6 +50,13 @@ class _Sinks(NamedTuple):
     stages: tuple[dict[str, Any], ...]
 
 
+class _Results(NamedTuple):
+    """What is differentiated: the chain's result and, if it gives that back, its input."""
+
+    y: jax.Array
+    x: Any
+
+
 class _Call(NamedTuple):
     """All that is static about one call.
 
@@ -55,16 +64,23 @@ class _Call(NamedTuple):
       settings: The caller's.
       amax_axes: The manual axes that amaxes are reduced over.
       varying: For each stage, the manual axes that its output varies over.
+      returns_input: Whether x is a second result.
     """
 
     settings: Settings
     amax_axes: Axes
     varying: tuple[Axes, ...]
+    returns_input: bool
 
 
 @default_modes()
-def run_on_shards(settings: Settings, x: Tensor, stages: Stages) -> Tensor:
-    """Applies the stages of one chain."""
+def run_on_shards(
+    settings: Settings, returns_input: bool, x: Tensor, stages: Stages, residual: jax.Array | None
+) -> tuple[Tensor, Any]:
+    """Applies the stages of one chain, and adds the value of `residual`. Also gives x back, if `returns_input`.
+
+    A chain that does so starts with a norm, whose backward kernel adds up the two gradients of x.
+    """
     stages = tuple(stage.on_shards(x, settings.local_axes) for stage in stages)
     token_shape = None
     if not isinstance(x, QuantizedTensor) and _can_fold_tokens(stages, x.shape):
@@ -72,18 +88,25 @@ def run_on_shards(settings: Settings, x: Tensor, stages: Stages) -> Tensor:
         x = x.reshape(math.prod(token_shape), x.shape[-1])
     last, reduce = stages[-1].without_reduction()
     stages = (*stages[:-1], last)
+    fused_residual, later_residual = (residual, None) if reduce is None else (None, residual)
 
     sinks = _Sinks(x.carrier if isinstance(x, QuantizedTensor) else x, tuple(s.gradient_sinks() for s in stages))
     x, stages = lax.stop_gradient(jax.tree.map(_without_carrier, (x, stages), is_leaf=_is_quantized))
-    varying = tuple(mesh_axes.varying((x, stages[: index + 1])) for index in range(len(stages)))
+    varying = [mesh_axes.varying((x, stages[: index + 1])) for index in range(len(stages))]
+    if mesh_axes.varying((x, stages, fused_residual)) != varying[-1]:  # Or the product's gradient would vary too.
+        fused_residual, later_residual = None, residual
     amax_axes = tuple(axis for axis in mesh_axes.may_differ((x, stages)) if axis not in settings.local_axes)
-    call = _Call(settings, amax_axes, varying)
+    call = _Call(settings, amax_axes, tuple(varying), returns_input and varying[0] == mesh_axes.varying(x))
     differentiable = selective_vjp(functools.partial(_inference, call), functools.partial(_training, call))
-    y, codes = differentiable(x, stages, _as_varying(sinks, varying))
+    (y, returned), codes = differentiable(x, stages, fused_residual, _as_varying(sinks, call.varying))
+    if returns_input:
+        returned = returned if call.returns_input else sinks.x
+        returned = returned if token_shape is None else returned.reshape(*token_shape, x.shape[-1])
     if codes is not None:
-        return dataclasses.replace(codes, carrier=y)
-    y = reduce(y)
-    return y if token_shape is None else y.reshape(*token_shape, *y.shape[1:])
+        return dataclasses.replace(codes, carrier=y), returned
+    y = y if reduce is None else reduce(y)
+    y = y if token_shape is None else y.reshape(*token_shape, *y.shape[1:])
+    return y if later_residual is None else later_residual + y, returned
 
 
 def _is_quantized(x: Any) -> bool:
@@ -139,31 +162,33 @@ def _needs(stages: Stages, wanted: _Sinks) -> list[Needs]:
     return needs
 
 
-def _inference(call: _Call, x: Tensor, stages: Stages, sinks: _Sinks) -> tuple[jax.Array, QuantizedTensor | None]:
+def _inference(
+    call: _Call, x: Tensor, stages: Stages, residual: jax.Array | None, sinks: _Sinks
+) -> tuple[_Results, QuantizedTensor | None]:
     """The forward pass with nothing differentiated. Under `jax.grad` this is traced too, but `_training` runs."""
-    y, codes, _ = _forward(call, x, stages, _needs(stages, jax.tree.map(lambda _: False, sinks)))
-    return y, codes
+    results, codes, _ = _forward(call, x, stages, residual, _needs(stages, jax.tree.map(lambda _: False, sinks)))
+    return results, codes
 
 
 def _training(
-    call: _Call, wanted: Any, x: Tensor, stages: Stages, sinks: _Sinks
-) -> tuple[jax.Array, QuantizedTensor | None, Partial]:
+    call: _Call, wanted: Any, x: Tensor, stages: Stages, residual: jax.Array | None, sinks: _Sinks
+) -> tuple[_Results, QuantizedTensor | None, Partial]:
     """The forward pass for just the gradients that are asked for, and the pullback that computes those."""
-    _, _, wanted_sinks = wanted
+    *_, wanted_sinks = wanted
     needs = _needs(stages, wanted_sinks)
-    y, codes, residuals = _forward(call, x, stages, needs)
+    results, codes, saved = _forward(call, x, stages, residual, needs)
     witness = first_order.witness(sinks)  # Ties the results to the operands, so that a second derivative raises.
     # `pullback` outlives this trace, and so holds only shapes.
     abstract_stages, abstract_sinks = jax.eval_shape(lambda: (stages, sinks))
 
-    def pullback(residuals: list[Any], witness: jax.Array, dy: jax.Array) -> tuple[None, None, _Sinks | None]:
+    def pullback(saved: list[Any], witness: jax.Array, cotangents: _Results) -> tuple[None, None, None, _Sinks | None]:
         if not needs[-1].backward:
-            return None, None, None
-        gradients = _backward(call, abstract_stages, needs, residuals, lax.stop_gradient(dy))
+            return None, None, None, None
+        gradients = _backward(call, abstract_stages, needs, saved, lax.stop_gradient(cotangents))
         gradients = _as_varying(_like_sinks(gradients, abstract_sinks), call.varying)
-        return None, None, first_order.guarded(gradients, (witness, dy))
+        return None, None, None, first_order.guarded(gradients, (witness, cotangents))
 
-    return first_order.guarded(y, witness), codes, Partial(pullback, residuals, witness)
+    return first_order.guarded(results, witness), codes, Partial(pullback, saved, witness)
 
 
 def _like_sinks(gradients: _Sinks, sinks: _Sinks) -> _Sinks:
@@ -180,8 +205,8 @@ def _like_sinks(gradients: _Sinks, sinks: _Sinks) -> _Sinks:
 
 @default_modes()
 def _forward(
-    call: _Call, x: Tensor, stages: Stages, needs: list[Needs]
-) -> tuple[jax.Array, QuantizedTensor | None, list[Any]]:
+    call: _Call, x: Tensor, stages: Stages, residual: jax.Array | None, needs: list[Needs]
+) -> tuple[_Results, QuantizedTensor | None, list[Any]]:
     """Returns the result and the residuals. If the chain ends in a cast, the array is only a sink for those codes."""
     ctx = TraceContext(call.settings.forward_target, call.amax_axes)
     forwards = [stage.start(ctx, stage_needs) for stage, stage_needs in zip(stages, needs, strict=True)]
@@ -190,18 +215,25 @@ def _forward(
         tensor, saved = forward(tensor)
         residuals.append(saved if stage_needs.backward else None)
     codes = tensor.quantized
-    y = ctx.materialize(tensor, stages[-1].dtype) if codes is None else jnp.zeros(codes.shape, codes.dtype)
-    return mesh_axes.vary(y, call.varying[-1]), codes, residuals
+    if codes is not None:
+        y = jnp.zeros(codes.shape, codes.dtype)
+    else:
+        y = ctx.materialize(tensor, stages[-1].dtype) if residual is None else ctx.add(tensor, residual)
+    return _Results(mesh_axes.vary(y, call.varying[-1]), x if call.returns_input else None), codes, computed(residuals)
 
 
 @default_modes()
-def _backward(call: _Call, stages: Stages, needs: list[Needs], residuals: list[Any], dy: jax.Array) -> _Sinks:
+def _backward(call: _Call, stages: Stages, needs: list[Needs], residuals: list[Any], cotangents: _Results) -> _Sinks:
     ctx = TraceContext(call.settings.backward_target, call.amax_axes)
-    tensor: LazyTensor | None = LazyTensor.of(dy)
+    tensor: LazyTensor | None = LazyTensor.of(cotangents.y)
     gradients: list[dict[str, Any]] = [{} for _ in stages]
     for index, stage in reversed(list(enumerate(stages))):
         assert tensor is not None
-        tensor, found = stage.backward(ctx, needs[index], residuals[index], tensor)
+        if index == 0 and call.returns_input:
+            assert isinstance(stage, NormStage)
+            tensor, found = stage.backward_and_add(ctx, residuals[index], tensor, cotangents.x)
+        else:
+            tensor, found = stage.backward(ctx, needs[index], residuals[index], tensor)
         gradients[index] = {name: found[name] for name in needs[index].gradients}
         if not needs[index].input_gradient:
             return _Sinks(None, tuple(gradients))

@@ -21,6 +21,7 @@ from pallas_te.ops.product.operand import Gemm, Operand, as_array
 from pallas_te.ops.product.residuals import IncomingGradient, Residual, cast_and_save
 from pallas_te.ops.stages.lazy import LazyTensor, TraceContext
 from pallas_te.sharding import collectives, matmul
+from pallas_te.sharding.matmul import Product
 
 
 class Gemms(NamedTuple):
@@ -38,7 +39,7 @@ class Gemms(NamedTuple):
 class DenseGradients(NamedTuple):
     """The gradients that are needed and, by tensor, the amaxes that delayed casts have found."""
 
-    dx: jax.Array | None
+    dx: jax.Array | Product | None
     dw: jax.Array | None
     dbias: jax.Array | None
     amaxes: dict[str, list[jax.Array]]
@@ -46,13 +47,12 @@ class DenseGradients(NamedTuple):
 
 def forward(
     ctx: TraceContext, gemms: Gemms, x: LazyTensor, w: LazyTensor, bias: jax.Array | None
-) -> tuple[jax.Array, Residual, Residual]:
-    """Returns y, and what is saved of x and of w."""
+) -> tuple[jax.Array | Product, Residual, Residual]:
+    """Returns y, which may not have run yet, and what is saved of x and of w."""
     fprop, dgrad, wgrad = gemms
     x_codes, x_saved = cast_and_save(ctx, x, fprop, fprop.lhs, read_again_by=wgrad)
     w_codes, w_saved = cast_and_save(ctx, w, fprop, fprop.rhs, read_again_by=dgrad)
-    y = _multiply(ctx, fprop, x_codes, w_codes, bias)
-    return y, x_saved, w_saved
+    return _multiply(fprop, x_codes, w_codes, bias), x_saved, w_saved
 
 
 def backward(
@@ -65,36 +65,39 @@ def backward(
     if dgrad:
         dy_codes, w_codes = gradient.operands(dgrad, w_saved)
         dx = _gradient_of(ctx, fprop.lhs, dgrad, dy_codes, w_codes)
-        dx = _zeroed_where_clipped(dx, x_saved)
+        dx = dx if x_saved.clipped is None else jnp.where(x_saved.clipped, 0, run(ctx, dx))
     if wgrad:
         dy_codes, x_codes = gradient.operands(wgrad, x_saved)
-        dw = _gradient_of(ctx, fprop.rhs, wgrad, dy_codes, x_codes)
-        dw = _zeroed_where_clipped(dw, w_saved)
+        dw = run(ctx, _gradient_of(ctx, fprop.rhs, wgrad, dy_codes, x_codes))
+        dw = dw if w_saved.clipped is None else jnp.where(w_saved.clipped, 0, dw)
     return DenseGradients(dx, dw, gradient.column_sums, gradient.amaxes)
 
 
-def _multiply(ctx: TraceContext, gemm: Gemm, lhs: Codes, rhs: Codes, bias: jax.Array | None = None) -> jax.Array:
+def run(ctx: TraceContext, y: jax.Array | Product) -> jax.Array:
+    """A GEMM's result, with nothing in its epilogue."""
+    return matmul.matmul(ctx.target, y) if isinstance(y, Product) else y
+
+
+def _multiply(gemm: Gemm, lhs: Codes, rhs: Codes, bias: jax.Array | None = None) -> jax.Array | Product:
     """Returns `(*batch, *lhs_free, *rhs_free)`."""
     if gemm.how.multiplies_codes:
-        return matmul.matmul(ctx.target, lhs, rhs, bias, gemm.dtype, gemm.how.accumulation, gemm.wire_dtype)
+        return Product(lhs, rhs, bias, gemm.dtype, gemm.wire_dtype, gemm.how.accumulation)
     lhs_dims, rhs_dims = (codes.stored_tiling.groups(tuple(range(codes.data.ndim))) for codes in (lhs, rhs))
     numbers = (lhs_dims.contracted, rhs_dims.contracted), (lhs_dims.batch, rhs_dims.batch)
     arrays = as_array(lhs, gemm.compute_dtype), as_array(rhs, gemm.compute_dtype)
     return add_bias(lax.dot_general(*arrays, numbers, preferred_element_type=gemm.dtype), bias, gemm.dtype)
 
 
-def _gradient_of(ctx: TraceContext, operand: Operand, gemm: Gemm, dy: Codes, other: Codes) -> jax.Array:
+def _gradient_of(ctx: TraceContext, operand: Operand, gemm: Gemm, dy: Codes, other: Codes) -> jax.Array | Product:
     """The gradient of one of fprop's operands, laid out and split as that is. `other` is fprop's other operand."""
     layout = operand.layout
     # dy supplies the operand's free dimensions and `other` its contracted ones, so their order sets the layout.
     rows, columns = (other, dy) if operand.contracts_rows else (dy, other)
+    if not any(layout.gather):
+        return _multiply(gemm, rows, columns)
     if not layout.gathers_transposed:
-        return collectives.scatter(_multiply(ctx, gemm, rows, columns), layout.gather)
+        return collectives.scatter(run(ctx, _multiply(gemm, rows, columns)), layout.gather)
     # Scatter the transpose, along its major dimensions, so that only the shard has to be transposed back.
-    dims, transpose = layout.dims, _multiply(ctx, gemm, columns, rows)
+    dims, transpose = layout.dims, run(ctx, _multiply(gemm, columns, rows))
     shard = collectives.scatter(transpose, rotate(layout.gather, dims.batch, dims.rows))
     return move_to_end(shard, dims.batch, dims.columns)
-
-
-def _zeroed_where_clipped(gradient: jax.Array, saved: Residual) -> jax.Array:
-    return gradient if saved.clipped is None else jnp.where(saved.clipped, 0, gradient)

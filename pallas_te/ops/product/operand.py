@@ -238,9 +238,11 @@ def cast_for(
         made |= {operand: operand.wide(array) for operand in wide}
     if any(operand.needs_amax_pass for operand in operands):
         x = ctx.with_amax(x)
-    unaligned = [operand for operand in operands if operand.cuts_blocks(x.expression.shape)]
-    sums = None
-    for group in _passes([operand for operand in operands if operand not in wide + unaligned]):
+    unaligned = [operand for operand in operands if operand.cuts_blocks(x.value.shape)]
+    passes, sums = _passes([operand for operand in operands if operand not in wide + unaligned]), None
+    if len(passes) > 1 or unaligned:
+        x = x.without_pending()
+    for group in passes:
         result = _cast_in_one_pass(ctx, x, group, sums_dtype if sums is None else None)
         made |= zip(group, result.codes, strict=True)
         sums = result.column_sums if sums is None else sums
@@ -287,7 +289,8 @@ def _cast_in_one_pass(
     if first.quantizer.scheme.is_global:
         result = scales.per_tensor(ctx, x, first.quantizer, specs, noise, sums_dtype)
     else:
-        result = scales.per_row_or_block(ctx, x.expression, specs, noise, first.layout.held, sums_dtype)
+        fused = scales.blocks_in_epilogue(x, specs, sums_dtype)
+        result = fused or scales.per_row_or_block(ctx, x.expression, specs, noise, first.layout.held, sums_dtype)
     if not is_shared:
         return result
     return result._replace(codes=tuple(result.codes[0].contracting(operand.contracts_rows) for operand in operands))

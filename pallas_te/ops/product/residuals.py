@@ -48,6 +48,8 @@ def cast_and_save(
     ctx: TraceContext, x: LazyTensor, fprop: Gemm, operand: Operand, read_again_by: Gemm | None
 ) -> tuple[Codes, Residual]:
     """Casts and gathers an `operand` of fprop. Where it can, the same pass casts the tensor for its backward GEMM."""
+    if operand.quantizer is not None and operand.quantizer.clip_gradient:
+        x = x.without_pending()
     reuses_codes = read_again_by is not None and read_again_by.how.reuse_codes
     later = None if read_again_by is None or reuses_codes else read_again_by.rhs
     recast: Recast | None = None
@@ -80,18 +82,20 @@ def _cast_alone(ctx: TraceContext, x: LazyTensor, fprop: Gemm, operand: Operand)
 
 def _prepare_recast(ctx: TraceContext, x: LazyTensor, later: Operand) -> tuple[LazyTensor, Recast]:
     """The amax is saved, so that the backward pass need not find it again."""
+    value = x.value
+    assert isinstance(value, Expression)
     if not later.needs_amax_pass:
-        return x, Recast(x.expression, None, x.history, x.seeds)
+        return x, Recast(value, None, x.history, x.seeds)
     x = ctx.with_amax(x)
     assert x.amax is not None
-    return x, Recast(x.expression, x.amax(), x.history, x.seeds)
+    return x, Recast(value, x.amax(), x.history, x.seeds)
 
 
 def _is_recast(x: LazyTensor, later: Operand) -> bool:
     """A plain input is not kept for anything else, so its codes are the least that can be saved."""
     if not later.recast or later.quantizer is None or x.quantized is not None:
         return False
-    return later.layout.name == "w" or x.expression.array is None
+    return later.layout.name == "w" or x.plain is None
 
 
 def _clipped(x: LazyTensor, operand: Operand, codes: Codes) -> jax.Array | None:
@@ -112,8 +116,10 @@ class IncomingGradient:
     """
 
     def __init__(self, ctx: TraceContext, dy: LazyTensor, gemms: Sequence[Gemm], sums_dtype: np.dtype | None) -> None:
-        self._ctx, self._dy = ctx, dy
         casting = [gemm for gemm in gemms if not gemm.how.reuse_codes]
+        if len(casting) < len(gemms):
+            dy = dy.without_pending()
+        self._ctx, self._dy = ctx, dy
         operands, dtype = [gemm.lhs for gemm in casting], gemms[0].compute_dtype
         codes, _, self.column_sums = cast_for(ctx, dy, operands, dtype, sums_dtype)
         self._shards = dict(zip(operands, codes, strict=True))

@@ -26,13 +26,16 @@ from pallas_te.ops.product.operand import Operand
 from pallas_te.ops.product.placement import Placement
 from pallas_te.ops.product.residuals import Residual, largest_amax
 from pallas_te.ops.stages.base import Forward, Gradients, Needs, PlanRequest, Stage, StagePlan, pytree
+from pallas_te.ops.stages.cast import CastStage
 from pallas_te.ops.stages.elementwise import ActivationStage
 from pallas_te.ops.stages.lazy import LazyTensor, TraceContext
+from pallas_te.ops.stages.pending import PendingProduct
 from pallas_te.ops.weights import delayed, frozen
 from pallas_te.ops.weights.weight import Weight
 from pallas_te.sharding import axes as mesh_axes
 from pallas_te.sharding import collectives, tensors
 from pallas_te.sharding.axes import Axes, Spec
+from pallas_te.sharding.matmul import Product
 from pallas_te.sharding.tensors import Tensor
 
 UNQUANTIZED = Recipe(None, None, None)
@@ -123,8 +126,10 @@ class DenseStage(Stage):
         return (dims.batch, dims.k) == (0, 1)
 
     def absorbs(self, following: Sequence[Stage]) -> int:
-        """An activation and a second product. No more, since only a chain's last product may sum across devices."""
+        """A cast, or an activation and a second product. Only a chain's last stage may sum across devices."""
         match following:
+            case [CastStage(quantizer=quantizer), *_] if not quantizer.is_stochastic:
+                return 0 if self.placement.collectives.reduces or self.bounds.are_given or not self.recipe else 1
             case [ActivationStage(stacked=stacked), DenseStage() as second, *_] if second.casts_features:
                 return 2 if self.casts_features and len(self.features) == 1 + stacked else 0
         return 0
@@ -216,7 +221,7 @@ class DenseStage(Stage):
             axes += mesh.auto_axes
         return mesh_axes.device_count(mesh, axes) > 1
 
-    def without_reduction(self) -> tuple[Self, Callable[[Any], Any]]:
+    def without_reduction(self) -> tuple[Self, Callable[[Any], Any] | None]:
         if not self.placement.collectives.reduces:
             return super().without_reduction()
         return dataclasses.replace(self, bias=None), self._reduce_and_add_bias
@@ -277,10 +282,14 @@ class DenseStage(Stage):
         needed = self._needed_gemms(needs)
         x = self._lazy(x, needed.fprop.lhs, history.INPUT, self.bounds.lhs)
         y, x_saved, w_saved = gemms.forward(ctx, needed, x, w, self.bias)
-        y = checkpoint_name(collectives.scatter(y, self.placement.collectives.scatter), self._checkpoint_name)
+        scatter, name = self.placement.collectives.scatter, self._checkpoint_name
+        if isinstance(y, Product) and not any(scatter):
+            result = LazyTensor.of(PendingProduct(ctx.target, y, name))
+        else:
+            result = LazyTensor.of(checkpoint_name(collectives.scatter(gemms.run(ctx, y), scatter), name))
         report = observe.start_report(ctx, needed, x, w, self.site) if self.listener and needs.backward else None
         dy_history = None if self.history is None else self.history[history.GRADIENT]
-        return LazyTensor.of(y), _Residuals(x_saved, w_saved, dy_history, self.seeds, report)
+        return result, _Residuals(x_saved, w_saved, dy_history, self.seeds, report)
 
     def backward(
         self, ctx: TraceContext, needs: Needs, residuals: _Residuals, dy: LazyTensor
@@ -295,4 +304,6 @@ class DenseStage(Stage):
         if "amax_sink" in needs.gradients:
             x_amax, w_amax = largest_amax(residuals.x.amax, *found["x"]), largest_amax(residuals.w.amax, *found["w"])
             gradients["amax_sink"] = reports.encode(jnp.stack([x_amax, w_amax, largest_amax(*found["dy"])]))
-        return None if dx is None else LazyTensor.of(dx), gradients
+        if dx is None:
+            return None, gradients
+        return LazyTensor.of(PendingProduct(ctx.target, dx) if isinstance(dx, Product) else dx), gradients

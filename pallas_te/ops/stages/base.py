@@ -153,9 +153,9 @@ class Stage:
         """The stage, checked against this device's shards. Along `local_axes`, each device has its own amaxes."""
         return self
 
-    def without_reduction(self) -> tuple[Self, Callable[[Any], Any]]:
-        """For a chain's last stage: itself without a final sum across devices, and the function that makes that sum."""
-        return self, lambda y: y
+    def without_reduction(self) -> tuple[Self, Callable[[Any], Any] | None]:
+        """For a chain's last stage: itself without a final sum across devices, and any function that makes that sum."""
+        return self, None
 
     def gradient_sinks(self) -> dict[str, jax.Array | None]:
         """For each parameter that can be differentiated, an array that receives its gradient and is never read."""

@@ -102,13 +102,17 @@ class CastStage(Stage):
 
     def forward(self, ctx: TraceContext, needs: Needs, x: LazyTensor) -> tuple[LazyTensor, Any]:
         x = x.with_dims(self._dims(len(x.value.shape)))._replace(seeds=self.seeds)
+        if self.quantizer.clip_gradient or self.bound is not None:
+            x = x.without_pending()
         contracts_rows = self.tiling is not None and self.tiling.contracts_rows
         specs = [scales.spec_for(self.quantizer, contracts_rows=contracts_rows, transposed=False)]
         if self.transposed:
             specs.append(scales.spec_for(self.quantizer, contracts_rows=True, transposed=True))
         words = (x.noise(self.quantizer, 0, self.split),) * len(specs)
         if self.tiling is not None:
-            result = scales.per_row_or_block(ctx, x.expression, tuple(specs), words, self.split, bound=self.bound)
+            result = scales.blocks_in_epilogue(x, tuple(specs)) or scales.per_row_or_block(
+                ctx, x.expression, tuple(specs), words, self.split, bound=self.bound
+            )
         elif self.scale is not None:
             result = scales.at_given_scale(ctx, x.expression, tuple(specs), words, self.scale)
         else:  # Worked out outside the kernel, the scale keeps its replicated type.

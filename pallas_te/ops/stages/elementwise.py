@@ -15,6 +15,7 @@ from pallas_te.numerics.formulas import Activation, ActivationGradient, Norm
 from pallas_te.ops import arguments
 from pallas_te.ops.stages.base import Gradients, Needs, PlanRequest, Stage, StagePlan, pytree, shaped_like
 from pallas_te.ops.stages.lazy import LazyTensor, TraceContext
+from pallas_te.ops.stages.pending import PendingProduct
 from pallas_te.sharding import norms
 from pallas_te.sharding.axes import Axes, Spec
 
@@ -74,8 +75,15 @@ class NormStage(Stage):
         return LazyTensor(output, None if amax is None else ctx.amaxes.add(amax)), residuals
 
     def backward(self, ctx: TraceContext, needs: Needs, residuals: Any, dy: LazyTensor) -> tuple[LazyTensor, Gradients]:
+        return self.backward_and_add(ctx, residuals, dy, None)
+
+    def backward_and_add(
+        self, ctx: TraceContext, residuals: Any, dy: LazyTensor, skipped: jax.Array | None
+    ) -> tuple[LazyTensor, Gradients]:
+        """`backward`, plus the gradient that has `skipped` the chain along a residual connection."""
         (x, parameters, statistics), gradient = residuals, ctx.materialize(dy, self.dtype)
-        dx, gradients = norms.backward(ctx.target, self.norm, x, gradient, parameters, statistics, self.feature_axes)
+        arrays = x, gradient, parameters, statistics
+        dx, gradients = norms.backward(ctx.target, self.norm, *arrays, self.feature_axes, skipped)
         return LazyTensor.of(dx), gradients
 
 
@@ -112,12 +120,18 @@ class ActivationStage(Stage):
         return (*output[:-1], (), output[-1])  # Both parts of a gated activation have to be on one device.
 
     def forward(self, ctx: TraceContext, needs: Needs, x: LazyTensor) -> tuple[LazyTensor, Any]:
-        z = ctx.materialize(x, self.dtype)
-        return LazyTensor(Expression({"z": z}, {}, {}, self.activation, Dims(0, z.ndim - 2, 1))), z
+        z = self._matrix(ctx, x)
+        if isinstance(z, PendingProduct):
+            z.is_saved = needs.backward
+        return LazyTensor(Expression({"z": z}, {}, {}, self.activation, Dims(0, len(z.shape) - 2, 1))), z
+
+    def _matrix(self, ctx: TraceContext, x: LazyTensor) -> jax.Array | PendingProduct:
+        """A product stays pending, so that the formula can run in its epilogue."""
+        return ctx.materialize(x, self.dtype) if x.plain is None else x.plain
 
     def backward(self, ctx: TraceContext, needs: Needs, residuals: Any, dy: LazyTensor) -> tuple[LazyTensor, Gradients]:
         z, formula = residuals, ActivationGradient(self.activation)
-        matrices = {"z": z, "dy": ctx.materialize(dy, self.dtype)}
+        matrices = {"z": z, "dy": self._matrix(ctx, dy)}
         return LazyTensor(Expression(matrices, {}, {}, formula, Dims(0, z.ndim - 2, 1))), {}
 
 

@@ -1,17 +1,21 @@
 """A tensor on its way between stages, and the context of the pass that is being traced."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from pallas_te.kernels.expression import Dims, Expression, SweepRequest
+from pallas_te.kernels.matmul.fused import EpilogueResults
+from pallas_te.kernels.matmul.fused_epilogue import EpilogueRequest
 from pallas_te.kernels.target import Target
+from pallas_te.numerics.formulas import Add, Identity
 from pallas_te.numerics.recipe import Quantizer
 from pallas_te.numerics.rounding import Noise
 from pallas_te.numerics.tensor import QuantizedTensor
 from pallas_te.ops.stages import noise
+from pallas_te.ops.stages.pending import PendingProduct, computed
 from pallas_te.sharding import cast
 from pallas_te.sharding.amax import AmaxPool
 from pallas_te.sharding.axes import Axes, Spec
@@ -22,7 +26,8 @@ class LazyTensor(NamedTuple):
     """A tensor that may not have been computed yet, with what its cast will need.
 
     Attributes:
-      value: A formula for the next kernel to compute, an array as the trivial formula, or codes.
+      value: A formula for the next kernel to compute, an array as the trivial formula, or codes. One of a formula's
+        matrices may be a `PendingProduct`.
       amax: Gives its global amax, once a pass has looked for it.
       history: Under delayed scaling, its amaxes in earlier steps.
       seeds: For stochastic rounding, those of each stream of noise.
@@ -36,8 +41,8 @@ class LazyTensor(NamedTuple):
     bound: jax.Array | None = None
 
     @classmethod
-    def of(cls, x: Tensor) -> "LazyTensor":
-        return cls(x if isinstance(x, QuantizedTensor) else Expression.of(x, Dims(0, 0, x.ndim)))
+    def of(cls, x: Tensor | PendingProduct) -> "LazyTensor":
+        return cls(x if isinstance(x, QuantizedTensor) else Expression.of(x, Dims(0, 0, len(x.shape))))
 
     @property
     def quantized(self) -> QuantizedTensor | None:
@@ -46,15 +51,32 @@ class LazyTensor(NamedTuple):
 
     @property
     def expression(self) -> Expression:
-        """The tensor, which has not been cast."""
+        """The tensor, which has not been cast, as a formula of arrays. So a pending product runs by itself now."""
         assert isinstance(self.value, Expression)
-        return self.value
+        return computed(self.value)
+
+    @property
+    def plain(self) -> jax.Array | PendingProduct | None:
+        """The array or the product that the tensor is, unless it is a formula or codes."""
+        if isinstance(self.value, Expression) and isinstance(self.value.formula, Identity):
+            return self.value.matrices["x"]
+        return None
+
+    def without_pending(self) -> "LazyTensor":
+        """For a tensor that several passes will read. Each could otherwise run the product again in its epilogue."""
+        return self._replace(value=computed(self.value))
 
     def with_dims(self, dims: Dims) -> "LazyTensor":
         """Says which dimensions of a plain array are its rows."""
-        if self.quantized is not None or self.expression.array is None:
-            return self
-        return self._replace(value=Expression.of(self.expression.array, dims))
+        return self if self.plain is None else self._replace(value=Expression.of(self.plain, dims))
+
+    def in_epilogue(self, request: EpilogueRequest, **options: Any) -> tuple[EpilogueResults, Any] | None:
+        """`PendingProduct.fuse`, if the tensor has such a product and that may have an epilogue for `request`."""
+        value = self.value
+        if not isinstance(value, Expression) or value.deferred is None:
+            return None
+        pending: PendingProduct = value.matrices[value.deferred]
+        return pending.fuse(value, request, **options) if pending.may_fuse(value, request) else None
 
     def noise(self, quantizer: Quantizer, stream: int, split: Spec) -> Noise | None:
         """The noise of this shard, which `split` places in the whole tensor, if the quantizer wants any."""
@@ -78,6 +100,9 @@ class TraceContext:
         """Starts finding the amax, unless it is known or no longer needed."""
         if x.amax is not None or x.quantized is not None:
             return x
+        if fused := x.in_epilogue(EpilogueRequest(amax=True, keeps_product=True)):
+            results, _ = fused
+            return x._replace(amax=self.amaxes.add(results.amax))
         return x._replace(amax=self.amaxes.add(cast.sweep(self.target, x.expression, SweepRequest(amax=True)).amax))
 
     def materialize(self, x: LazyTensor, dtype: np.dtype) -> jax.Array:
@@ -87,3 +112,12 @@ class TraceContext:
         if x.expression.array is not None:
             return x.expression.array
         return cast.sweep(self.target, x.expression, SweepRequest(wide=dtype)).wide
+
+    def add(self, x: LazyTensor, residual: jax.Array) -> jax.Array:
+        """`x + residual`, in the epilogue if `x` is a pending product."""
+        if isinstance(x.plain, PendingProduct):
+            total = Expression({"x": x.plain, "residual": residual}, {}, {}, Add(), x.plain.dims)
+            if fused := LazyTensor(total).in_epilogue(EpilogueRequest(wide=True)):
+                results, _ = fused
+                return results.wide
+        return residual + self.materialize(x, residual.dtype)

@@ -11,6 +11,7 @@ import numpy as np
 from pallas_te.kernels.cast.spec import CastResult, CastSpec, CastSpecs, Noises
 from pallas_te.kernels.devices import Capability, chip_of
 from pallas_te.kernels.expression import Dims, Expression, SweepRequest
+from pallas_te.kernels.matmul.fused_epilogue import EpilogueRequest
 from pallas_te.numerics import scaling
 from pallas_te.numerics.codes import Codes
 from pallas_te.numerics.delayed import history
@@ -19,8 +20,8 @@ from pallas_te.numerics.rounding import Noise
 from pallas_te.numerics.tiling import Tiling
 from pallas_te.ops.stages.lazy import LazyTensor, TraceContext
 from pallas_te.sharding import amax as global_amaxes
+from pallas_te.sharding import auto, cast
 from pallas_te.sharding import axes as mesh_axes
-from pallas_te.sharding import cast
 from pallas_te.sharding.axes import Spec
 from pallas_te.sharding.unaligned import Shard
 
@@ -43,6 +44,8 @@ def per_tensor(
 ) -> CastResult:
     """Casts a GEMM's operand with one scale: from its history, or else from the amax that `x` has."""
     if quantizer.history:
+        if (result := _delayed_in_epilogue(ctx, x, quantizer, specs, sums_dtype)) is not None:
+            return result
         scale = specs[0].scale(_expected_amax(ctx, x, quantizer))
         return at_given_scale(ctx, x.expression, specs, noise, scale, sums_dtype)
     if quantizer.power_of_two:  # Mosaic cannot take a scalar's bits.
@@ -62,8 +65,37 @@ def at_given_scale(
 ) -> CastResult:
     """The global amax is needed only afterwards, to flag an overflow and for the history, so the cast finds it."""
     result = cast.cast(ctx.target, value, specs, scale=scale, noise=noise, find_amax=True, sums_dtype=sums_dtype)
+    return _with_found_amax(ctx, result, scale)
+
+
+def _with_found_amax(ctx: TraceContext, result: CastResult, scale: jax.Array) -> CastResult:
     amax = scaling.amax_of(ctx.amaxes.add(result.amax)())
     return _with_fields(result, scale_inv=scaling.invert(scale, amax), amax=amax)
+
+
+def _delayed_in_epilogue(
+    ctx: TraceContext, x: LazyTensor, quantizer: Quantizer, specs: CastSpecs, sums_dtype: np.dtype | None
+) -> CastResult | None:
+    """While the history is empty, the product runs twice: for the amax, and then for the cast."""
+    if ctx.amax_axes and auto.is_active():  # A call that Auto axes partition cannot reduce over manual ones.
+        return None
+    assert x.history is not None
+    request = EpilogueRequest(specs=specs, amax=True, column_sums=sums_dtype is not None)
+    expected = history.expected_amax(x.history, quantizer)
+    fused = x.in_epilogue(request, expected_amax=expected, amax_axes=ctx.amax_axes, sums_dtype=sums_dtype)
+    if fused is None:
+        return None
+    results, scale = fused
+    return _with_found_amax(ctx, CastResult(results.codes, results.amax, results.column_sums), scale)
+
+
+def blocks_in_epilogue(x: LazyTensor, specs: CastSpecs, sums_dtype: np.dtype | None = None) -> CastResult | None:
+    """What `per_row_or_block` gives, if the product that `x` waits for can make it."""
+    fused = x.in_epilogue(EpilogueRequest(specs=specs, column_sums=sums_dtype is not None), sums_dtype=sums_dtype)
+    if fused is None:
+        return None
+    results, _ = fused
+    return CastResult(results.codes, column_sums=results.column_sums)
 
 
 def at_scale_from_xla(
