@@ -9,7 +9,7 @@ from pallas_te.cli.results import Row
 from pallas_te.harness import inputs
 from pallas_te.harness.errors import summarize
 from pallas_te.harness.models import OURS
-from pallas_te.harness.workloads import MODEL_TITLES, TWIN, Program, Workload
+from pallas_te.harness.workloads import MODEL_TITLES, NOT_FUSED, TWIN, Program, Workload
 from pallas_te.kernels.target import Chip
 from pallas_te.offline import compiler, traffic
 
@@ -30,7 +30,7 @@ def measure(workloads: Iterable[Workload], stack: Callable[[str], Program], chip
     """One row for each kernel, twin and model. `stack` gives several MLP blocks of an implementation."""
     for workload in workloads:
         for name, program in workload.programs.items():
-            if workload.group not in MODEL_TITLES and name not in (OURS, TWIN):
+            if workload.group not in MODEL_TITLES and name not in (OURS, TWIN, NOT_FUSED):
                 continue  # A library's matmul and a copy move their operands and nothing else.
             row: Row = {"group": workload.group, "workload": workload.name, "implementation": name}
             try:

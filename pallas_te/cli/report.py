@@ -26,11 +26,16 @@ moment, of which it needs about {needed} KiB. Instructions: those of one turn of
 the slots that they take on each of the SM's four schedulers. Stalls: the clocks that they take one warp, at the \
 least. Budget (estimated): the clocks that the turn's memory traffic or MMAs take at the data sheet's rate. Load \
 (estimated): the turn's own clocks, in percent of that budget. Over 100, the instructions set the pace."""
+_EPILOGUE_METHOD = """\
+Estimated. Instructions: the longer of the epilogue's issue slots and one warp's stalls. Exposed: the part of that for \
+which the tensor cores wait. Pass: the traffic of the pass that it replaces, at the data sheet's rate. Load: the \
+exposed clocks, in percent of that pass's. Under 100, fusing pays."""
 _LAYER_METHOD = (
     "Estimated from the compiled program; nothing ran. Launches run one after another, and each takes "
     f"{estimate.LAUNCH_SECONDS * 1e6:g} microseconds besides its work. Of the data sheet's rates, matmuls are assumed "
     f"to reach {estimate.MATMUL_SHARE:.0%}, attention {estimate.ATTENTION_SHARE:.0%} and memory traffic "
-    f"{estimate.BANDWIDTH_SHARE:.0%}. Our kernels reach less where their main loops allow less."
+    f"{estimate.BANDWIDTH_SHARE:.0%}. Our kernels reach less where their main loops allow less, and a "
+    "fused epilogue adds the clocks that it is exposed for."
 )
 _EXTRAS = "int8 matmuls with block scales, and casts that round half up or stochastically"
 _LEFT_OUT = f"Left out without --all: {_EXTRAS}. No preset runs them by default."
@@ -61,7 +66,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def subjects(chip: Chip = "hopper") -> Iterator[Subject]:
-    """One kernel each: the matmul in each tile configuration and variant, then the memory-bound kernels of `bench`."""
+    """One kernel each: the matmul in each tile configuration and variant, then the rest of `bench`'s."""
     problem = next(iter(workloads.matmul_problems(SIZES).values()))
     target = machine.card(chip)
     tensor, tiled, integer = catalogue.MATMULS[chip]
@@ -69,7 +74,7 @@ def subjects(chip: Chip = "hopper") -> Iterator[Subject]:
         for variant in (*tensor, *tiled, *integer):
             program = workloads.matmul_programs(target, problem.m, problem.n, problem.k, variant, config)[OURS]
             yield Subject(f"matmul {variant} {config}", program, chip, variant.is_extra)
-    for workload in workloads.memory_bound(target, SIZES):
+    for workload in (*workloads.epilogues(target, SIZES), *workloads.memory_bound(target, SIZES)):
         yield Subject(workload.name, workload.programs[OURS], chip, workload.extra)
 
 
@@ -92,9 +97,21 @@ def _loads(found: Inspection) -> list[int]:
     return [round(100 * found.load(card)) for card in CARDS_BY_BANDWIDTH[found.chip]]
 
 
+def _epilogue_loads(found: Inspection) -> list[int]:
+    """`_loads` for a fused epilogue: the clocks that it is exposed for, against those of the pass that it replaces."""
+    return [
+        round(100 * found.exposed_clocks(card) / found.pass_clocks(card)) for card in CARDS_BY_BANDWIDTH[found.chip]
+    ]
+
+
+def _recorded_load(found: Inspection) -> int:
+    """A matmul with a fused epilogue is held to that epilogue's load, since the plain matmul's is recorded anyway."""
+    return (_epilogue_loads(found) if found.loop_cost.epilogue else _loads(found))[-1]
+
+
 def problems(name: str, found: Inspection) -> list[str]:
     """Why the kernel called `name` fails the command."""
-    load, expected = _loads(found)[-1], recorded.load(found.chip, name)
+    load, expected = _recorded_load(found), recorded.load(found.chip, name)
     if load <= expected * recorded.ALLOWANCE:
         return found.faults
     card = CARDS_BY_BANDWIDTH[found.chip][-1]
@@ -127,6 +144,14 @@ def _show_kernels(kernels: dict[str, Inspection], chip: Chip, console: Console) 
         speeds.add_row(name, *map(str, (*clocks, *_loads(found))))
     needed = inspection.bytes_in_flight_needed(chip) // 1024
     console.print(resources, loops, speeds, _KERNEL_METHOD.format(card=machine.a_card(chip), needed=needed))
+    fused = {name: found for name, found in kernels.items() if found.loop_cost.epilogue}
+    headers = ["instructions", "exposed", f"pass, {cards[0].name}", *load_headers]
+    epilogues = terminal.table("Fused epilogues, clocks a tile", ["kernel"], headers)
+    for name, found in fused.items():
+        times = found.epilogue_clocks, round(found.exposed_clocks(cards[0])), round(found.pass_clocks(cards[0]))
+        epilogues.add_row(name, *map(str, (*times, *_epilogue_loads(found))))
+    if fused:
+        console.print(epilogues, _EPILOGUE_METHOD)
 
 
 def _layer(recipes: Sequence[str], chip: Chip) -> workloads.Workload:
@@ -165,7 +190,7 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
         kernels = {subject.name: inspect(subject) for subject in terminal.with_progress(chosen, console)}
         _show_kernels(kernels, chip, console)
     if arguments.record:
-        recorded.record(chip, {name: _loads(found)[-1] for name, found in kernels.items()})
+        recorded.record(chip, {name: _recorded_load(found) for name, found in kernels.items()})
         console.print(f"Recorded {len(kernels)} loads in {recorded.FILE}.")
     if layer:
         _show_layer(layer, chip, console)

@@ -19,6 +19,7 @@ from pallas_te.offline import traffic
 
 _TITLES = {
     "matmul": "Matmuls (M x N x K), TFLOP/s",
+    "epilogue": "Matmuls with fused epilogues (rows x columns x K), TFLOP/s",
     "memory": "Memory-bound kernels, TB/s of operands and results",
 }
 

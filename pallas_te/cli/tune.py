@@ -1,31 +1,41 @@
-"""Times every matmul configuration and cuBLASLt for your shapes, checks each result, and stores the winners."""
+"""Checks and times each way to run your matmuls and the passes after them, and stores the winners."""
 
 import argparse
+import dataclasses
 import functools
+import itertools
 import math
 import os
+from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from rich.console import Console
 
 from pallas_te.cli import check, machine, results, terminal, timed
 from pallas_te.cli.terminal import CommandError
-from pallas_te.harness import cases, timers, workloads
+from pallas_te.harness import cases, inputs, timers, workloads
+from pallas_te.harness.cases import Case
+from pallas_te.harness.cases.epilogues import epilogue_case
+from pallas_te.harness.epilogues import EpilogueVariant, of_an_mlp
 from pallas_te.harness.errors import summarize
 from pallas_te.harness.recipes import RECIPES, lacks, products
 from pallas_te.harness.variants import MatmulVariant
-from pallas_te.kernels.matmul import config, tuning
-from pallas_te.kernels.matmul.tuning import CUBLASLT, GemmChoice, GemmKey
+from pallas_te.kernels.expression import Expression
+from pallas_te.kernels.matmul import config, fused, tuning
+from pallas_te.kernels.matmul.tuning import CUBLASLT, EpilogueKey, GemmChoice, GemmKey
 from pallas_te.kernels.target import Target
 from pallas_te.numerics.formats import WIDE_DTYPES
+from pallas_te.numerics.formulas import ACTIVATIONS, Activation
+
+_FUSIONS = {True: "fused", False: workloads.NOT_FUSED}
 
 
 class Trial(NamedTuple):
-    """One choice for one matmul: its time, or what was wrong with it."""
+    """One choice for a matmul or an epilogue: its time, or what was wrong with it."""
 
-    choice: GemmChoice
+    choice: Any
     seconds: float = math.inf
     problem: str | None = None
 
@@ -35,10 +45,23 @@ class _Job(NamedTuple):
     key: GemmKey
 
 
+class _EpilogueJob(NamedTuple):
+    variant: EpilogueVariant
+    sizes: tuple[int, int, int]
+    value: Expression
+    key: EpilogueKey
+
+    @property
+    def name(self) -> str:
+        return f"{_name(self.key.gemm)} then {self.variant.then.name}"
+
+
 def _sizes(text: str) -> tuple[int, ...]:
     sizes = text.replace("x", ",").split(",")
     if len(sizes) != 3:
-        raise argparse.ArgumentTypeError(f"must be TOKENS,INPUTS,OUTPUTS, such as 8192,4096,28672; got {text!r}")
+        raise argparse.ArgumentTypeError(
+            f"must be TOKENS,INPUTS,OUTPUTS or an MLP's three sizes, such as 8192,4096,28672; got {text!r}"
+        )
     return tuple(terminal.positive(size.strip()) for size in sizes)
 
 
@@ -48,8 +71,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="*",
         type=_sizes,
         metavar="TOKENS,INPUTS,OUTPUTS",
-        help="a dense layer's sizes on one device, after any gather (default: Llama-3-8B's at 8,192 tokens)",
+        help="a dense layer's sizes on one device, after any gather (default, without --mlp: a Llama-3-8B layer's)",
     )
+    parser.add_argument(
+        "--mlp",
+        action="append",
+        type=_sizes,
+        metavar="TOKENS,HIDDEN,INTERMEDIATE",
+        help="an MLP's sizes: tunes its two dense layers, and whether to fuse each pass into the matmul before it",
+    )
+    parser.add_argument("--activation", choices=ACTIVATIONS, default="swiglu", help="the MLPs' (default: swiglu)")
     parser.add_argument(
         "--recipe",
         choices=RECIPES,
@@ -70,14 +101,52 @@ def _name(key: GemmKey) -> str:
 
 def try_choice(target: Target, timer: timers.Timer, key: GemmKey, choice: GemmChoice) -> Trial:
     """Checks `choice` against a float32 product and, if it is right, times it."""
-    rng, checked = np.random.default_rng(0), cases.matmul_case(key, choice, on_gpu=True, chip=target.chip)
+    return _try_case(target, timer, cases.matmul_case(key, choice, on_gpu=True, chip=target.chip), choice)
+
+
+def try_fusion(target: Target, timer: timers.Timer, job: _EpilogueJob, is_fused: bool) -> Trial:
+    """The same for a matmul and the pass after it. `target` has the matmul's own winner."""
+    wanted = dataclasses.replace(target, tuned=target.tuned | {(job.key, True)})
+    config = fused.choose(wanted, job.value, job.variant.request) if is_fused else None
+    checked = epilogue_case(job.variant, config, job.sizes)
+    # The check's exact codes are mostly zeros and ones, which would draw less power and run faster.
+    return _try_case(target, timer, checked, is_fused, job.variant.random_inputs(*job.sizes))
+
+
+def _try_case(target: Target, timer: timers.Timer, checked: Case, choice: Any, timed_inputs: Any = None) -> Trial:
+    rng = np.random.default_rng(0)
     if problem := check.run_case(checked, target, rng, repeats=1).problem:
         return Trial(choice, problem=problem)
     try:
-        program = workloads.Program(functools.partial(checked.call, target), checked.inputs)
+        program = workloads.Program(functools.partial(checked.call, target), timed_inputs or checked.inputs)
         return Trial(choice, timed.time_program(program, timer, rng).seconds)
     except Exception as error:
         return Trial(choice, problem=summarize(error))
+
+
+def _sizes_to_tune(arguments: argparse.Namespace) -> tuple[list[tuple[int, ...]], list[tuple[int, ...]]]:
+    """The dense layers, and the MLPs."""
+    layers, mlps, llama = list(arguments.layers), arguments.mlp or [], workloads.LLAMA_8B
+    if not (layers or mlps):
+        layers = [(8192, llama.hidden, llama.qkv), (8192, llama.hidden, llama.hidden)]
+        mlps = [(8192, llama.hidden, llama.intermediate)]
+    parts = Activation(arguments.activation).parts
+    for tokens, hidden, intermediate in mlps:
+        layers += [(tokens, hidden, parts * intermediate), (tokens, intermediate, hidden)]
+    return layers, mlps
+
+
+def _epilogue_jobs(
+    target: Target, mlps: list[tuple[int, ...]], arguments: argparse.Namespace
+) -> Iterator[_EpilogueJob]:
+    """Those that have a kernel. Current and delayed scaling share a file's matmuls, so either tunes both."""
+    recipes = {"current", "delayed"} if arguments.recipe in ("current", "delayed") else {arguments.recipe}
+    variants = of_an_mlp(target.chip, Activation(arguments.activation), arguments.bias)
+    for mlp, variant in itertools.product(mlps if arguments.dtype == "bfloat16" else [], variants):
+        sizes = variant.sizes_in(*mlp)
+        value = inputs.abstract(variant.random_inputs(*sizes)[0])
+        if recipes & set(variant.recipes) and fused.configs_for(target, value, variant.request):
+            yield _EpilogueJob(variant, sizes, value, fused.tuning_key(target, value, variant.request))
 
 
 def run(arguments: argparse.Namespace, console: Console) -> int:
@@ -93,19 +162,14 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
     folder = next(parent for parent in path.absolute().parents if parent.exists())
     if path.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):  # Better now than minutes later.
         raise CommandError(f"cannot write {path}. Choose another place with --file.")
-    llama = workloads.LLAMA_8B
-    hidden, intermediate, qkv = llama.hidden, llama.intermediate, llama.qkv
-    default = [
-        (8192, *sizes)
-        for sizes in ((hidden, qkv), (hidden, hidden), (hidden, 2 * intermediate), (intermediate, hidden))
-    ]
+    layers, mlps = _sizes_to_tune(arguments)
     options = arguments.dtype, arguments.bias, RECIPES[arguments.recipe], target.chip
-    found = (key for layer in arguments.layers or default for key in products(layer, *options))
+    found = (key for layer in layers for key in products(layer, *options))
     # The largest product first, since it has the most to gain if the run is cut short.
     by_size = sorted(dict.fromkeys(found), key=lambda key: -math.prod(key.problem))
     jobs = [_Job(_name(key), key) for key in by_size]
 
-    timer, failures = timers.best_available(), []
+    timer, failures, winners = timers.best_available(), [], {}
     log = results.Log(arguments.json, timed=True, label=f"timed on {device}", method=timer.method, chip=target.chip)
     console.print(f"Method: {timer.method}.\n{machine.one_line()}\n", soft_wrap=True)
     table = terminal.table(f"Timed on {device}", ["M x N x K", "winner"], ["TFLOP/s", "over default", "over cuBLASLt"])
@@ -116,21 +180,37 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
         trials = {}
         for choice in choices:
             trials[choice] = try_choice(target, timer, key, choice)
-            _tell(name, key, trials[choice], log, console)
+            _tell(name, str(choice), key, trials[choice], log, console)
         failures += [f"FAILED: {name}, {trial.choice}: {trial.problem}" for trial in trials.values() if trial.problem]
         best = min(trials.values(), key=lambda trial: trial.seconds)
         if best.problem:
             continue
         _store(path, device, key, best.choice, console)  # Now, so that an interrupted run keeps what it has.
+        winners[key] = best.choice
         others = config.pick(key.problem, target.sms, target.chip), CUBLASLT
         ratios = (_ratio(best, trials.get(other)) for other in others)
         table.add_row(name, str(best.choice), f"{_rate(key, best):,.0f}", *ratios)
 
+    target = dataclasses.replace(target, tuned=frozenset(winners.items()))
+    fusions = terminal.table(f"Timed on {device}", ["M x N x K", "winner"], ["TFLOP/s", "over the other"])
+    for job in terminal.with_progress(list(_epilogue_jobs(target, mlps, arguments)), console):
+        pair = []
+        for is_fused, label in _FUSIONS.items():
+            pair.append(try_fusion(target, timer, job, is_fused))
+            _tell(job.name, label, job.key.gemm, pair[-1], log, console)
+        failures += [
+            f"FAILED: {job.name}, {_FUSIONS[trial.choice]}: {trial.problem}" for trial in pair if trial.problem
+        ]
+        best, other = sorted(pair, key=lambda trial: trial.seconds)
+        if not best.problem:
+            _store(path, device, job.key, best.choice, console)
+            fusions.add_row(job.name, _FUSIONS[best.choice], f"{_rate(job.key.gemm, best):,.0f}", _ratio(best, other))
+
     log.finish()
-    console.print(table)
-    if table.row_count:
+    console.print(table, *([fusions] if fusions.row_count else []))
+    if stored := table.row_count + fusions.row_count:
         use = "Later runs use it." if path == tuning.default_path() else "Pass it to pallas_te.backend as tuning_file."
-        console.print(f"Stored {table.row_count} winners in {path}. {use}", soft_wrap=True)
+        console.print(f"Stored {stored} winners in {path}. {use}", soft_wrap=True)
     for failure in failures:
         console.print(failure, style="red", soft_wrap=True)
     return 1 if failures else 0
@@ -140,21 +220,21 @@ def _rate(key: GemmKey, trial: Trial) -> float:
     return 2 * math.prod(key.problem) / trial.seconds / 1e12
 
 
-def _tell(name: str, key: GemmKey, trial: Trial, log: results.Log, console: Console) -> None:
-    row: results.Row = {"workload": name, "implementation": str(trial.choice)}
+def _tell(name: str, label: str, key: GemmKey, trial: Trial, log: results.Log, console: Console) -> None:
+    row: results.Row = {"workload": name, "implementation": label}
     if trial.problem:
         row["error"] = trial.problem
     else:
         row |= {"seconds": trial.seconds, "rate": _rate(key, trial), "unit": "TFLOP/s"}
     log.add(row)
-    console.print(f"{name}, {trial.choice}: {trial.problem or timed.describe(row)}", soft_wrap=True)
+    console.print(f"{name}, {label}: {trial.problem or timed.describe(row)}", soft_wrap=True)
 
 
 def _ratio(best: Trial, other: Trial | None) -> str:
     return "-" if other is None else "failed" if other.problem else f"{other.seconds / best.seconds:.2f}x"
 
 
-def _store(path: Path, device: str, key: GemmKey, choice: GemmChoice, console: Console) -> None:
+def _store(path: Path, device: str, key: GemmKey | EpilogueKey, choice: Any, console: Console) -> None:
     try:
         backup = tuning.store(path, device, {key: choice})
     except OSError as error:

@@ -314,6 +314,7 @@ NORMS = {
         NormVariant(norm, "amax"),
         NormVariant(norm, "statistics"),
         NormVariant(norm, "backward"),
+        NormVariant(norm, "backward add"),
     )
     for norm in (RMS_NORM, LAYER_NORM)
 }

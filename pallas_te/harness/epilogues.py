@@ -1,14 +1,15 @@
 """The catalogue of fused epilogues: a line pairs a matmul with one of the passes of `catalogue`."""
 
 import dataclasses
+import functools
+import math
 from collections.abc import Iterator
 from typing import Any
-
-import numpy as np
 
 from pallas_te.harness import inputs
 from pallas_te.harness.catalogue import ARRAY, SWIGLU
 from pallas_te.harness.inputs import Random, SmallIntegers
+from pallas_te.harness.sizes import BF16
 from pallas_te.harness.variants import CastOperands, CastVariant, MatmulVariant, both_ways, one_way
 from pallas_te.kernels.cast.spec import CastSpecs
 from pallas_te.kernels.expression import Expression
@@ -22,8 +23,6 @@ from pallas_te.numerics.formats import E4M3, E5M2, Format
 from pallas_te.numerics.formulas import ACTIVATIONS, Activation, ActivationGradient, Add, Formula
 from pallas_te.numerics.scheme import MX, SQUARE, TENSOR
 
-_GELU = Activation("gelu")
-
 
 @dataclasses.dataclass(frozen=True)
 class EpilogueVariant:
@@ -34,7 +33,7 @@ class EpilogueVariant:
       matmul: The matmul before it.
       has_bias: Whether that adds a bias.
       keeps_product: Whether its own result is written too.
-      is_preset: Whether a preset's default layer runs it, so that `bench`, `report` and `tune` take it.
+      recipes: The presets that run it in every step.
     """
 
     then: CastVariant
@@ -42,7 +41,7 @@ class EpilogueVariant:
     _: dataclasses.KW_ONLY
     has_bias: bool = False
     keeps_product: bool = False
-    is_preset: bool = False
+    recipes: tuple[str, ...] = ()
 
     @property
     def name(self) -> str:
@@ -59,22 +58,26 @@ class EpilogueVariant:
             keeps_product=self.keeps_product,
         )
 
+    def sizes_in(self, tokens: int, hidden: int, intermediate: int) -> tuple[int, int, int]:
+        """The rows, columns and K that it has in an MLP."""
+        return (tokens, hidden, intermediate) if isinstance(self.then.formula, Add) else (tokens, intermediate, hidden)
+
     def random_inputs(
-        self, dtype: np.dtype, rows: int, columns: int, k: int, *, is_exact: bool = False
+        self, rows: int, columns: int, k: int, *, is_exact: bool = False
     ) -> tuple[Expression, CastOperands]:
         """The arguments of `run`, for a value of `rows` by `columns`. An exact product is the same on any hardware."""
-        plain = self.then.random_value(dtype, (rows, columns))
+        plain = self.then.random_value(BF16, (rows, columns))
         is_gradient = isinstance(self.then.formula, ActivationGradient)
         leaf = "dy" if is_gradient else next(iter(plain.matrices))
         shape, how = plain.matrices[leaf].shape, self.matmul
-        problem = Problem(1, rows, int(np.prod(shape[1:])), k)
+        problem = Problem(1, rows, math.prod(shape[1:]), k)
         formats = E5M2 if is_gradient and how.scheme.is_global else E4M3, E4M3
         draw = SmallIntegers.codes if is_exact else Random.codes
         codes = [draw((1, *sizes), format) for sizes, format in zip(how.shapes(*problem[1:]), formats, strict=True)]
         means = [1 / (operand.deviation * k**0.25) for operand in codes]
         scales = inputs.matmul_scales(problem, how.scheme, means, powers_of_two=is_exact)
-        arrays: list[Any] = [*codes, *scales, Random((problem.n,), dtype) if self.has_bias else None]
-        product = Accumulator(*arrays, shape, dtype, how.accumulation, how.scheme, how.mn_major)  # type: ignore[call-arg]
+        arrays: list[Any] = [*codes, *scales, Random((problem.n,), BF16) if self.has_bias else None]
+        product = Accumulator(*arrays, shape, BF16, how.accumulation, how.scheme, how.mn_major)  # type: ignore[call-arg]
         value = dataclasses.replace(plain, matrices=plain.matrices | {leaf: product})
         return value, self.then.random_operands(plain, amax_blocks=1)
 
@@ -91,11 +94,20 @@ class EpilogueVariant:
 
 @dataclasses.dataclass(frozen=True)
 class _Chip:
-    """What differs between the chips' lines: the matmuls, and the orientations of codes with a global scale."""
+    """What differs between the chips' lines.
+
+    Attributes:
+      fprop: The forward matmul with one scale a tensor.
+      dgrad: The backward one.
+      native: Both, with the block scales for which the chip has epilogues.
+      native_recipe: The preset that has those scales.
+      orientations: In how many training writes codes with one scale.
+    """
 
     fprop: MatmulVariant
     dgrad: MatmulVariant
     native: MatmulVariant
+    native_recipe: str
     orientations: int
 
     def delayed(self, format: Format) -> CastSpecs:
@@ -107,36 +119,50 @@ class _Chip:
 
 
 _CHIPS: dict[Chip, _Chip] = {
-    "hopper": _Chip(MatmulVariant("fast"), MatmulVariant("precise"), MatmulVariant("precise", SQUARE), 2),
+    "hopper": _Chip(MatmulVariant("fast"), MatmulVariant("precise"), MatmulVariant("precise", SQUARE), "block", 2),
     "blackwell": _Chip(
-        MatmulVariant("fast", mn_major=(False, True)), MatmulVariant("precise"), MatmulVariant("precise", MX), 1
+        MatmulVariant("fast", mn_major=(False, True)),
+        MatmulVariant("precise"),
+        MatmulVariant("precise", MX),
+        "mxfp8",
+        1,
     ),
 }
 
 
-def _training(chip: _Chip, activation: Activation) -> Iterator[EpilogueVariant]:
-    """SwiGLU comes as in a Llama, with no bias. The other activations come with one, and with its gradient."""
-    is_llama = activation == SWIGLU
+def _training(chip: _Chip, activation: Activation, has_bias: bool) -> Iterator[EpilogueVariant]:
+    """What an MLP runs under each recipe. With a bias, the gradient's cast also sums its columns."""
     for formula in (activation, ActivationGradient(activation)):
         is_forward, name = formula == activation, formula.name.replace("_backward", " backward")
         per_tensor, format = (chip.fprop, E4M3) if is_forward else (chip.dgrad, E5M2)
-        options: dict[str, Any] = {"has_bias": is_forward and not is_llama, "is_preset": is_llama}
-        sums: dict[str, Any] = {"column_sums": not is_forward and not is_llama}
-        blocks = CastVariant(f"{name} block cast", formula, chip.blocks(formula), **sums)
-        yield EpilogueVariant(blocks, chip.native, keeps_product=is_forward, **options)
-        if activation not in (SWIGLU, _GELU):  # Blocks take the most registers, and the rest differs only in formula.
-            continue
+        line = functools.partial(EpilogueVariant, has_bias=is_forward and has_bias)
+        cast = functools.partial(CastVariant, column_sums=has_bias and not is_forward)
         amax = CastVariant(f"{name} amax", formula, job="amax")
-        yield EpilogueVariant(amax, per_tensor, keeps_product=True, **options)
-        delayed = CastVariant(f"{name} delayed cast", formula, chip.delayed(format), given=True, find_amax=True, **sums)
-        yield EpilogueVariant(delayed, per_tensor, keeps_product=is_forward, **options)
-        first_step = dataclasses.replace(amax, name=f"{name} amax, not known", known_amax=0.0)
-        yield EpilogueVariant(first_step, per_tensor, has_bias=options["has_bias"])
+        delayed = cast(f"{name} delayed cast", formula, chip.delayed(format), given=True, find_amax=True)
+        blocks = cast(f"{name} block cast", formula, chip.blocks(formula))
+        yield line(amax, per_tensor, keeps_product=True, recipes=("current",))
+        yield line(delayed, per_tensor, keeps_product=is_forward, recipes=("delayed",))
+        yield line(dataclasses.replace(amax, name=f"{name} amax, not known", known_amax=0.0), per_tensor)
+        yield line(blocks, chip.native, keeps_product=is_forward, recipes=(chip.native_recipe,))
+
+
+def _residuals(chip: _Chip, has_bias: bool) -> Iterator[EpilogueVariant]:
+    add = CastVariant("bias and residual" if has_bias else "residual", Add(), job="wide")
+    yield EpilogueVariant(add, chip.fprop, has_bias=has_bias, recipes=("current", "delayed"))
+    yield EpilogueVariant(add, chip.native, has_bias=has_bias, recipes=(chip.native_recipe,))
+
+
+def of_an_mlp(chip: Chip, activation: Activation = SWIGLU, has_bias: bool = False) -> list[EpilogueVariant]:
+    """Those that an MLP with a residual connection runs in every step, under any preset. The defaults are Llama's."""
+    lines = *_training(_CHIPS[chip], activation, has_bias), *_residuals(_CHIPS[chip], has_bias)
+    return [line for line in lines if line.recipes]
 
 
 def _lines(chip: _Chip) -> Iterator[EpilogueVariant]:
     for name in ACTIVATIONS:
-        yield from _training(chip, Activation(name))
+        yield from _training(chip, Activation(name), has_bias=name != SWIGLU.name)
+    yield from _residuals(chip, has_bias=False)
+    yield from _residuals(chip, has_bias=True)
     backward, blocks = ActivationGradient(SWIGLU), chip.blocks(SWIGLU)
     yield EpilogueVariant(CastVariant("swiglu amax, known", SWIGLU, job="amax", known_amax=0.5), chip.fprop)
     sums = CastVariant("swiglu backward delayed cast, sums", backward, chip.delayed(E5M2), column_sums=True)
@@ -150,10 +176,7 @@ def _lines(chip: _Chip) -> Iterator[EpilogueVariant]:
     # `Quantize` after `Dense`.
     yield EpilogueVariant(CastVariant("array amax", ARRAY, job="amax"), chip.fprop, has_bias=True, keeps_product=True)
     yield EpilogueVariant(CastVariant("array block cast", ARRAY, blocks[:1]), chip.native, has_bias=True)
-    residual = CastVariant("residual", Add(), job="wide")
-    yield EpilogueVariant(residual, chip.fprop, is_preset=True)
-    yield EpilogueVariant(residual, chip.native, is_preset=True)
-    yield EpilogueVariant(dataclasses.replace(residual, name="bias and residual"), chip.dgrad, has_bias=True)
+    yield EpilogueVariant(CastVariant("residual, K-major", Add(), job="wide"), chip.dgrad)
 
 
 EPILOGUES: dict[Chip, tuple[EpilogueVariant, ...]] = {name: tuple(_lines(chip)) for name, chip in _CHIPS.items()}

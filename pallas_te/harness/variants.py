@@ -155,10 +155,13 @@ class CastVariant:
 
 
 class NormVariant(NamedTuple):
-    """One call of the norm kernels: a forward pass that gives the output, its amax or neither, or a backward pass."""
+    """One call of the norm kernels: a forward pass that gives the output, its amax or neither, or a backward pass.
+
+    That may also add the gradient along a residual connection.
+    """
 
     norm: Norm
-    job: Literal["forward", "amax", "statistics", "backward"]
+    job: Literal["forward", "amax", "statistics", "backward", "backward add"]
 
     @property
     def name(self) -> str:
@@ -167,13 +170,15 @@ class NormVariant(NamedTuple):
     def random_inputs(self, dtype: np.dtype, shape: Shape) -> tuple[Any, ...]:
         """The arguments of `run`."""
         x, parameters, statistics = inputs.norm_inputs(self.norm, dtype, shape)
-        return (x, Random(shape, dtype), parameters, statistics) if self.job == "backward" else (x, parameters)
+        if not self.job.startswith("backward"):
+            return x, parameters
+        return x, Random(shape, dtype), parameters, statistics, None if self.job == "backward" else Random(shape, dtype)
 
     def run(self, target: Target, x: jax.Array, *rest: Any, feature_axes: tuple[str, ...] = ()) -> Any:
         """The result of `norms.forward` or `norms.backward`."""
-        if self.job == "backward":
-            dy, parameters, statistics = rest
-            return norms.backward(target, self.norm, x, dy, parameters, statistics, feature_axes)
+        if self.job == "backward" or self.job == "backward add":
+            dy, parameters, statistics, skipped = rest
+            return norms.backward(target, self.norm, x, dy, parameters, statistics, feature_axes, skipped)
         (parameters,) = rest
         output: Output = x.dtype if self.job == "forward" else self.job
         return norms.forward(target, self.norm, x, parameters, output, feature_axes)

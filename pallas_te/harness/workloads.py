@@ -12,11 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_te.harness import catalogue, models, transformer
+from pallas_te.harness.epilogues import of_an_mlp
 from pallas_te.harness.inputs import Random, abstract, first_matrix, matmul_scales
 from pallas_te.harness.models import BF16, FLAX_FP8, OURS, XLA_FP8
 from pallas_te.harness.transformer import Model
 from pallas_te.harness.variants import CastVariant, MatmulVariant, NormVariant
 from pallas_te.kernels import matmul
+from pallas_te.kernels.matmul import fused
 from pallas_te.kernels.matmul.config import MatmulConfig, Problem
 from pallas_te.kernels.matmul.tuning import CUBLASLT, GemmChoice
 from pallas_te.kernels.target import Target
@@ -25,11 +27,11 @@ from pallas_te.numerics.formulas import Activation, ActivationGradient, Norm
 from pallas_te.numerics.tiling import Shape
 from pallas_te.ops import context
 
-TWIN, COPY, XLA_INT8 = "XLA twin", "device copy", "XLA int8"
+TWIN, COPY, XLA_INT8, NOT_FUSED = "XLA twin", "device copy", "XLA int8", "not fused"
 _BF16 = np.dtype(jnp.bfloat16)
 
 
-type Group = Literal["layer", "step", "block", "matmul", "memory"]
+type Group = Literal["layer", "step", "block", "matmul", "epilogue", "memory"]
 # The groups whose implementations are whole models.
 MODEL_TITLES: dict[Group, str] = {
     "layer": "Transformer layer, forward and backward",
@@ -98,6 +100,7 @@ def all_workloads(target: Target, sizes: Sizes, int8: bool = True) -> list[Workl
         layer(target, sizes, "layer by recipe", recipes),
         block(target, sizes, int8),
         *matmuls(target, sizes, int8),
+        *epilogues(target, sizes),
         *memory_bound(target, sizes),
     ]
 
@@ -146,6 +149,21 @@ def matmuls(target: Target, sizes: Sizes, int8: bool = True) -> Iterator[Workloa
         for (name, (_, m, n, k)), variant in itertools.product(matmul_problems(chosen).items(), variants):
             programs = matmul_programs(target, m, n, k, variant)
             yield Workload(f"matmul {variant} {name} {m}x{n}x{k}", "matmul", programs, 2 * m * n * k)
+
+
+def epilogues(target: Target, sizes: Sizes) -> Iterator[Workload]:
+    """The matmuls of the first model's MLP that have fused epilogues, beside the same work in two launches."""
+    model, config = sizes.models[0], fused.CONFIGS[target.chip][0]
+    for variant in of_an_mlp(target.chip):
+        rows, columns, k = variant.sizes_in(sizes.tokens, model.hidden, model.intermediate)
+        value, operands = variant.random_inputs(rows, columns, k)
+        choices = {OURS: config, NOT_FUSED: None}
+        programs = {
+            name: Program(functools.partial(variant.run, target, each), (value, operands))
+            for name, each in choices.items()
+        }
+        flops = 2 * k * math.prod(value.matrices[value.deferred or ""].shape)
+        yield Workload(f"{variant.name} {rows}x{columns}x{k}", "epilogue", programs, flops)
 
 
 def memory_bound(target: Target, sizes: Sizes) -> Iterator[Workload]:

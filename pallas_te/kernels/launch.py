@@ -39,6 +39,24 @@ class Grid:
         return self.clusters * self.cluster
 
 
+class EpilogueCost(NamedTuple):
+    """What `pallas-te report` needs to weigh a fused epilogue against the pass that it replaces.
+
+    Attributes:
+      trips: Those of its nested loops, from the outermost.
+      warpgroups: How many run it.
+      k_steps: The iterations of the main loop in a tile.
+      overlaps: Whether it runs beside the next tile's MMAs.
+      pass_bytes: What that pass would read and write for one tile.
+    """
+
+    trips: tuple[int, ...]
+    warpgroups: int
+    k_steps: int
+    overlaps: bool
+    pass_bytes: int
+
+
 class LoopCost(NamedTuple):
     """What sets a kernel's speed, for `pallas-te report`.
 
@@ -48,6 +66,7 @@ class LoopCost(NamedTuple):
       macs: The multiply-adds in one iteration of a matmul's main loop.
       warpgroups: How many warpgroups run that iteration.
       awaits_mmas: Whether each of them waits for its own MMAs before it goes on.
+      epilogue: That of a matmul's fused epilogue.
     """
 
     bytes_in_flight: int
@@ -55,6 +74,7 @@ class LoopCost(NamedTuple):
     macs: int = 0
     warpgroups: int = 1
     awaits_mmas: bool = False
+    epilogue: EpilogueCost | None = None
 
     def clocks(self, card: Card) -> float:
         """How long an iteration takes an SM, at peak bandwidth or tensor-core rate."""

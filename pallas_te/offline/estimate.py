@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from pallas_te.kernels.matmul.config import TILE_K
 from pallas_te.kernels.target import Card
 from pallas_te.offline import stand_in, traffic
 from pallas_te.offline.inspection import Inspection
@@ -36,12 +37,14 @@ def estimate(compiled: Any, kernels: Sequence[Inspection], card: Card) -> Estima
     for launch in traffic.launches(compiled):
         if launch.opcode.startswith(("all-", "reduce-scatter", "collective-")):
             raise ValueError(f"Cannot estimate {launch.name}: the time of a collective depends on the network.")
-        busy = min((found.busy(card) for found in kernels if found.kernel.name == launch.kernel), default=1.0)
+        own = [found for found in kernels if found.kernel.name == launch.kernel]
+        busy = min((found.busy(card) for found in own), default=1.0)
         if launch.kind == stand_in.TARGET:
             kind, compute = "attention", _at_peak(_attention_macs(launch), launch.inputs[0], card) / ATTENTION_SHARE
-        elif product := _product_of(launch, computations):
+        elif not launch.is_skipped and (product := _product_of(launch, computations)):
             # Matmuls fall short mostly because power lowers the clock, which lengthens their stalls too.
             kind, compute = "matmuls", _at_peak(product.macs, product.lhs, card) / (MATMUL_SHARE * busy)
+            compute += max((_exposed_seconds(found, product, card) for found in own), default=0)
         else:
             kind, compute = "other", 0.0
         memory = launch.bytes / (card.dram_bytes_per_clock * card.hertz * min(BANDWIDTH_SHARE, busy))
@@ -58,6 +61,14 @@ def _at_peak(macs: float, operand: Buffer, card: Card) -> float:
 class _Product(NamedTuple):
     lhs: Buffer
     macs: int
+    k: int
+
+
+def _exposed_seconds(kernel: Inspection, product: _Product, card: Card) -> float:
+    """The time for which the tensor cores wait for a fused epilogue."""
+    k_steps = math.ceil(product.k / TILE_K)
+    tiles = product.macs / (k_steps * kernel.loop_cost.macs)
+    return tiles * kernel.exposed_clocks(card, k_steps) / (card.sms * card.hertz)
 
 
 def _product_of(launch: Instruction, computations: dict[str, list[Instruction]]) -> _Product | None:
@@ -67,15 +78,14 @@ def _product_of(launch: Instruction, computations: dict[str, list[Instruction]])
         if line.kind.startswith("mosaic_gpu") and (launch.kernel or "").startswith("te_matmul"):
             codes = [buffer for buffer in line.inputs if buffer.dtype in _CODES]
             lhs, rhs = codes[0], codes[-1]  # An operand that is given twice is listed once.
-            _, m, n = line.outputs[0].shape
-            # Either operand may be MN-major, but their sizes are batch * m * k and batch * n * k.
-            return _Product(lhs, math.isqrt(math.prod(lhs.shape) * math.prod(rhs.shape) * m * n))
+            k = lhs.shape[1 if "_lhst_" in (launch.kernel or "") else 2]
+            return _Product(lhs, math.prod(lhs.shape) * math.prod(rhs.shape[1:]) // k, k)
         if line.opcode == "dot" or line.kind.startswith("__cublas"):
             contracted = re.search(r'lhs_contracting_dim(?:s=\{|ensions":\[)([^]}]*)', line.attributes)
             assert contracted is not None
             lhs = line.inputs[0]
             k = math.prod(lhs.shape[int(dim)] for dim in re.findall(r"\d+", contracted[1]))
-            return _Product(lhs, math.prod(line.outputs[0].shape) * k)
+            return _Product(lhs, math.prod(line.outputs[0].shape) * k, k)
     return None
 
 

@@ -60,6 +60,26 @@ class Inspection(NamedTuple):
             warp_clocks = self.stall_clocks / resident_blocks
         return max(self.issue_slots, warp_clocks) / budget
 
+    @property
+    def epilogue_clocks(self) -> int:
+        """What a fused epilogue's instructions take for one tile: their issue slots, or one warp's stalls."""
+        cost = self.loop_cost.epilogue
+        assert cost is not None
+        ran = sass.fused_epilogue(self.kernel.sass, cost.trips)
+        return max(len(ran) * cost.warpgroups, sum(instruction.stall for instruction in ran))
+
+    def exposed_clocks(self, card: Card, k_steps: int | None = None) -> float:
+        """How long the tensor cores wait for a fused epilogue in each tile, by default at the compiled length of K."""
+        if (cost := self.loop_cost.epilogue) is None:
+            return 0
+        hidden = (k_steps or cost.k_steps) * self.loop_cost.clocks(card) if cost.overlaps else 0
+        return max(self.epilogue_clocks - hidden, 0)
+
+    def pass_clocks(self, card: Card) -> float:
+        """An SM's time for one tile's worth of the pass that a fused epilogue replaces, at `card`'s peak bandwidth."""
+        assert self.loop_cost.epilogue is not None
+        return self.loop_cost.epilogue.pass_bytes * card.sms / card.dram_bytes_per_clock
+
     def busy(self, card: Card) -> float:
         """The share of `card`'s peak rate that the load allows."""
         return 1 / max(self.load(card), 1)

@@ -55,11 +55,16 @@ class Instruction(NamedTuple):
         return target[1] if target else self.opcode
 
     @property
+    def is_skipped(self) -> bool:
+        """Whether it looks for an amax that is known past delayed scaling's first step, and reads only that."""
+        return "amax_unless_known" in (self.kernel or "")
+
+    @property
     def bytes(self) -> int:
         # A cuBLAS call's last result is its workspace.
         outputs = self.outputs[:-1] if self.kind.startswith("__cublas") and len(self.outputs) > 1 else self.outputs
         inputs = self.inputs
-        if "amax_unless_known" in (self.kernel or ""):  # Past delayed scaling's first step, it reads only that amax.
+        if self.is_skipped:
             inputs = [min(inputs, key=lambda buffer: buffer.bytes)]
         return sum(buffer.bytes for buffer in inputs + outputs)
 

@@ -1,8 +1,8 @@
-"""What `check` runs by default: each preset's own matmuls and casts, and every other family of kernel once."""
+"""What `check` runs by default: each preset's own kernels, and every other family of kernel once."""
 
 from collections.abc import Sequence
 
-from pallas_te.harness.cases import matmuls
+from pallas_te.harness.cases import epilogues, matmuls
 from pallas_te.harness.cases.case import Case
 from pallas_te.harness.recipes import RECIPES, lacks
 from pallas_te.kernels.target import Chip
@@ -18,6 +18,7 @@ _KINDS = {
         "swiglu backward amax",
         "swiglu backward {way}cast, no sums",
         "rms_norm backward",
+        "rms_norm backward add",
         "cast plain",  # Inference writes one orientation on either chip.
         "rms_norm one-way cast",
         "swiglu one-way cast",
@@ -61,6 +62,7 @@ def cases(on_gpu: bool, chip: Chip, int8: bool, every: Sequence[Case]) -> list[C
         if lacks(RECIPES[name], chip, int8):
             continue
         chosen += matmuls.of_recipe(RECIPES[name], on_gpu, chip)
+        chosen += epilogues.of_recipe(name, on_gpu, chip)
         if name == "current":
             chosen.append(largest[_PLAIN_CAST[chip]])
         chosen += (largest[kind.format(way=way)] for kind in kinds)

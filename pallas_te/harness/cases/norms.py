@@ -52,7 +52,7 @@ def _call(variant: NormVariant, is_split: bool, target: Target, *arrays: Any) ->
         result = jax.shard_map(run, mesh=mesh, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)(*arrays)
     else:
         result = variant.run(target, *arrays)
-    if variant.job == "backward":
+    if variant.job.startswith("backward"):
         dx, gradients = result
         return {"dx": dx} | {f"d{name}": gradient for name, gradient in gradients.items()}
     return outputs(**result.statistics, y=result.wide, amax=result.amax)

@@ -99,6 +99,9 @@ class BlackwellMatmul:
     def loop_cost(self) -> LoopCost:
         held = 2 if self._has_float32_blocks else 1  # One stage is being multiplied, and one promoted.
         in_flight = (self.stages - held) * self.config.blackwell_stage_bytes
+        if self.fused:
+            epilogue = self.fused.cost(self._schedule.k_steps, overlaps=True)
+            return LoopCost(in_flight, macs=self.config.k_step_macs, epilogue=epilogue)
         return LoopCost(in_flight, macs=self.config.k_step_macs, warpgroups=self.consumers)
 
     @property
@@ -367,6 +370,7 @@ class BlackwellMatmul:
         share = Share(consumer, job.row, job.column + left, buffer == 0 if self._overlap else None)
         released_after = 0 if self._overlap else fused.strips - 1
         fused.start(refs, share)
+        fused.prefetch(refs, pl.ds(share.row, fused.rows), pl.ds(share.column, BLOCK_SIZE))
         plgpu.barrier_wait(refs.ready.at[buffer])
 
         def read(step: jax.Array, _: None) -> tuple[list[jax.Array], None]:

@@ -5,6 +5,7 @@ import math
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from pallas_te.kernels import cast, matmul
 from pallas_te.kernels.cast.quadrants import QuadrantReader
@@ -61,7 +62,7 @@ def tuning_key(target: Target, value: Expression, request: EpilogueRequest) -> E
 def _has_epilogue(target: Target, scheme: ScaleScheme, request: EpilogueRequest) -> bool:
     """Whether, at some shapes, a matmul with `scheme`'s scales has an epilogue for `request`.
 
-    Those cast to FP8, to nearest, with scales like those of the matmul's own operands.
+    Those cast to FP8, to nearest, at most once in each orientation, and with scales like those of the matmul's own operands.
     """
     if target.backend == "xla" or target.cublaslt:
         return False
@@ -74,6 +75,10 @@ def _has_epilogue(target: Target, scheme: ScaleScheme, request: EpilogueRequest)
         is_fp8 = isinstance(spec.format, Float8) and spec.format == request.specs[0].format
         return spec.scheme == scheme.as_1d and spec.rounding == "nearest" and is_k_major and is_fp8
 
+    if request.wide:  # The value takes the accumulator's place in shared memory.
+        return request == EpilogueRequest(wide=True)
+    if len({spec.transposed for spec in request.specs}) < len(request.specs):
+        return False
     return all(map(is_covered, request.specs)) and (scheme.is_global or not request.amax)
 
 
@@ -81,13 +86,12 @@ def has_kernel(target: Target, value: Expression, request: EpilogueRequest) -> b
     """Whether the pair can be fused. An epilogue has no masks, so whole tiles must cover the value."""
     leaf, accumulator = _accumulator(value)
     key, (batch, rows, _, columns) = accumulator.key, value.extents
-    dtypes = {x.dtype for x in value.matrices.values()}
     return (
         _has_epilogue(target, key.scheme, request)
         and are_float8(accumulator.lhs.dtype, accumulator.rhs.dtype)
         and (target.reads_mn_major or not any(key.mn_major))
-        and dtypes == {accumulator.dtype}
-        and accumulator.dtype.itemsize == 2
+        and all(x.dtype == jnp.bfloat16 for x in value.matrices.values())
+        and not (request.wide and (value.parts_of(leaf) or value.extents.parts > 1))
         and not (value.per_row or value.per_column)
         and (batch, key.batch, rows) == (1, 1, key.m)
         and math.prod(key.problem) > 0
@@ -96,17 +100,24 @@ def has_kernel(target: Target, value: Expression, request: EpilogueRequest) -> b
     )
 
 
+def configs_for(target: Target, value: Expression, request: EpilogueRequest) -> list[MatmulConfig]:
+    """Those in which the pair can be fused, the best first."""
+    if not has_kernel(target, value, request):
+        return []
+    _, accumulator = _accumulator(value)
+    return [config for config in CONFIGS[target.chip] if can_run(config, accumulator.key.problem, target.chip)]
+
+
 def choose(target: Target, value: Expression, request: EpilogueRequest) -> MatmulConfig | None:
     """The configuration of the one kernel, or `None` for a matmul and then a pass.
 
     Unless the pair was tuned, it is fused if the matmul alone would run in such a configuration.
     """
-    if not has_kernel(target, value, request):
+    if not (configs := configs_for(target, value, request)):
         return None
     key = tuning_key(target, value, request)
-    configs = [config for config in CONFIGS[target.chip] if can_run(config, key.gemm.problem, target.chip)]
     alone = matmul.choose(target, key.gemm)
-    if not configs or not dict(target.tuned).get(key, alone in configs):
+    if not dict(target.tuned).get(key, alone in configs):
         return None
     return next((config for config in configs if config == alone), configs[0])
 

@@ -26,7 +26,7 @@ from pallas_te.kernels import memory, stream
 from pallas_te.kernels.cast.quadrants import QUADRANT_SHAPE, QuadrantReader
 from pallas_te.kernels.cast.reader import COLUMNS, LAYOUT, ROWS, Matrix, Position
 from pallas_te.kernels.cast.spec import CastSpecs
-from pallas_te.kernels.launch import Refs, Shapes
+from pallas_te.kernels.launch import EpilogueCost, Refs, Shapes
 from pallas_te.kernels.matmul.epilogue_casts import EpilogueCasts, Parts, row_amaxes_of
 from pallas_te.numerics.scheme import TENSOR, ScaleScheme
 
@@ -138,10 +138,19 @@ class FusedEpilogue:
         return self.rows // ROWS
 
     @property
-    def trips(self) -> tuple[int, ...]:
-        """Those of the nested loops that `store` runs, from the outermost. A single trip makes no loop."""
-        counts = (self.strips // 2, 2) if self._pairs_strips else (self.strips, self._halves)
-        return tuple(count for count in counts if count > 1)
+    def _unrolls(self) -> bool:
+        """With no cast the loop over strips is short. Left as a loop on Hopper, it can make the main loop spill."""
+        return not self.request.specs and self._halves == 1
+
+    def cost(self, k_steps: int, *, overlaps: bool) -> EpilogueCost:
+        """For a tile of `k_steps`."""
+        request, value = self.request, self.value
+        counts = (self.strips // 2, 2) if self._pairs_strips else (1 if self._unrolls else self.strips, self._halves)
+        elements = self.consumers * self.rows * self.strips * COLUMNS
+        read = sum(matrix.dtype.itemsize * (matrix.parts or 1) for matrix in value.matrices)
+        written = value.extents.parts * len(request.specs) + (self.product.dtype.itemsize if request.wide else 0)
+        trips = tuple(count for count in counts if count > 1)
+        return EpilogueCost(trips, self.consumers, k_steps, overlaps, elements * (read + written))
 
     # Memory.
 
@@ -210,6 +219,13 @@ class FusedEpilogue:
         """The strip that a consumer takes at `step`."""
         return step if share.is_reversed is None else jnp.where(share.is_reversed, self.strips - 1 - step, step)
 
+    def prefetch(self, refs: Refs, rows: Any, columns: Any) -> None:
+        """Brings this window of the other matrices into L2, so that no later load waits for memory."""
+        for name, _, count in self._inputs:
+            for part in range(count or 1):
+                own = pl.ds(part * self.value.extents.columns + columns.start, columns.size)
+                plgpu.async_prefetch(getattr(refs, name).at[0, rows, own])
+
     def start(self, refs: Refs, share: Share) -> None:
         """Loads the first quadrant of the other matrices, before the accumulator is ready."""
         self._fetch(refs, share, 1 if self._looks_ahead else 0)
@@ -221,10 +237,6 @@ class FusedEpilogue:
 
         `read(step, state)` gives each part of the strip at `step`, rounded, and the next state.
         """
-        for name, _, count in self._inputs:  # Into L2, so that no later load waits for memory.
-            for part in range(count or 1):
-                columns = pl.ds(part * self.value.extents.columns + share.column, self.strips * COLUMNS)
-                plgpu.async_prefetch(getattr(refs, name).at[0, pl.ds(share.row, self.rows), columns])
 
         def one_strip(step: Any, carry: tuple[State, Any]) -> tuple[State, Any]:
             state, row_amaxes = carry
@@ -244,7 +256,7 @@ class FusedEpilogue:
         if self._pairs_strips:
             _loop(self.strips // 2, two_strips, state)
         else:
-            _, row_amaxes = _loop(self.strips, one_strip, (state, row_amaxes))
+            _, row_amaxes = _loop(self.strips, one_strip, (state, row_amaxes), self._unrolls)
         if self.request.scheme.is_packed:
             self._casts.store_mx_words(refs, share.consumer, self._position(share, 0))
         return row_amaxes
@@ -362,5 +374,5 @@ class FusedEpilogue:
         return self.value.apply(loaded)
 
 
-def _loop[Carry](trips: int, body: Callable[[Any, Carry], Carry], carry: Carry) -> Carry:
-    return body(0, carry) if trips == 1 else lax.fori_loop(0, trips, body, carry)
+def _loop[Carry](trips: int, body: Callable[[Any, Carry], Carry], carry: Carry, unroll: bool = False) -> Carry:
+    return body(0, carry) if trips == 1 else lax.fori_loop(0, trips, body, carry, unroll=unroll)

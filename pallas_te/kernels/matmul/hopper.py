@@ -48,6 +48,9 @@ _PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 40, 232
 # need 256 registers, so the accumulator covers one *panel* of 128 columns at a time.
 _PRECISE_COLUMNS = 128
 _PANEL = WARPGROUP_ROWS, _PRECISE_COLUMNS
+# A fused epilogue's other matrices are asked for this long before a tile's last load. At an H100's bandwidth, that is
+# about as long as the largest of them take to arrive.
+_PREFETCH_K_STEPS = 8
 
 
 def epilogue_shares(config: MatmulConfig, parts: int) -> tuple[int, int, int]:
@@ -94,7 +97,8 @@ class HopperMatmul:
     def loop_cost(self) -> LoopCost:
         config = self.config  # The consumers hold up to two stages: one being read, one in flight.
         in_flight, awaits_mmas = (self.stages - 2) * config.stage_bytes, self.accumulation == "precise"
-        return LoopCost(in_flight, macs=config.k_step_macs, warpgroups=config.consumers, awaits_mmas=awaits_mmas)
+        epilogue = self.fused.cost(self._schedule.k_steps, overlaps=False) if self.fused else None
+        return LoopCost(in_flight, 0, config.k_step_macs, config.consumers, awaits_mmas, epilogue)
 
     @property
     def _schedule(self) -> Schedule:
@@ -161,6 +165,9 @@ class HopperMatmul:
                 slot, k = lax.rem(count, self.stages), pl.ds((job.first_k_step + k_step) * TILE_K, TILE_K)
                 pl.when(count >= self.stages)(lambda: plgpu.barrier_wait(refs.empty.at[slot]))
                 rows, columns = pl.ds(job.row, config.tile_m), pl.ds(job.column, config.tile_n)
+                if fused := self.fused:
+                    is_time = k_step == max(k_steps - _PREFETCH_K_STEPS, 0)
+                    pl.when(is_time)(lambda: fused.prefetch(refs, rows, pl.ds(job.column, schedule.part_columns)))
                 full = refs.full.at[slot]
                 plgpu.copy_gmem_to_smem(refs.lhs.at[job.batch, rows, k], refs.lhs_smem.at[slot], full)
                 for part in range(schedule.parts):

@@ -71,7 +71,7 @@ def test_every_candidate_for_blackwell_has_whole_mmas_and_a_ring(problem, sms):
     assert pick(problem, sms, "blackwell") in candidates(problem, sms, "blackwell")
     for config in candidates(problem, sms, "blackwell"):
         assert (config.tile_m, config.cluster <= sms) == (128, True)
-        assert blackwell_stages(config, BLOCK, config.tile_n // 128) >= 3
+        assert blackwell_stages(config, BLOCK, config.tile_n // 128 * config.store_bytes) >= 3
 
 
 def test_a_tuned_configuration_that_the_chip_lacks_gets_a_warning():
