@@ -64,8 +64,11 @@ def show(rows: list[Row], label: str, depth: int, console: Console) -> None:
                 table.add_row(row["workload"], row["implementation"], *_cells(row, *columns))
         if table.row_count:
             console.print(table)
-    twins, keys = {row["workload"]: row for row in rows if row["implementation"] == TWIN}, ("mib_moved", "launches")
-    kernels = terminal.table(f"Kernels, {label}", ["workload"], ["MiB moved", "launches", "twin's MiB", "launches"])
+    twins = {row["workload"]: row for row in rows if row["implementation"] in (TWIN, NOT_FUSED)}
+    keys = "mib_moved", "launches"
+    kernels = terminal.table(
+        f"Kernels, {label}", ["workload"], ["MiB moved", "launches", "MiB, twin or not fused", "launches"]
+    )
     for row in rows:
         if row["group"] not in MODEL_TITLES and row["implementation"] == OURS:
             kernels.add_row(row["workload"], *_cells(row, *keys), *_cells(twins.get(row["workload"]), *keys))

@@ -28,7 +28,15 @@ from pallas_te.harness.variants import ALL_CHIPS, CastVariant, Chips, MatmulVari
 from pallas_te.kernels.cast.spec import CastSpec, CastSpecs
 from pallas_te.kernels.target import Chip
 from pallas_te.numerics.formats import E4M3, E5M2, Format, Int
-from pallas_te.numerics.formulas import ACTIVATIONS, Activation, ActivationGradient, Formula, Identity, Norm
+from pallas_te.numerics.formulas import (
+    ACTIVATIONS,
+    Activation,
+    ActivationGradient,
+    Formula,
+    Identity,
+    Norm,
+    RotaryGradient,
+)
 from pallas_te.numerics.rounding import Rounding
 from pallas_te.numerics.scheme import BLOCK, MX, ROW, SQUARE, TENSOR, ScaleScheme
 from pallas_te.numerics.tiling import Shape
@@ -290,6 +298,31 @@ def _more_of_swiglus_gradient() -> Iterator[CastVariant]:
     yield backward("E4M3 stochastic mx cast", both_ways(MX, E4M3, "stochastic"), sizes.whole_mx, bench=())
 
 
+def _rotary_gradient() -> Iterator[CastVariant]:
+    """A layer fuses it only in bf16, and only with these casts."""
+    sizes, single, two_way = (
+        once(BF16, Shapes((70, 1536), (16390, 4608))),
+        one_way(TENSOR, E5M2),
+        both_ways(TENSOR, E5M2),
+    )
+
+    def line(name: str, specs: CastSpecs = (), **options: Any) -> CastVariant:
+        return CastVariant(f"rotary backward {name}", RotaryGradient(), specs, sizes, **options)
+
+    yield line("amax", job="amax")
+    yield line("amax, not known", job="amax", known_amax=0.0, bench=())
+    yield line("wide", job="wide", bench=())  # For shards that cut through blocks.
+    for suffix, sums in (("", {}), (", column sums", {"column_sums": True, "bench": ()})):
+        yield line(f"cast{suffix}", two_way, **{"bench": _HOPPER} | sums)
+        yield line(f"delayed cast{suffix}", two_way, **{"bench": _HOPPER} | _DELAYED | sums)
+        yield line(f"one-way cast{suffix}", single, **{"bench": _BLACKWELL} | sums)
+        yield line(f"one-way delayed cast{suffix}", single, **{"bench": _BLACKWELL} | _DELAYED | sums)
+        yield line(f"block cast{suffix}", both_ways(BLOCK), **sums)
+        yield line(f"mx cast{suffix}", both_ways(MX), **sums)
+    yield line("one-way block cast", one_way(BLOCK), bench=())
+    yield line("one-way mx cast", one_way(MX), bench=())
+
+
 CASTS = (
     *_arrays_with_a_global_scale(),
     *_amaxes_unless_known(),
@@ -306,6 +339,7 @@ CASTS = (
     *(variant for name in ACTIVATIONS for variant in _activation(Activation(name))),
     *_more_of_swiglu(),
     *_more_of_swiglus_gradient(),
+    *_rotary_gradient(),
 )
 
 NORMS = {

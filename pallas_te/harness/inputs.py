@@ -12,11 +12,12 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from pallas_te.kernels.expression import Dims, Expression
+from pallas_te.kernels.heads import HEAD_MULTIPLE, Heads
 from pallas_te.kernels.matmul.config import TILE_K, Problem
 from pallas_te.numerics import microscaling
 from pallas_te.numerics.delayed import history
 from pallas_te.numerics.formats import Format
-from pallas_te.numerics.formulas import Activation, ActivationGradient, Add, Formula, Identity, Norm
+from pallas_te.numerics.formulas import Activation, ActivationGradient, Add, Formula, Identity, Norm, RotaryGradient
 from pallas_te.numerics.rounding import Noise
 from pallas_te.numerics.scheme import BLOCK_SIZE, ScaleScheme
 from pallas_te.numerics.tiling import Shape
@@ -158,6 +159,8 @@ def value_of(formula: Formula, dtype: np.dtype, shape: Shape, with_ties: bool = 
             return array_value(Ties(shape, dtype, deviation=1.5) if with_ties else Random(shape, dtype))
         case Add():
             matrices = {"x": Random(shape, dtype), "residual": Random(shape, dtype)}
+        case RotaryGradient():
+            return _rotary_gradient(dtype, *shape)
         case Norm():
             x, per_column, per_row = norm_inputs(formula, dtype, shape)
             matrices = {"x": x}
@@ -168,6 +171,19 @@ def value_of(formula: Formula, dtype: np.dtype, shape: Shape, with_ties: bool = 
         case _:
             raise TypeError(f"No random inputs are described for {formula}. Add them to value_of.")
     return Expression(matrices, per_row, per_column, formula, Dims(0, 1, 1))
+
+
+def _rotary_gradient(dtype: np.dtype, rows: int, columns: int) -> Expression:
+    """With four query heads to a group, as in Llama 3, and as many whole groups as `columns` need."""
+    group, size = 4, HEAD_MULTIPLE
+    kv_heads = -(-columns // ((group + 2) * size))
+    kv = Random((rows, kv_heads, size), dtype)
+    heads = Heads(Random((rows, kv_heads, group, size), dtype), kv, kv)
+    matrices = {"dy": heads, "partner": dataclasses.replace(heads, is_swapped=True)}
+    # Power-of-two speeds make each angle exact, however a compiler fuses its arithmetic.
+    per_row: dict[str, Any] = {"position": Random((rows,), jnp.float32, 4096, 1024)}
+    per_column: dict[str, Any] = {"speed": PowersOfTwo(heads.shape[1:], jnp.float32, 0.5)}
+    return Expression(matrices, per_row, per_column, RotaryGradient(), Dims(0, 1, 3))
 
 
 def first_matrix(value: Expression) -> jax.Array:

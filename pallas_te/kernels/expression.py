@@ -48,7 +48,8 @@ class Expression:
     Attributes:
       matrices: Arrays of shape `(*batch, *rows, *columns)`, or `(*batch, *rows, parts, *columns)`
         for a matrix that the formula takes as a tuple. A formula that returns a tuple gives the
-        expression a parts axis too. One may be `Deferred`, and only `matmul.fused` takes such an expression.
+        expression a parts axis too. A matrix may be `Heads`. One may be `Deferred`,
+        and only `matmul.fused` takes such an expression.
       per_row: Arrays of shape `(*batch, *rows)`.
       per_column: Arrays of shape `columns`.
       formula: Takes all of the above by name.

@@ -158,7 +158,8 @@ def _call(kernel: Kernel, interpret: Any, operands: Mapping[str, jax.Array]) -> 
         scratch_types=tuple(scratch.values()),
         grid=(grid.clusters,),
         grid_names=(BLOCK_AXIS,),
-        # Of the approximations this allows we use only exp and rsqrt. Like division, they are good to 2 ulp.
+        # Of the approximations this allows we use exp and rsqrt, which like division are good to 2 ulp, and sine
+        # and cosine, which within one turn are good to about 2^-21.
         compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=grid.reduction_bytes),
         interpret=interpret,
         **options,

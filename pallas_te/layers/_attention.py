@@ -16,6 +16,7 @@ from jax.typing import ArrayLike
 from pallas_te.ops.attention import dispatch as attention
 from pallas_te.ops.attention.dispatch import IMPLEMENTATIONS, Implementation
 from pallas_te.ops.attention.masks import Masks, Pattern
+from pallas_te.ops.attention.rotary import Rotary, rotate
 from pallas_te.sharding import axes as mesh_axes
 from pallas_te.sharding import nesting
 from pallas_te.sharding.axes import partition
@@ -142,7 +143,7 @@ def attend(
     batch_size, queries, num_heads, _ = q.shape
     keys = k.shape[1]
     shape = batch_size, num_heads, queries, keys
-    masks, positions = _checked_masks(extras, shape), _checked_positions(config, extras.positions, q)
+    masks, positions = _checked_masks(extras, shape), _checked_positions(config, extras.positions, q.shape)
     batch, heads = spec_of(q)[0], spec_of(k)[2]
     heads = tuple(axis for axis in heads if axis not in batch)
     if key is not None:  # Drawn whole, so that the same weights are dropped on any mesh.
@@ -215,11 +216,11 @@ def _checked_segments(name: str, given: ArrayLike, batch: int, length: int) -> j
     return ids
 
 
-def _checked_positions(config: AttentionConfig, given: ArrayLike | None, q: jax.Array) -> jax.Array | None:
+def _checked_positions(config: AttentionConfig, given: ArrayLike | None, q_shape: tuple[int, ...]) -> jax.Array | None:
     """The positions, in a shape that broadcasts against (batch, heads, queries, keys)."""
     if given is None:
         return None
-    positions, (batch, queries, _, head_dim) = jnp.asarray(given), q.shape
+    positions, (batch, queries, _, head_dim) = jnp.asarray(given), q_shape
     if frequencies(config, head_dim) is None:
         raise ValueError("positions only affect rotary embeddings. Set rotary_base, or leave them out.")
     if not (jnp.issubdtype(positions.dtype, jnp.integer) or positions.dtype in (jnp.float32, jnp.float64)):
@@ -227,6 +228,18 @@ def _checked_positions(config: AttentionConfig, given: ArrayLike | None, q: jax.
     if positions.shape not in ((batch, queries), (1, queries), (queries,)):
         raise ValueError(f"positions must have shape {(batch, queries)} or {(queries,)}, got {positions.shape}.")
     return jnp.atleast_2d(positions)[:, None, :, None]
+
+
+def as_end_of_projection(config: AttentionConfig, x: jax.Array, given: ArrayLike | None) -> Rotary | None:
+    """The rotary embeddings of self-attention over x, if the cast of the projection's gradient can undo them."""
+    batch, length, hidden = x.shape
+    head_dim = config.head_dim or hidden // config.num_heads
+    speeds, positions = frequencies(config, head_dim), _checked_positions(config, given, (batch, length, 1, head_dim))
+    positions = jnp.arange(length) if positions is None else positions[:, 0, :, 0]
+    if speeds is None or not x.size or not jnp.issubdtype(positions.dtype, jnp.integer):  # Floats have a gradient.
+        return None
+    rotary = Rotary(jnp.broadcast_to(positions, (batch, length)), tuple(speeds.tolist()))
+    return rotary if rotary.has_kernels else None
 
 
 def _attend_locally(
@@ -241,13 +254,6 @@ def _attend_locally(
     if not (q.size and k.size):
         return jnp.zeros_like(q)
     if (speeds := frequencies(config, q.shape[-1])) is not None:
-        positions = jnp.arange(q.shape[1]).reshape(1, -1, 1, 1) if positions is None else positions.swapaxes(1, 2)
-        angles = positions.astype(jnp.float32) * speeds.reshape(1, 1, 1, -1)
-        q, k = _rotate(q, angles), _rotate(k, angles)
+        positions = jnp.arange(q.shape[1])[None] if positions is None else positions[:, 0, :, 0]
+        q, k = rotate(q, positions, speeds), rotate(k, positions, speeds)
     return attention.attend(config.implementation, pattern, q, k, v, masks)
-
-
-def _rotate(x: jax.Array, angles: jax.Array) -> jax.Array:
-    cos, sin = jnp.cos(angles), jnp.sin(angles)
-    first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
-    return jnp.concatenate([first * cos - second * sin, first * sin + second * cos], axis=-1).astype(x.dtype)

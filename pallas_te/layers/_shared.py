@@ -21,8 +21,8 @@ from pallas_te.numerics.formulas import Activation
 from pallas_te.numerics.recipe import Quantizer
 from pallas_te.ops import arguments, dense, norms
 from pallas_te.ops.arguments import NormName
-from pallas_te.ops.chain import fusion
-from pallas_te.ops.chain import residual as residuals
+from pallas_te.ops.attention.rotary import Rotary
+from pallas_te.ops.chain import ends, fusion
 from pallas_te.ops.context import resolve_dtype, resolve_recipe
 from pallas_te.ops.product.bounds import Bounds
 from pallas_te.ops.stages.cast import CastStage
@@ -190,7 +190,7 @@ def apply_dense(
     # The matmul's epilogue has one bias for all batches.
     y = product(bias=None, **axes) + jnp.expand_dims(bias.astype(dtype), range(batch, x.ndim - len(dims)))
     if residual is not None:
-        y = residuals.add(residuals.checked(residual, y.shape), y)
+        y = ends.add(arguments.array("residual", residual, y.shape), y)
     return y if quantizer is None else fusion.run([cast(y)], y, amax_axes=axes.get("amax_axes"))
 
 
@@ -218,12 +218,12 @@ def apply_norm_dense(
     return dense.norm_dense(x, values["kernel"], values.get("bias"), out_sharding=out_sharding, **options, **axes)
 
 
-def apply_norm_dense_and_return_input(
-    layer: Any, x: jax.Array, values: Values, amax_axes: AxesLike
-) -> tuple[jax.Array, jax.Array]:
-    """See `fusion.run_and_return_input`."""
+def project_heads(
+    layer: Any, x: jax.Array, values: Values, rotary: Rotary | None, amax_axes: AxesLike
+) -> tuple[Any, jax.Array]:
+    """`apply_norm_dense` for attention. See `fusion.project_heads`."""
     stages = dense.norm_dense_stages(x, values["kernel"], values.get("bias"), **_fused_options(layer, x, values))
-    return fusion.run_and_return_input(stages, x, amax_axes)
+    return fusion.project_heads(stages, x, rotary, amax_axes)
 
 
 def mlp_parameters(layer: Any, hidden: int) -> Parameters:

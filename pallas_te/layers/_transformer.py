@@ -12,7 +12,8 @@ from pallas_te.layers import _attention
 from pallas_te.layers._attention import AttentionConfig, Extras
 from pallas_te.layers._shared import Initializer
 from pallas_te.ops import arguments
-from pallas_te.ops.chain import residual as residuals
+from pallas_te.ops.attention import rotary as rotary_embeddings
+from pallas_te.ops.chain import ends
 from pallas_te.sharding import axes as mesh_axes
 from pallas_te.sharding.axes import AxesLike, partition
 from pallas_te.sharding.tensors import spec_of
@@ -120,13 +121,18 @@ def apply_attention(
 ) -> jax.Array:
     """Unless it `may_fuse`, each sublayer is called plainly, and the residual is added afterwards."""
     first: Any = sublayers["qkv" if memory is None else "query"]
-    if may_fuse and residual is x:
-        projected, residual = first._with_input(x, amax_axes)
+    rotary = _attention.as_end_of_projection(config, x, extras.positions) if may_fuse and memory is None else None
+    if may_fuse and (residual is x or rotary):
+        projected, returned = first._project_heads(x, rotary, amax_axes)
+        residual = returned if residual is x else residual
     else:
         projected = first(x, amax_axes=amax_axes)
-    if memory is None:
-        q, k, v = jnp.split(projected, [projected.shape[3] - 2, projected.shape[3] - 1], axis=3)
-        q, k, v = jax.lax.collapse(q, 2, 4), k.squeeze(3), v.squeeze(3)
+    if rotary:
+        q, k, v = projected
+        config = dataclasses.replace(config, rotary_base=None, rotary_frequencies=None)
+        extras = extras._replace(positions=None)
+    elif memory is None:
+        q, k, v = rotary_embeddings.split(projected)
     else:
         if memory.shape[0] != x.shape[0]:
             raise ValueError(f"memory must have x's batch size, {x.shape[0]}, got shape {memory.shape}.")
@@ -144,7 +150,7 @@ def apply_attention(
     out = functools.partial(sublayers["out"], attended, out_sharding=like_x, amax_axes=amax_axes)
     if residual is None:
         return out()
-    return out(residual=residual) if may_fuse else residuals.add(residuals.checked(residual, x.shape), out())
+    return out(residual=residual) if may_fuse else ends.add(arguments.array("residual", residual, x.shape), out())
 
 
 def add_branch(

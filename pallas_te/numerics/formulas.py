@@ -11,6 +11,7 @@ from typing import Protocol
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 type Parts = tuple[jax.Array, ...]
 
@@ -112,6 +113,21 @@ class ActivationGradient:
     def __call__(self, z: Parts, dy: jax.Array) -> Parts:
         value, slope = ACTIVATIONS[self.activation.name](z[0])
         return (dy * z[1] * slope, dy * value) if self.activation.parts == 2 else (dy * slope,)
+
+
+@dataclasses.dataclass(frozen=True)
+class RotaryGradient:
+    """Turns a gradient back by `position * speed`. `partner` is the pair's other feature, whose speed is opposite."""
+
+    name = "rotary_backward"
+
+    def __call__(self, dy: jax.Array, partner: jax.Array, position: jax.Array, speed: jax.Array) -> jax.Array:
+        # The GPU's sine and cosine are good only within one turn. 2 pi is taken off in two parts, of which the
+        # first has so few bits that its multiples are exact.
+        angle, leading = position * speed, 6.28125
+        turns = lax.round(angle * (0.5 / math.pi), lax.RoundingMethod.TO_NEAREST_EVEN)
+        angle = angle - turns * leading - turns * (2 * math.pi - leading)
+        return dy * jnp.cos(angle) + partner * jnp.sin(angle)
 
 
 def centre(x: jax.Array, mean: jax.Array | None) -> jax.Array:

@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 from pallas_te.kernels import cast as kernels
 from pallas_te.kernels.cast.spec import Amaxes, CastResult, CastSpec, CastSpecs, Noises
 from pallas_te.kernels.expression import Dims, Expression, SweepRequest, SweepResults
+from pallas_te.kernels.heads import Heads
 from pallas_te.kernels.target import Target
 from pallas_te.numerics.codes import Codes
 from pallas_te.numerics.formats import FORMATS
@@ -19,7 +20,7 @@ from pallas_te.sharding import amax as global_amaxes
 from pallas_te.sharding import auto, collectives
 
 # "given" and "found" are the vectors of partial amaxes that a kernel reads and writes.
-NEVER_SPLIT = "parts", "outputs", "blocks", "given", "found"
+_NEVER_SPLIT = "parts", "outputs", "blocks", "given", "found"
 
 
 class ShardyNames:
@@ -43,9 +44,19 @@ class ShardyNames:
         for name in value.matrices:
             parts = ("parts",) if value.parts_of(name) else ()
             matrices[name] = " ".join(self.rows + parts + self.columns)
+            if isinstance(heads := value.matrices[name], Heads):
+                kv_heads, _, size = self.columns
+                q, kv = " ".join((*self.rows, kv_heads, "group", size)), " ".join((*self.rows, kv_heads, size))
+                matrices[name] = Heads(q, kv, kv, heads.is_swapped)
         per_row: dict[str, Any] = dict.fromkeys(value.per_row, " ".join(self.rows))
         per_column: dict[str, Any] = dict.fromkeys(value.per_column, " ".join(self.columns))
         return Expression(matrices, per_row, per_column, value.formula, value.dims)
+
+    @property
+    def whole(self) -> tuple[str, ...]:
+        """Those that must not be split."""
+        has_heads = any(isinstance(x, Heads) for x in self._value.matrices.values())
+        return (*_NEVER_SPLIT, "group", *self.columns[1:]) if has_heads else _NEVER_SPLIT
 
     @property
     def column_sums(self) -> str:
@@ -111,7 +122,7 @@ def cast(
         None if sums_dtype is None else names.column_sums,
     )
     limits = names.max_shards(specs)
-    return auto.call(target, on_shards, operands, operand_dims, result_dims, whole=NEVER_SPLIT, max_shards=limits)
+    return auto.call(target, on_shards, operands, operand_dims, result_dims, whole=names.whole, max_shards=limits)
 
 
 def measure(target: Target, value: Expression, specs: CastSpecs) -> tuple[jax.Array, ...]:
@@ -126,7 +137,7 @@ def measure(target: Target, value: Expression, specs: CastSpecs) -> tuple[jax.Ar
         return tuple(amaxes)
 
     result_dims, limits = tuple(map(names.scales, specs)), names.max_shards(specs)
-    return auto.call(target, on_shards, (value,), (names.inputs,), result_dims, whole=NEVER_SPLIT, max_shards=limits)
+    return auto.call(target, on_shards, (value,), (names.inputs,), result_dims, whole=names.whole, max_shards=limits)
 
 
 def sweep(
@@ -157,7 +168,7 @@ def sweep(
         " ".join(names.rows + names.parts) if request.row_sums else None,
     )
     operand_dims = names.inputs, None if known_amax is None else ""
-    return auto.call(target, on_shards, (value, known_amax), operand_dims, result_dims, whole=NEVER_SPLIT)
+    return auto.call(target, on_shards, (value, known_amax), operand_dims, result_dims, whole=names.whole)
 
 
 def transpose(target: Target, codes: Codes) -> Codes:

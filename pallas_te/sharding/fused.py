@@ -17,7 +17,7 @@ from pallas_te.sharding import amax as global_amaxes
 from pallas_te.sharding import auto, collectives, matmul
 from pallas_te.sharding import axes as mesh_axes
 from pallas_te.sharding.axes import Axes
-from pallas_te.sharding.cast import NEVER_SPLIT, ShardyNames
+from pallas_te.sharding.cast import ShardyNames
 from pallas_te.sharding.matmul import Product
 
 
@@ -115,7 +115,7 @@ def run(
         (result_dims, scalar),
         others,
         (matrix_dims, scalar),
-        whole=(*NEVER_SPLIT, *leaf_parts),
+        whole=(*names.whole, *leaf_parts),
         max_shards=names.max_shards(request.specs),
         may_scatter=request == EpilogueRequest(wide=True),
     )

@@ -75,6 +75,20 @@ def test_the_int8_presets_kernels_keep_to_their_budgets(capsys):
 
 
 @pytest.mark.parametrize("chip", CARDS)
+@pytest.mark.parametrize("formula", ["swiglu", "swiglu backward"])
+@pytest.mark.parametrize("job", ["amax", "delayed cast", "block cast"])
+@pytest.mark.exhaustive(unless="delayed cast-swiglu-hopper")
+def test_a_fused_epilogue_holds_up_the_tensor_cores_for_less_than_the_pass_that_it_replaces(chip, formula, job):
+    found, card = inspected(f"epilogue {formula} {job} after", chip), CARDS[chip]
+    assert found.exposed_clocks(card) < found.pass_clocks(card)
+    # The count covers each element's exponential: in a plain and a transposed block cast, at least twice.
+    cost = found.loop_cost.epilogue
+    exponentials = sum(each.opcode == "MUFU.EX2" for each in sass.fused_epilogue(found.kernel.sass, cost.trips))
+    evaluations = {"hopper": 2.5, "blackwell": 2}[chip] if job == "block cast" else 1
+    assert exponentials * 128 * cost.warpgroups == evaluations * 128 * (256 if "backward" in formula else 128)
+
+
+@pytest.mark.parametrize("chip", CARDS)
 def test_the_kernels_with_a_recorded_load_exist(chip):
     assert set(json.loads(recorded.FILE.read_text())[chip]) <= {subject.name for subject in report.subjects(chip)}
 

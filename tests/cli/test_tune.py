@@ -121,8 +121,50 @@ def test_a_layer_finds_what_was_tuned_for_its_recipe(monkeypatch, tmp_path, gpu,
     products = {kernel for kernel in ran if isinstance(kernel, matmul.MatmulKernel)}
     assert [kernel.config for kernel in products] == [winner] * (2 if recipe == "int8" else 3)  # Its third is wide.
     assert winner not in {pick(kernel.problem, kernel.sms, GPUS[gpu].chip) for kernel in products}
-    # Nothing else was tuned, but for a float16 layer's other dtype of kernel.
-    assert len(tuning.load(path, gpu)) == len(products) + (dtype == "float16")
+    # Nothing else was tuned, but for the wgrad of a kernel that is stored in the other dtype.
+    assert len(tuning.load(path, gpu)) == len(products) + (recipe != "int8")
+
+
+@pytest.mark.parametrize(
+    ("gpu", "recipe", "activation", "bias"),
+    [
+        ("H100", "current", "swiglu", False),
+        ("H100", "delayed", "gelu", True),
+        ("H100", "block", "swiglu", True),
+        ("B200", "delayed", "swiglu", False),
+        ("B200", "mxfp8", "relu", False),
+    ],
+)
+@pytest.mark.parametrize("is_faster", [True, False], ids=["fused", "apart"])
+@pytest.mark.exhaustive(unless="current")
+def test_an_mlp_fuses_what_was_timed_as_faster_fused(monkeypatch, tmp_path, gpu, recipe, activation, bias, is_faster):
+    path, winner = tmp_path / "tuning.json", MatmulConfig(128, 128) if is_faster else MatmulConfig(128, 256, 2)
+    pretend(monkeypatch, gpu)
+    monkeypatch.setattr(tune, "try_choice", lambda *args: tune.Trial(args[-1], 1 if args[-1] == winner else 2))
+    monkeypatch.setattr(tune, "try_fusion", lambda *args: tune.Trial(args[-1], 1 if args[-1] == is_faster else 2))
+    options = ["--recipe", recipe, "--activation", activation, *["--bias"] * bias, "--file", str(path)]
+    assert main(["tune", "--mlp", "512,256,768", *options]) == 0
+
+    ran, x = record_launches(monkeypatch), shaped(2, 256, 256)
+    layer = linen.LayerNormMLP(768, activation, use_bias=bias, dtype="bfloat16", recipe=RECIPES[recipe])
+    with te.backend("xla"):
+        variables = jax.eval_shape(layer.init, jax.random.key(0), x)
+    with te.backend("pallas", tuning_file=path), jax.make_user_context()(object()):
+        jax.eval_shape(with_gradients(lambda v, x: layer.apply(v, x, residual=x)), x, variables, x)
+    formulas = {k.fused.value.formula.name for k in ran if isinstance(k, matmul.MatmulKernel) and k.fused}
+    assert formulas == ({activation, f"{activation}_backward", "add"} if is_faster else set())
+
+
+def test_an_epilogue_is_checked_and_timed_both_ways(monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(machine, "gpu", lambda: INTERPRETER)
+    monkeypatch.setattr(tune, "products", lambda *_: [])
+    monkeypatch.setattr(tune, "of_an_mlp", lambda *args, lines=tune.of_an_mlp: lines(*args)[:1])
+    clock = iter([2, 3])
+    monkeypatch.setattr(timed, "time_program", lambda *_: timed.Timing(next(clock), 0))
+    assert main(["tune", "--mlp", "128,128,128", "--file", str(tmp_path / "tuning.json")]) == 0
+    ((key, is_fused),) = tuning.load(tmp_path / "tuning.json", "cpu").items()
+    assert (key.epilogue, key.gemm.problem, is_fused) == ("swiglu_amax", (1, 128, 256, 128), True)
+    assert "fused 0 1.50x" in " ".join(capsys.readouterr().out.split())
 
 
 @pytest.mark.parametrize(

@@ -31,12 +31,15 @@ def training(variables):
     return compiler.compile_for_gpu(with_gradients(BLOCK.apply), X, variables, X)
 
 
-@pytest.mark.parametrize("chip", ["hopper", "blackwell"])
-@pytest.mark.exhaustive(unless="hopper")
-def test_the_default_layer_moves_at_most_11200_mib_with_2500_of_temporaries(chip):
-    layer = workloads.layer(Target("auto"), workloads.Sizes(), "", [models.OURS])
-    counts = counted.count_program(layer.programs[models.OURS], chip)
-    assert 6219 < counts["mib_moved"] <= 11200  # The lower bound is its MLP's.
+@pytest.mark.parametrize(
+    ("chip", "implementation", "most"),
+    [("hopper", models.OURS, 9400), ("blackwell", models.OURS, 8700), ("hopper", f"{models.OURS}, block", 7400)],
+)
+@pytest.mark.exhaustive(unless="block")
+def test_a_layer_moves_at_most_its_target_with_2500_mib_of_temporaries(chip, implementation, most):
+    layer = workloads.layer(Target("auto"), workloads.Sizes(), "", [implementation])
+    counts = counted.count_program(layer.programs[implementation], chip)
+    assert 4288 < counts["mib_moved"] <= most  # The lower bound is an MLP's.
     assert counts["temporary_mib"] <= 2500
 
 
@@ -47,8 +50,8 @@ def test_the_benchmarks_training_step_fits_the_memory_that_jax_takes_of_an_h100(
         assert counted.count_program(program, "hopper")["peak_mib"] < 0.75 * 79 * 1024
 
 
-def test_forward_and_backward_move_at_most_6800_mib_in_30_launches(training):
-    assert 6768 <= traffic.mib_moved(training) <= 6800  # The lower bound is the count by hand.
+def test_forward_and_backward_move_at_most_6150_mib_in_30_launches(training):
+    assert 6096 <= traffic.mib_moved(training) <= 6150  # The lower bound is the count by hand.
     assert len(traffic.launches(training)) <= 30
 
 
@@ -78,12 +81,12 @@ def test_inference_casts_each_operand_once_in_one_orientation(variables):
     assert sorted(codes) == [TOKENS * HIDDEN, INTERMEDIATE * HIDDEN, TOKENS * INTERMEDIATE, 2 * INTERMEDIATE * HIDDEN]
 
 
-def test_with_weights_already_cast_it_moves_at_most_5900_mib(variables):
+def test_with_weights_already_cast_it_moves_at_most_5200_mib(variables):
     def step(dy, variables, cast, x):
         return with_gradients(lambda v, x: BLOCK.apply(te.with_cast_weights(v, cast), x))(dy, variables, x)
 
     compiled = compiler.compile_for_gpu(step, X, variables, jax.eval_shape(te.cast_weights, variables), X)
-    assert traffic.mib_moved(compiled) == pytest.approx(5777, abs=10)  # The figure in docs/reference/performance.md.
+    assert traffic.mib_moved(compiled) == pytest.approx(5105, abs=10)  # The figure in docs/reference/performance.md.
 
 
 def test_with_recast_8_blocks_hold_no_more_than_bf16_and_repeat_no_matmul():
@@ -103,7 +106,8 @@ def test_with_cublaslt_chosen_the_casts_stay_fused_and_nothing_else_moves(variab
 
 @pytest.mark.parametrize(
     ("recipe", "by_hand", "most"),
-    [(te.BlockScaling(), 5184, 5400), (te.DelayedScaling(), 5184, 5400), (te.RowwiseScaling(), 6768, 6950)],
+    # Block scaling misses its target of 4,450 by the pass that looks for extreme scales before each GEMM.
+    [(te.BlockScaling(), 4288, 4465), (te.DelayedScaling(), 4288, 4450), (te.RowwiseScaling(), 6768, 6950)],
     ids=["block", "delayed", "rowwise"],
 )
 @pytest.mark.exhaustive(unless="block|delayed")
@@ -135,17 +139,22 @@ def compiled_for_b200(recipe):
     return compiler.compile_for_gpu(with_gradients(block.apply), X, variables, X, chip="blackwell")
 
 
-def test_with_current_scaling_the_mlp_casts_each_tensor_to_one_orientation_and_moves_at_most_6300_mib():
+def test_with_current_scaling_the_mlp_casts_each_tensor_to_one_orientation_and_moves_at_most_5600_mib():
     compiled = compiled_for_b200(te.CurrentScaling())
     launches = traffic.launches(compiled)
     codes = [buffer.bytes for launch in launches for buffer in launch.outputs if "f8" in buffer.dtype]
     assert sum(codes) == 2 * TOKENS * HIDDEN + 3 * INTERMEDIATE * (HIDDEN + TOKENS)
-    assert traffic.mib_moved(compiled) <= 6300
+    assert traffic.mib_moved(compiled) <= 5600
     assert all(launch.kernel for launch in launches if launch.bytes > 16 * traffic.MIB)
 
 
-def test_with_mxfp8_no_scale_passes_through_xla_and_the_mlp_moves_at_most_5400_mib():
+def test_with_mxfp8_no_scale_passes_through_xla_and_the_mlp_moves_at_most_4500_mib():
     compiled = compiled_for_b200(te.MXFP8())
-    assert 5184 <= traffic.mib_moved(compiled) <= 5400  # The lower bound is the count by hand, without scales.
+    assert 4288 <= traffic.mib_moved(compiled) <= 4500  # The lower bound is the count by hand, without scales.
     xla = [buffer for launch in traffic.launches(compiled) if not launch.kernel for buffer in launch.outputs]
     assert all(math.prod(buffer.shape) <= TOKENS for buffer in xla)
+
+
+@pytest.mark.exhaustive
+def test_with_delayed_scaling_the_mlp_moves_at_most_3850_mib_on_a_b200():
+    assert 3700 <= traffic.mib_moved(compiled_for_b200(te.DelayedScaling())) <= 3850

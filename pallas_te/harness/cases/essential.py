@@ -19,6 +19,8 @@ _KINDS = {
         "swiglu backward {way}cast, no sums",
         "rms_norm backward",
         "rms_norm backward add",
+        "rotary backward amax",
+        "rotary backward {way}cast",
         "cast plain",  # Inference writes one orientation on either chip.
         "rms_norm one-way cast",
         "swiglu one-way cast",

@@ -11,6 +11,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_te.kernels import memory
 from pallas_te.kernels.expression import Expression, Extents
+from pallas_te.kernels.heads import SOURCES, HeadLayout, Heads
 from pallas_te.kernels.launch import Refs
 from pallas_te.kernels.memory import TMA_ROWS, oriented, resize, round_up
 from pallas_te.numerics.formulas import Formula
@@ -52,13 +53,15 @@ class Reader:
     per_row: Names
     per_column: Names
     extents: Extents
+    heads: tuple[tuple[str, HeadLayout], ...]  # The matrices that are `Heads`.
     tile_columns: int
 
     @staticmethod
-    def describe(value: Expression) -> tuple[Formula, tuple[Matrix, ...], Names, Names, Extents]:
+    def describe(value: Expression) -> tuple[Formula, tuple[Matrix, ...], Names, Names, Extents, Any]:
         """Every field of a `Reader` for `value`, except `tile_columns`."""
         matrices = tuple(Matrix(name, x.dtype, value.parts_of(name)) for name, x in value.matrices.items())
-        return value.formula, matrices, tuple(value.per_row), tuple(value.per_column), value.extents
+        heads = tuple((name, x.layout) for name, x in value.matrices.items() if isinstance(x, Heads))
+        return value.formula, matrices, tuple(value.per_row), tuple(value.per_column), value.extents, heads
 
     @property
     def span(self) -> tuple[int, int]:
@@ -102,6 +105,11 @@ class Reader:
         batch, rows, _, columns = self.extents
         operands = {}
         for name, x in value.matrices.items():
+            if isinstance(x, Heads):  # Heads are made of whole tiles, so only their rows need padding.
+                for source in SOURCES:
+                    array = getattr(x, source).reshape(batch, rows, -1)
+                    operands[f"{name}_{source}"] = resize(array, (batch, self.padded_rows, array.shape[2]))
+                continue
             x = x.reshape(batch, rows, -1, columns)
             x = resize(x, (batch, self.padded_rows, x.shape[2], self.padded_columns))
             operands[name] = x.reshape(batch, self.padded_rows, -1)
@@ -156,11 +164,24 @@ class Reader:
         """Starts a tile's loads."""
         for name, _, parts in self.matrices:
             for part in range(parts or 1):
-                plgpu.copy_gmem_to_smem(
-                    getattr(refs, name).at[position.batch, *self.window(position, part)],
-                    getattr(refs, f"{name}_smem").at[slot * (parts or 1) + part],
-                    refs.loaded.at[slot],
-                )
+                buffer = getattr(refs, f"{name}_smem").at[slot * (parts or 1) + part]
+                self._fetch_part(refs, name, position, part, buffer, refs.loaded.at[slot])
+
+    def _fetch_part(self, refs: Refs, name: str, position: Position, part: int, buffer: Any, barrier: Any) -> None:
+        rows, columns = self.window(position, part)
+
+        def copy(operand: str, column: Any) -> None:
+            source = getattr(refs, operand).at[position.batch, rows, pl.ds(column, self.tile_columns)]
+            plgpu.copy_gmem_to_smem(source, buffer, barrier)
+
+        if layout := dict(self.heads).get(name):
+            # Mosaic has to know that the copy starts on a tile's edge.
+            layout.locate(
+                columns.start,
+                lambda source, column: copy(f"{name}_{source}", pl.multiple_of(column, self.tile_columns)),
+            )
+        else:
+            copy(name, columns.start)
 
     def evaluate(self, refs: Refs, position: Position, slot: jax.Array) -> tuple[jax.Array, ...]:
         """Waits for a tile's loads, and returns each part of its float32 value."""

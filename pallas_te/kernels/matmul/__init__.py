@@ -210,7 +210,8 @@ def launch_kernel(
         accumulation: Accumulation = "precise" if is_precise else "fast"
         kernel = HopperMatmul(problem, config, stored, accumulation, has_bias, target.sms, scheme, fused)
         if scheme.is_2d:
-            operands["can_combine_scales"] = can_combine(lhs_scale_inv, rhs_scale_inv).astype(jnp.int32).reshape(1)
+            squares = rhs_scale_inv[..., :: scheme.block_rows]  # Each is stored once for every row.
+            operands["can_combine_scales"] = can_combine(lhs_scale_inv, squares).astype(jnp.int32).reshape(1)
     return launch(
         kernel,
         target,

@@ -62,7 +62,7 @@ def tuning_key(target: Target, value: Expression, request: EpilogueRequest) -> E
 def _has_epilogue(target: Target, scheme: ScaleScheme, request: EpilogueRequest) -> bool:
     """Whether, at some shapes, a matmul with `scheme`'s scales has an epilogue for `request`.
 
-    Those cast to FP8, to nearest, at most once in each orientation, and with scales like those of the matmul's own operands.
+    Those cast to FP8, to nearest, at most once in each orientation, and with scales like the matmul's own.
     """
     if target.backend == "xla" or target.cublaslt:
         return False

@@ -250,8 +250,8 @@ class LayerNormDenseGeneral(nn.Module):
         return _shared.apply_norm_dense(self, x, self._values(x, axes.get("fsdp_axes")), out_sharding, **axes)
 
     @nn.compact
-    def _with_input(self, x: jax.Array, amax_axes: AxesLike) -> tuple[jax.Array, jax.Array]:
-        return _shared.apply_norm_dense_and_return_input(self, x, self._values(x), amax_axes)
+    def _project_heads(self, x: jax.Array, rotary: Any, amax_axes: AxesLike) -> tuple[Any, jax.Array]:
+        return _shared.project_heads(self, x, self._values(x), rotary, amax_axes)
 
     @nn.nowrap
     def _values(self, x: Any, fsdp_axes: AxesLike = None) -> _shared.Values:

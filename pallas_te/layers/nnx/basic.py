@@ -233,8 +233,8 @@ class LayerNormDenseGeneral(Layer):
     def __call__(self, x: jax.Array, out_sharding: OutSharding = None, **axes: Unpack[ManualAxes]) -> jax.Array:
         return _shared.apply_norm_dense(self, x, self._values(), out_sharding, **axes)
 
-    def _with_input(self, x: jax.Array, amax_axes: AxesLike) -> tuple[jax.Array, jax.Array]:
-        return _shared.apply_norm_dense_and_return_input(self, x, self._values(), amax_axes)
+    def _project_heads(self, x: jax.Array, rotary: Any, amax_axes: AxesLike) -> tuple[Any, jax.Array]:
+        return _shared.project_heads(self, x, self._values(), rotary, amax_axes)
 
 
 class LayerNormMLP(Layer):

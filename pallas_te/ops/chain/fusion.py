@@ -15,8 +15,10 @@ from jax import lax
 
 from pallas_te.kernels.matmul import add_bias
 from pallas_te.numerics.tensor import QuantizedTensor
-from pallas_te.ops.chain import bounded, mesh
-from pallas_te.ops.chain import residual as residuals
+from pallas_te.ops import arguments
+from pallas_te.ops.attention.rotary import Rotary
+from pallas_te.ops.chain import bounded, ends, mesh
+from pallas_te.ops.chain.ends import Ends
 from pallas_te.ops.product.stage import DenseStage
 from pallas_te.ops.stages.base import Stage
 from pallas_te.ops.stages.cast import CastStage, GradientCastStage
@@ -44,22 +46,29 @@ def run_and_add(
     if residual is None:
         return run(chain, x, out_sharding=out_sharding, amax_axes=amax_axes)
     stages, result = _for_input(chain, x)
-    residual, last = residuals.checked(residual, result.shape), stages[-1]
+    residual, last = arguments.array("residual", residual, result.shape), stages[-1]
     assert isinstance(last, DenseStage)
     if last.recipe is None or last.bounds.are_given:
-        return residuals.add(residual, run(chain, x, out_sharding=out_sharding, amax_axes=amax_axes))
+        return ends.add(residual, run(chain, x, out_sharding=out_sharding, amax_axes=amax_axes))
     out_spec = tensors.out_spec(out_sharding, result.ndim, (x, stages))
     is_input, is_fused = residual is x and isinstance(stages[0], NormStage), residual.dtype == result.dtype
     value = lax.stop_gradient(residual) if is_fused else None
-    y, returned = mesh.run_connected(stages, x, amax_axes, out_spec, value, is_input)
+    y, returned = mesh.run_with_ends(stages, x, amax_axes, out_spec, Ends(value, returns_input=is_input))
     residual = returned if is_input else residual
-    return residuals.with_gradient_of(residual, y) if is_fused else residuals.add(residual, y)
+    return ends.with_gradient_of(residual, y) if is_fused else ends.add(residual, y)
 
 
-def run_and_return_input(chain: Sequence[Stage], x: jax.Array, amax_axes: AxesLike) -> tuple[jax.Array, jax.Array]:
-    """For a norm and a product: their result, and the x that a residual connection around them should take."""
-    stages, _ = _for_input(chain, x)
-    return mesh.run_connected(stages, x, amax_axes, None, None, True)
+def project_heads(
+    chain: Sequence[Stage], x: jax.Array, rotary: Rotary | None, amax_axes: AxesLike
+) -> tuple[Any, jax.Array]:
+    """For a norm and a product: their result or its heads, and the x that a residual connection should take."""
+    stages, result = _for_input(chain, x)
+    product = stages[-1]
+    assert isinstance(product, DenseStage)
+    is_fused = rotary is not None and rotary.has_kernels and result.dtype == jnp.bfloat16 and product.casts_dy_plainly
+    inner, outer = Ends(rotary=rotary, returns_input=True).divided(is_inside=is_fused)
+    y, returned = mesh.run_with_ends(stages, x, amax_axes, None, inner)
+    return outer.finish(y), returned
 
 
 def _for_input(chain: Sequence[Stage], x: Tensor) -> tuple[list[Stage], Any]:

@@ -15,8 +15,8 @@ from jax.sharding import AbstractMesh
 from pallas_te.kernels.devices import Capability
 from pallas_te.numerics.tensor import QuantizedTensor
 from pallas_te.ops import context
-from pallas_te.ops.chain import residual as residuals
 from pallas_te.ops.chain import vjp
+from pallas_te.ops.chain.ends import Ends
 from pallas_te.ops.chain.vjp import Settings, Stages
 from pallas_te.ops.product.stage import DenseStage
 from pallas_te.ops.stages.base import PlanRequest, Stage, StagePlan
@@ -28,28 +28,23 @@ from pallas_te.sharding.tensors import Tensor
 
 def run(chain: Sequence[Stage], x: Tensor, amax_axes: AxesLike = None, out_spec: Spec | None = None) -> Any:
     """Applies stages that form one chain. `out_spec` is for one that ends in a product."""
-    y, _ = run_connected(chain, x, amax_axes, out_spec, None, False)
+    y, _ = run_with_ends(chain, x, amax_axes, out_spec, Ends())
     return y
 
 
-def run_connected(
-    chain: Sequence[Stage],
-    x: Tensor,
-    amax_axes: AxesLike,
-    out_spec: Spec | None,
-    residual: jax.Array | None,
-    returns_input: bool,
+def run_with_ends(
+    chain: Sequence[Stage], x: Tensor, amax_axes: AxesLike, out_spec: Spec | None, ends: Ends
 ) -> tuple[Any, Any]:
-    """`run` with the ends of a residual connection, as `vjp.run_on_shards` takes and gives them."""
+    """`run` with `ends`. The second result is x, if they ask for that."""
     stages = tuple(stage.observed(x) for stage in chain)
-    mesh = mesh_axes.mesh_to_run_on((x, stages, residual))
+    mesh = mesh_axes.mesh_to_run_on((x, stages, ends))
     shared = mesh.manual_axes if amax_axes is None else mesh_axes.manual_axes("amax_axes", amax_axes)
     stages = tuple(stage.with_manual_axes((x, stages[:index]), shared) for index, stage in enumerate(stages))
     forward_target, backward_target = context.targets(mesh, functools.partial(_without_kernel, stages))
     stages = tuple(stage.for_target(forward_target) for stage in stages)
     local_axes = tuple(axis for axis in mesh.manual_axes if axis not in shared)
     settings = Settings(forward_target, backward_target, local_axes)
-    y, returned = _run(settings, mesh, out_spec, returns_input, x, stages, residual)
+    y, returned = _run(settings, mesh, out_spec, x, stages, ends)
     if isinstance(y, QuantizedTensor) and not isinstance(y.carrier, jax.core.Tracer):
         y = dataclasses.replace(y, carrier=None)  # Nothing can differentiate it any more.
     return y, returned
@@ -59,18 +54,12 @@ def _without_kernel(stages: Stages, capability: Capability) -> str | None:
     return next(filter(None, (stage.without_kernel(capability) for stage in stages)), None)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _run(
-    settings: Settings,
-    mesh: AbstractMesh,
-    wanted: Spec | None,
-    returns_input: bool,
-    x: Tensor,
-    stages: Stages,
-    residual: jax.Array | None,
-) -> tuple[Tensor, Any]:
+    settings: Settings, mesh: AbstractMesh, wanted: Spec | None, x: Tensor, stages: Stages, ends: Ends
+) -> tuple[Any, Any]:
     if not mesh.explicit_axes:
-        return vjp.run_on_shards(settings, returns_input, x, stages, residual)
+        return vjp.run_on_shards(settings, x, stages, ends)
     shape = functools.reduce(lambda result, stage: stage.result(result), stages, x).shape  # type: ignore[arg-type, return-value]
     plans = _plan(stages, x, shape, wanted, mesh)
     x_spec, y_spec = plans[0].input, plans[-1].output
@@ -78,31 +67,29 @@ def _run(
         x = x.dequantize()
     stages = tuple(plan.stage.splittable(plan.arrays, mesh) for plan in plans)
     stage_specs = tuple(stage.partitions(plan.arrays) for stage, plan in zip(stages, plans, strict=True))
-    # The ends of a residual connection stay outside unless they are split as the chain's are.
-    takes_residual = residual is not None and tensors.spec_of(residual) == y_spec and wanted in (None, y_spec)
-    hands_back = returns_input and tensors.spec_of(x) == x_spec
-    operands = x, stages, residual if takes_residual else None
-    in_specs = tensors.partitions(x, x_spec), stage_specs, partition(y_spec) if takes_residual else None
     mesh_axes.check_divides("the result", shape, y_spec if wanted is None else wanted, mesh)
-    out_specs = stages[-1].result_partitions(shape, y_spec), partition(x_spec) if hands_back else None
+    inner, outer = ends.divided(is_inside=ends.suits(y_spec) and wanted in (None, y_spec))
+    inner = dataclasses.replace(inner, returns_input=ends.returns_input and tensors.spec_of(x) == x_spec)
+    end_specs, y_specs = inner.partitions(y_spec)
+    if not isinstance(stages[-1], DenseStage):
+        y_specs = stages[-1].result_partitions(shape, y_spec)
+    in_specs = tensors.partitions(x, x_spec), stage_specs, end_specs
+    out_specs = y_specs, partition(x_spec) if inner.returns_input else None
     with jax.sharding.use_abstract_mesh(mesh):
-        local = functools.partial(_run_on_explicit_shards, settings, hands_back)
-        y, returned = nesting.shard_map(local, in_specs, out_specs, mesh.explicit_axes)(
-            *jax.reshard(operands, in_specs)
-        )
-        y = y if wanted is None else jax.reshard(y, partition(wanted))
-        if residual is not None and not takes_residual:
-            y = residuals.add(residual, y)
-        return y, x if returns_input and not hands_back else returned
+        local = functools.partial(_run_on_explicit_shards, settings)
+        mapped = nesting.shard_map(local, in_specs, out_specs, mesh.explicit_axes)
+        y, returned = mapped(*jax.reshard((x, stages, inner), in_specs))
+        y = outer.finish(y if wanted is None else jax.reshard(y, partition(wanted)))
+        return y, x if ends.returns_input and not inner.returns_input else returned
 
 
-def _run_on_explicit_shards(settings: Settings, returns_input: bool, *operands: Any) -> tuple[Tensor, Any]:
+def _run_on_explicit_shards(settings: Settings, x: Tensor, stages: Stages, ends: Ends) -> tuple[Any, Any]:
     if mapped_over := jax.sharding.get_abstract_mesh().explicit_axes:
         raise ValueError(
             f"pallas_te cannot be vmapped over a dimension that Explicit mesh axes {mapped_over} split. "
             "Pass the whole batch instead, or put the vmap inside a shard_map."
         )
-    return vjp.run_on_shards(settings, returns_input, *operands)
+    return vjp.run_on_shards(settings, x, stages, ends)
 
 
 def _plan(

@@ -16,6 +16,8 @@ from pallas_te.kernels.target import Target
 from pallas_te.numerics.tensor import QuantizedTensor
 from pallas_te.numerics.tiling import is_aligned
 from pallas_te.ops import first_order
+from pallas_te.ops.attention.rotary import Rotary
+from pallas_te.ops.chain.ends import Ends
 from pallas_te.ops.product.stage import DenseStage
 from pallas_te.ops.stages.base import Needs, Stage
 from pallas_te.ops.stages.elementwise import NormStage
@@ -53,7 +55,7 @@ class _Sinks(NamedTuple):
 class _Results(NamedTuple):
     """What is differentiated: the chain's result and, if it gives that back, its input."""
 
-    y: jax.Array
+    y: Any
     x: Any
 
 
@@ -74,13 +76,8 @@ class _Call(NamedTuple):
 
 
 @default_modes()
-def run_on_shards(
-    settings: Settings, returns_input: bool, x: Tensor, stages: Stages, residual: jax.Array | None
-) -> tuple[Tensor, Any]:
-    """Applies the stages of one chain, and adds the value of `residual`. Also gives x back, if `returns_input`.
-
-    A chain that does so starts with a norm, whose backward kernel adds up the two gradients of x.
-    """
+def run_on_shards(settings: Settings, x: Tensor, stages: Stages, ends: Ends) -> tuple[Any, Any]:
+    """Applies the stages of one chain. The second result is x, if `ends` asks for that."""
     stages = tuple(stage.on_shards(x, settings.local_axes) for stage in stages)
     token_shape = None
     if not isinstance(x, QuantizedTensor) and _can_fold_tokens(stages, x.shape):
@@ -88,25 +85,24 @@ def run_on_shards(
         x = x.reshape(math.prod(token_shape), x.shape[-1])
     last, reduce = stages[-1].without_reduction()
     stages = (*stages[:-1], last)
-    fused_residual, later_residual = (residual, None) if reduce is None else (None, residual)
 
     sinks = _Sinks(x.carrier if isinstance(x, QuantizedTensor) else x, tuple(s.gradient_sinks() for s in stages))
     x, stages = lax.stop_gradient(jax.tree.map(_without_carrier, (x, stages), is_leaf=_is_quantized))
     varying = [mesh_axes.varying((x, stages[: index + 1])) for index in range(len(stages))]
-    if mesh_axes.varying((x, stages, fused_residual)) != varying[-1]:  # Or the product's gradient would vary too.
-        fused_residual, later_residual = None, residual
+    # Ends that vary over more axes than the product would make its gradient vary too.
+    inner, outer = ends.divided(is_inside=reduce is None and mesh_axes.varying((x, stages, ends)) == varying[-1])
     amax_axes = tuple(axis for axis in mesh_axes.may_differ((x, stages)) if axis not in settings.local_axes)
-    call = _Call(settings, amax_axes, tuple(varying), returns_input and varying[0] == mesh_axes.varying(x))
+    call = _Call(settings, amax_axes, tuple(varying), ends.returns_input and varying[0] == mesh_axes.varying(x))
     differentiable = selective_vjp(functools.partial(_inference, call), functools.partial(_training, call))
-    (y, returned), codes = differentiable(x, stages, fused_residual, _as_varying(sinks, call.varying))
-    if returns_input:
+    (y, returned), codes = differentiable(x, stages, inner, _as_varying(sinks, call.varying))
+    if ends.returns_input:
         returned = returned if call.returns_input else sinks.x
         returned = returned if token_shape is None else returned.reshape(*token_shape, x.shape[-1])
     if codes is not None:
         return dataclasses.replace(codes, carrier=y), returned
     y = y if reduce is None else reduce(y)
     y = y if token_shape is None else y.reshape(*token_shape, *y.shape[1:])
-    return y if later_residual is None else later_residual + y, returned
+    return outer.finish(y), returned
 
 
 def _is_quantized(x: Any) -> bool:
@@ -163,32 +159,34 @@ def _needs(stages: Stages, wanted: _Sinks) -> list[Needs]:
 
 
 def _inference(
-    call: _Call, x: Tensor, stages: Stages, residual: jax.Array | None, sinks: _Sinks
+    call: _Call, x: Tensor, stages: Stages, ends: Ends, sinks: _Sinks
 ) -> tuple[_Results, QuantizedTensor | None]:
     """The forward pass with nothing differentiated. Under `jax.grad` this is traced too, but `_training` runs."""
-    results, codes, _ = _forward(call, x, stages, residual, _needs(stages, jax.tree.map(lambda _: False, sinks)))
+    results, codes, _ = _forward(call, x, stages, ends, _needs(stages, jax.tree.map(lambda _: False, sinks)))
     return results, codes
 
 
 def _training(
-    call: _Call, wanted: Any, x: Tensor, stages: Stages, residual: jax.Array | None, sinks: _Sinks
+    call: _Call, wanted: Any, x: Tensor, stages: Stages, ends: Ends, sinks: _Sinks
 ) -> tuple[_Results, QuantizedTensor | None, Partial]:
     """The forward pass for just the gradients that are asked for, and the pullback that computes those."""
     *_, wanted_sinks = wanted
     needs = _needs(stages, wanted_sinks)
-    results, codes, saved = _forward(call, x, stages, residual, needs)
+    results, codes, saved = _forward(call, x, stages, ends, needs)
     witness = first_order.witness(sinks)  # Ties the results to the operands, so that a second derivative raises.
     # `pullback` outlives this trace, and so holds only shapes.
     abstract_stages, abstract_sinks = jax.eval_shape(lambda: (stages, sinks))
 
-    def pullback(saved: list[Any], witness: jax.Array, cotangents: _Results) -> tuple[None, None, None, _Sinks | None]:
+    def pullback(
+        saved: list[Any], rotary: Any, witness: jax.Array, cotangents: _Results
+    ) -> tuple[None, None, None, _Sinks | None]:
         if not needs[-1].backward:
             return None, None, None, None
-        gradients = _backward(call, abstract_stages, needs, saved, lax.stop_gradient(cotangents))
+        gradients = _backward(call, abstract_stages, needs, saved, rotary, lax.stop_gradient(cotangents))
         gradients = _as_varying(_like_sinks(gradients, abstract_sinks), call.varying)
         return None, None, None, first_order.guarded(gradients, (witness, cotangents))
 
-    return first_order.guarded(results, witness), codes, Partial(pullback, saved, witness)
+    return first_order.guarded(results, witness), codes, Partial(pullback, saved, ends.rotary, witness)
 
 
 def _like_sinks(gradients: _Sinks, sinks: _Sinks) -> _Sinks:
@@ -205,7 +203,7 @@ def _like_sinks(gradients: _Sinks, sinks: _Sinks) -> _Sinks:
 
 @default_modes()
 def _forward(
-    call: _Call, x: Tensor, stages: Stages, residual: jax.Array | None, needs: list[Needs]
+    call: _Call, x: Tensor, stages: Stages, ends: Ends, needs: list[Needs]
 ) -> tuple[_Results, QuantizedTensor | None, list[Any]]:
     """Returns the result and the residuals. If the chain ends in a cast, the array is only a sink for those codes."""
     ctx = TraceContext(call.settings.forward_target, call.amax_axes)
@@ -215,17 +213,24 @@ def _forward(
         tensor, saved = forward(tensor)
         residuals.append(saved if stage_needs.backward else None)
     codes = tensor.quantized
+    y: Any
     if codes is not None:
         y = jnp.zeros(codes.shape, codes.dtype)
+    elif ends.residual is not None:
+        y = ctx.add(tensor, ends.residual)
     else:
-        y = ctx.materialize(tensor, stages[-1].dtype) if residual is None else ctx.add(tensor, residual)
+        y = ends.finish(ctx.materialize(tensor, stages[-1].dtype))
     return _Results(mesh_axes.vary(y, call.varying[-1]), x if call.returns_input else None), codes, computed(residuals)
 
 
 @default_modes()
-def _backward(call: _Call, stages: Stages, needs: list[Needs], residuals: list[Any], cotangents: _Results) -> _Sinks:
+def _backward(
+    call: _Call, stages: Stages, needs: list[Needs], residuals: list[Any], rotary: Rotary | None, cotangents: _Results
+) -> _Sinks:
     ctx = TraceContext(call.settings.backward_target, call.amax_axes)
-    tensor: LazyTensor | None = LazyTensor.of(cotangents.y)
+    tensor: LazyTensor | None = (
+        LazyTensor.of(cotangents.y) if rotary is None else LazyTensor(rotary.gradient(cotangents.y))
+    )
     gradients: list[dict[str, Any]] = [{} for _ in stages]
     for index, stage in reversed(list(enumerate(stages))):
         assert tensor is not None

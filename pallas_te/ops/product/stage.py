@@ -16,6 +16,7 @@ from pallas_te.kernels.devices import Capability
 from pallas_te.kernels.matmul import add_bias
 from pallas_te.kernels.target import Target
 from pallas_te.numerics.delayed import history, reports
+from pallas_te.numerics.formats import Float8
 from pallas_te.numerics.recipe import Quantizer, Recipe
 from pallas_te.numerics.tensor import QuantizedTensor, straight_through
 from pallas_te.ops import checkpoint
@@ -252,6 +253,19 @@ class DenseStage(Stage):
     @property
     def input_quantizer(self) -> Quantizer | None:
         return self.gemms.fprop.lhs.quantizer
+
+    @property
+    def casts_dy_plainly(self) -> bool:
+        """Whether both backward GEMMs take dy in FP8, rounded to nearest, with one scale or with blocks along a row."""
+        _, *backward = self.gemms
+        quantizers = [gemm.lhs.quantizer if gemm and not gemm.how.reuse_codes else None for gemm in backward]
+        return all(
+            each is not None
+            and isinstance(each.format, Float8)
+            and each.rounding == "nearest"
+            and not (each.scheme.is_per_row or each.scheme.is_2d)
+            for each in quantizers
+        )
 
     def _needed_gemms(self, needs: Needs) -> Gemms:
         fprop, dgrad, wgrad = self.gemms

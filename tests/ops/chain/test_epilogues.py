@@ -173,7 +173,7 @@ def test_over_explicit_axes_each_shard_fuses_and_changes_no_byte(recipe):
     assert_same_bytes(*results)
 
 
-def compiled_launches(recipe, wrap=lambda function: function, mesh=None, specs=(jax.P(),) * 3):
+def compiled_launches(recipe, wrap=lambda function: function, mesh=None, specs=None):
     layer, x = mlp(recipe, width=4096), shaped(8, 2048, 2048)
     with te.backend("xla"):
         variables = jax.eval_shape(layer.init, jax.random.key(0), x)
