@@ -72,7 +72,7 @@ class Llama(nnx.Module):
 
     def loss(self, tokens: jax.Array, targets: jax.Array, weights: jax.Array) -> jax.Array:
         """The weighted mean of the cross-entropy, with the head fused into it."""
-        kernel = nnx.state(self.head)["kernel"][...]
+        kernel = nnx.to_pure_dict(nnx.state(self.head))["kernel"]
         return te.linear_cross_entropy(self._features(tokens), kernel, targets, weights=weights)
 
     def _features(self, tokens: jax.Array) -> jax.Array:

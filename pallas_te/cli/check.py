@@ -26,7 +26,7 @@ _TIMEOUT = 300
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--all", action="store_true", help="run every variant, not just the 50 or so that cover each family and preset"
+        "--all", action="store_true", help="run every variant, not just the 70 or so that cover each family and preset"
     )
     parser.add_argument(
         "--only",

@@ -159,8 +159,11 @@ def of_an_mlp(chip: Chip, activation: Activation = SWIGLU, has_bias: bool = Fals
 
 
 def _lines(chip: _Chip) -> Iterator[EpilogueVariant]:
-    for name in ACTIVATIONS:
-        yield from _training(chip, Activation(name), has_bias=name != SWIGLU.name)
+    for activation in map(Activation, ACTIVATIONS):
+        for line in _training(chip, activation, has_bias=activation != SWIGLU):
+            if activation.parts > 1 and line.request.scheme.needs_promotion:  # With sums, that one is not fused.
+                line = dataclasses.replace(line, then=dataclasses.replace(line.then, column_sums=False))
+            yield line
     yield from _residuals(chip, has_bias=False)
     yield from _residuals(chip, has_bias=True)
     backward, blocks = ActivationGradient(SWIGLU), chip.blocks(SWIGLU)

@@ -130,7 +130,7 @@ def test_a_layer_finds_what_was_tuned_for_its_recipe(monkeypatch, tmp_path, gpu,
     [
         ("H100", "current", "swiglu", False),
         ("H100", "delayed", "gelu", True),
-        ("H100", "block", "swiglu", True),
+        ("H100", "block", "swiglu", False),
         ("B200", "delayed", "swiglu", False),
         ("B200", "mxfp8", "relu", False),
     ],
@@ -151,7 +151,10 @@ def test_an_mlp_fuses_what_was_timed_as_faster_fused(monkeypatch, tmp_path, gpu,
         variables = jax.eval_shape(layer.init, jax.random.key(0), x)
     with te.backend("pallas", tuning_file=path), jax.make_user_context()(object()):
         jax.eval_shape(with_gradients(lambda v, x: layer.apply(v, x, residual=x)), x, variables, x)
-    formulas = {k.fused.value.formula.name for k in ran if isinstance(k, matmul.MatmulKernel) and k.fused}
+    epilogues = [kernel.fused for kernel in ran if isinstance(kernel, matmul.MatmulKernel) and kernel.fused]
+    # Inference is traced too. It does not write the activation's input, and is not tuned.
+    trained = [each for each in epilogues if each.leaf != "z" or each.request.keeps_product]
+    formulas = {each.value.formula.name for each in trained}
     assert formulas == ({activation, f"{activation}_backward", "add"} if is_faster else set())
 
 

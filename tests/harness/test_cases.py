@@ -77,7 +77,7 @@ def test_the_default_cases_reach_each_family_and_presets_matmuls_and_first_all_t
 
     pretend(monkeypatch, gpu)
     essential, every = cases.essential_cases(target), cases.all_cases(target)
-    assert 45 <= len(essential) <= 65
+    assert 45 <= len(essential) <= 80
     assert [case.name for case in every[: len(essential)]] == [case.name for case in essential]
     by_case = [kinds_in(functools.partial(case.call, target), case.inputs) for case in essential]
     checked = set().union(*by_case)
@@ -86,10 +86,28 @@ def test_the_default_cases_reach_each_family_and_presets_matmuls_and_first_all_t
     with stand_in.for_cudnn():
         programs = workloads.layer(target, sizes, "", ours).programs
     layers = {name: kinds_in(program.function, program.inputs) for name, program in programs.items()}
-    assert layers[models.OURS] <= set().union(*by_case[:15])
+    assert layers[models.OURS] <= set().union(*by_case[:22])
     for kinds in layers.values():
         assert {family for family, *_ in kinds} <= {family for family, *_ in checked}
         assert {kind for kind in kinds if issubclass(kind[0], matmul.MatmulKernel)} <= checked
+
+
+@pytest.mark.parametrize(("gpu", "chip"), [("H100", "hopper"), ("B200", "blackwell")])
+@pytest.mark.exhaustive
+def test_the_cases_reach_every_epilogue_and_fused_gradient_of_a_llama_layer(monkeypatch, gpu, chip):
+    def names(programs):
+        kernels = kernels_of(monkeypatch, programs)
+        return {each.name for each in kernels if getattr(each, "fused", None) or "_backward" in each.name}
+
+    pretend(monkeypatch, gpu)
+    target = machine.card(chip)
+    ours = [name for name in models.implementations(chip, False) if name.startswith(models.OURS)]
+    with stand_in.for_cudnn():
+        programs = workloads.layer(target, workloads.Sizes(), "", ours).programs
+    trained = names(programs.values())
+    assert {"rms_norm_backward_add", "rotary_backward_amax"} <= trained
+    assert sum("128x256_" in name for name in trained) >= 10
+    assert trained <= names((functools.partial(case.call, target), case.inputs) for case in cases.all_cases(target))
 
 
 @pytest.mark.parametrize("fault", [None, "no window", "no padding"])

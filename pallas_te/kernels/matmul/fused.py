@@ -92,6 +92,8 @@ def has_kernel(target: Target, value: Expression, request: EpilogueRequest) -> b
         and (target.reads_mn_major or not any(key.mn_major))
         and all(x.dtype == jnp.bfloat16 for x in value.matrices.values())
         and not (request.wide and (value.parts_of(leaf) or value.extents.parts > 1))
+        # Two parts' blocks leave Hopper no registers for their sums.
+        and not (request.column_sums and request.scheme.needs_promotion and value.extents.parts > 1)
         and not (value.per_row or value.per_column)
         and (batch, key.batch, rows) == (1, 1, key.m)
         and math.prod(key.problem) > 0

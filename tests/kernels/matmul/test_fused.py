@@ -127,6 +127,7 @@ def test_a_large_matmul_of_whole_tiles_is_fused():
         {"specs": (CastSpec(E4M3, ROW),), "amax": False},
         {"specs": (CastSpec(E4M3, BLOCK),), "amax": False},  # The matmul has one scale a tensor.
         {"specs": (CastSpec(E4M3),) * 2},
+        {"name": "swiglu backward block cast", "column_sums": True},
         {"name": "residual", "columns": 4096, "keeps_product": True},
     ],
     ids=str,
