@@ -161,9 +161,11 @@ def of_an_mlp(chip: Chip, activation: Activation = SWIGLU, has_bias: bool = Fals
 def _lines(chip: _Chip) -> Iterator[EpilogueVariant]:
     for activation in map(Activation, ACTIVATIONS):
         for line in _training(chip, activation, has_bias=activation != SWIGLU):
-            if activation.parts > 1 and line.request.scheme.needs_promotion:  # With sums, that one is not fused.
-                line = dataclasses.replace(line, then=dataclasses.replace(line.then, column_sums=False))
-            yield line
+            is_tight = line.request.scheme.needs_promotion and activation.parts > 1 and not line.keeps_product
+            if not is_tight:
+                yield line
+            elif activation.name != "geglu":  # That one is not fused, and the others only without sums.
+                yield dataclasses.replace(line, then=dataclasses.replace(line.then, column_sums=False))
     yield from _residuals(chip, has_bias=False)
     yield from _residuals(chip, has_bias=True)
     backward, blocks = ActivationGradient(SWIGLU), chip.blocks(SWIGLU)

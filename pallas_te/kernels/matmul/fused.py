@@ -20,6 +20,7 @@ from pallas_te.kernels.matmul.tuning import EpilogueKey
 from pallas_te.kernels.target import Chip, Target
 from pallas_te.numerics.codes import Codes
 from pallas_te.numerics.formats import Float8, are_float8
+from pallas_te.numerics.formulas import Activation, ActivationGradient
 from pallas_te.numerics.scheme import ScaleScheme
 
 # The configurations that have a fused epilogue, the best first. Smaller tiles serve matmuls too small to fill the chip,
@@ -82,6 +83,12 @@ def _has_epilogue(target: Target, scheme: ScaleScheme, request: EpilogueRequest)
     return all(map(is_covered, request.specs)) and (scheme.is_global or not request.amax)
 
 
+def _would_spill(value: Expression, request: EpilogueRequest) -> bool:
+    """A gated gradient's blocks take nearly all of Hopper's registers. Sums or GELU's longer formula are too much."""
+    is_tight = request.scheme.needs_promotion and value.extents.parts > 1
+    return is_tight and (request.column_sums or value.formula == ActivationGradient(Activation("geglu")))
+
+
 def has_kernel(target: Target, value: Expression, request: EpilogueRequest) -> bool:
     """Whether the pair can be fused. An epilogue has no masks, so whole tiles must cover the value."""
     leaf, accumulator = _accumulator(value)
@@ -92,8 +99,7 @@ def has_kernel(target: Target, value: Expression, request: EpilogueRequest) -> b
         and (target.reads_mn_major or not any(key.mn_major))
         and all(x.dtype == jnp.bfloat16 for x in value.matrices.values())
         and not (request.wide and (value.parts_of(leaf) or value.extents.parts > 1))
-        # Two parts' blocks leave Hopper no registers for their sums.
-        and not (request.column_sums and request.scheme.needs_promotion and value.extents.parts > 1)
+        and not _would_spill(value, request)
         and not (value.per_row or value.per_column)
         and (batch, key.batch, rows) == (1, 1, key.m)
         and math.prod(key.problem) > 0

@@ -111,6 +111,13 @@ def choice(target, rows=8192, columns=14336, k=4096, name="swiglu delayed cast",
     return fused.choose(target, value, dataclasses.replace(variant.request, **changes))
 
 
+@pytest.mark.parametrize("chip", CARDS)
+def test_every_line_of_the_catalogue_can_be_chosen(chip):
+    for variant in EPILOGUES[chip]:
+        value, _ = inputs.abstract(variant.random_inputs(8192, 4096, 4096))
+        assert fused.choose(H100 if chip == "hopper" else B200, value, variant.request), variant.name
+
+
 def test_a_large_matmul_of_whole_tiles_is_fused():
     assert choice(H100) == choice(B200) == MatmulConfig(128, 256, 2)
     assert choice(H100, rows=8192 + 128) == MatmulConfig(128, 256)
