@@ -9,7 +9,8 @@ import numpy as np
 from pallas_te.harness.variants import CastOperands, CastVariant
 from pallas_te.kernels.cast import measure, sweep
 from pallas_te.kernels.expression import Dims, Expression, SweepRequest
-from pallas_te.numerics.formulas import Activation, ActivationGradient, Identity, Norm
+from pallas_te.kernels.heads import Heads
+from pallas_te.numerics.formulas import Activation, ActivationGradient, Identity, Norm, RotaryGradient
 from pallas_te.ops.stages import noise
 from tests.support import oracle
 
@@ -36,6 +37,8 @@ class Example(NamedTuple):
                 return _activated(formula, self.shape, self.dtype)[0]
             case ActivationGradient():
                 return _activated(formula.activation, self.shape, self.dtype)[1]
+            case RotaryGradient():
+                return _turned_back(self.shape[0], self.dtype)
         raise TypeError(f"The oracle does not know {formula}.")
 
     def grown(self):
@@ -49,6 +52,21 @@ class Example(NamedTuple):
 
         matrices, per_row = jax.tree.map(grow, (value.matrices, value.per_row))
         return Expression(matrices, per_row, value.per_column, value.formula, value.dims)
+
+
+def _turned_back(rows, dtype):
+    """Two groups of two query heads, a key head and a value head."""
+    q, (k, v) = oracle.normal(0, rows, 2, 2, 128, dtype=dtype), oracle.normal(1, 2, rows, 2, 128, dtype=dtype)
+    position, frequency = np.arange(rows, dtype=np.float32) * 37, 2 ** -(np.arange(64, dtype=np.float32) % 6)
+    turning = np.float32([1, 1, 1, 0])[:, None] * np.ones((2, 1, 1), np.float32)
+    first, second = np.split(
+        np.concatenate([oracle.f64(q), oracle.f64(k)[:, :, None], oracle.f64(v)[:, :, None]], axis=2), 2, axis=-1
+    )
+    pairs = (first + 1j * second) * np.exp(-1j * oracle.f64(position)[:, None, None, None] * turning * frequency)
+    matrices = {"dy": Heads(q, k, v), "partner": Heads(q, k, v, is_swapped=True)}
+    per_column = {"speed": jnp.asarray(turning * np.concatenate([frequency, -frequency]))}
+    value = Expression(matrices, {"position": jnp.asarray(position)}, per_column, RotaryGradient(), Dims(0, 1, 3))
+    return value, np.concatenate([pairs.real, pairs.imag], axis=-1)
 
 
 def _normed(norm, shape, dtype):
