@@ -116,6 +116,8 @@ class Fuser:
                 raise TypeError(f"Sequential's layer {index} must be a module or a function, got {layer!r}.")
         if axes := sorted({"feature_axes", *_shared.ManualAxes.__annotations__}.intersection(keywords)):
             raise TypeError(f"Sequential cannot tell which layer {axes[0]} is for. Call that layer by itself.")
+        if (own := sorted({"residual", "lhs_bound"}.intersection(keywords))) and layers and self.fuses(layers[0]):
+            raise TypeError(f"Sequential cannot give {own[0]} to a layer that it fuses. Call that layer by itself.")
         if out_sharding is not None and not (layers and self.fuses(layers[-1])):
             raise ValueError("out_sharding needs Sequential to end in a layer that fuses. Reshard the result instead.")
 

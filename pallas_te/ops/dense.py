@@ -58,6 +58,7 @@ def dense(
       lhs_bound: In place of x's amax. See `dot_general`.
       rhs_bound: In place of the kernel's.
       residual: Is added to the rounded result, whose shape it has, in the matmul's own kernel where that is possible.
+        The sum has the residual's dtype, and the product's sharding.
       contracting_axes: Inside `shard_map`, the axes that split `inputs`. Partial products are
         summed over them, and the bias is added once.
       sequence_axes: Inside `shard_map`, axes that split the dimension before the features. If they
@@ -256,7 +257,7 @@ def norm_mlp(
       amax_axes: As in `dense`.
 
     Returns:
-      `(..., outputs)`.
+      `(..., outputs)`, in the compute dtype or else the residual's.
     """
     x = arguments.array("x", x)
     wi, wo = Weight.of("wi_kernel", wi_kernel), Weight.of("wo_kernel", wo_kernel)

@@ -126,3 +126,19 @@ def test_a_replaced_sublayer_need_not_take_a_residual():
     layer = layers.nnx.TransformerLayer(32, ATTENTION, 16, dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
     layer.mlp, layer.self_attention.out = Zero(), Zero()
     np.testing.assert_array_equal(layer(X), X)
+
+
+def test_nnx_capture_shows_the_sublayers_own_results():
+    layer = layers.nnx.TransformerLayer(32, ATTENTION, 16, dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
+    y, seen = nnx.capture(layer, nnx.Intermediate, method_outputs=nnx.Intermediate)(X)
+    (attended,), (branch,) = (seen[name]["__call__"].get_value() for name in ("self_attention", "mlp"))
+    np.testing.assert_array_equal(y, X + attended + branch)
+    assert "qkv" in seen["self_attention"]
+
+
+@pytest.mark.parametrize("keyword", ["residual", "lhs_bound"])
+def test_sequential_refuses_what_its_fused_layers_would_never_see(keyword):
+    with pytest.raises(TypeError, match=f"cannot give {keyword}"):
+        layers.nnx.Sequential(layers.nnx.Dense(32, 32, rngs=nnx.Rngs(0)))(X, **{keyword: X})
+    with pytest.raises(TypeError, match=f"cannot give {keyword}"):
+        linen.Sequential([linen.Dense(32)]).init(jax.random.key(0), X, **{keyword: X})

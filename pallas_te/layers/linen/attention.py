@@ -33,7 +33,7 @@ def _is_watched(module: nn.Module) -> bool:
 
 
 class MultiHeadAttention(nn.Module):
-    """A norm fused with the QKV projection, attention, and the output projection. It adds no residual.
+    """A norm fused with the QKV projection, attention, and the output projection. A call may give it a residual to add.
 
     `recipe` quantizes the projections. With G query heads for each key and value head, the parameters are:
 

@@ -43,7 +43,7 @@ class _WithDropout(nnx.Module):
 
 
 class MultiHeadAttention(_WithDropout):
-    """A norm fused with the QKV projection, attention, and the output projection. It adds no residual.
+    """A norm fused with the QKV projection, attention, and the output projection. A call may give it a residual to add.
 
     `recipe` quantizes the projections. With G query heads for each key and value head, the parameters are:
 
@@ -269,5 +269,6 @@ class TransformerLayer(_WithDropout):
 
 
 def _is_stock(sublayer: Any) -> bool:
-    """A sublayer that the user has replaced need not take a residual."""
-    return type(sublayer) in (MultiHeadAttention, LayerNormMLP, LayerNormDenseGeneral, DenseGeneral)
+    """A sublayer that was replaced need not take a residual, and one that `nnx.capture` has wrapped must not add it."""
+    kinds = MultiHeadAttention, LayerNormMLP, LayerNormDenseGeneral, DenseGeneral
+    return type(sublayer) in kinds and not hasattr(type(sublayer).__call__, "__wrapped__")
