@@ -57,7 +57,7 @@ def test_a_b200_has_budgets_of_its_own(capsys):
     assert f" {round(128 * 128 * 4 * 148 / 4140)} " in output
 
 
-@pytest.mark.parametrize("pattern", ["cast both", "layer_norm amax", "rms_norm backward", "swiglu backward cast"])
+@pytest.mark.parametrize("pattern", ["cast both", "layer_norm amax", "rms_norm backward 3", "swiglu backward cast"])
 def test_memory_bound_kernels_keep_to_their_budgets(pattern):
     found = inspected(pattern)
     assert found.busy(CARDS["hopper"]) == 1

@@ -109,7 +109,8 @@ def test_every_quantized_matmul_norm_and_cast_of_a_step_compiles_to_a_pallas_ker
         "te_swiglu_backward_amax": 1,
         "te_swiglu_backward_cast_transpose": 1,
         "te_rms_norm": 1,  # Before the unquantized head.
-        "te_rms_norm_backward": 3,
+        "te_rms_norm_backward": 1,
+        "te_rms_norm_backward_add": 2,  # With the gradient along the residual stream.
     }
     xla = [line for line in lines if not line.kernel and line.opcode not in ("get-tuple-element", "tuple", "bitcast")]
     assert [line.name for line in xla if any(x.dtype.startswith("f8") for x in line.inputs + line.outputs)] == []

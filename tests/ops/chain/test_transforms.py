@@ -199,14 +199,16 @@ def test_the_gradient_of_a_mapped_cast_is_each_examples_own(cast):
 
 
 @pytest.mark.parametrize("argnums", [(0, 1), (0,)], ids=["with the weight", "alone"])
-def test_a_shared_bias_gets_a_float32_sum_over_the_examples(argnums):
+@pytest.mark.parametrize(("dtype", "expected"), [(jnp.float32, 32.6953125), (jnp.bfloat16, 32.75)])
+def test_a_shared_bias_gets_a_float32_sum_over_the_examples(argnums, dtype, expected):
     """31 times this cotangent is 32.695, and a running sum in bf16 ends at 31.875."""
     x, cotangent = jnp.ones((31, 1, 8), jnp.bfloat16), jnp.bfloat16(1.0546875)
 
     def loss(bias, w):
         return (jax.vmap(lambda x: te.dense(x, w, bias))(x) * cotangent).astype(jnp.float32).sum()
 
-    np.testing.assert_array_equal(jax.jit(jax.grad(loss, argnums))(jnp.zeros(4), jnp.ones((8, 4)))[0], 32.75)
+    gradients = jax.jit(jax.grad(loss, argnums))(jnp.zeros(4, dtype), jnp.ones((8, 4), dtype))
+    assert gradients[0].tolist() == [expected] * 4
 
 
 def test_each_example_casts_its_own_cotangent_even_if_only_the_bias_is_mapped():
