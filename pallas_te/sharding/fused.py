@@ -22,14 +22,14 @@ from pallas_te.sharding.matmul import Product
 
 
 def may_fuse(target: Target, value: Expression, request: EpilogueRequest) -> bool:
-    """Whether a kernel takes `value`, one of whose matrices is a `Product`. If none does, none takes its shards."""
+    """Whether a kernel takes `value`, which holds a `readable` `Product`. If none does, none takes its shards."""
     product = _product(value)
-    if target.backend == "xla" or not (target.reads_mn_major or (product.lhs.is_k_major and product.rhs.is_k_major)):
+    if target.backend == "xla":
         return False
     batch, m, _, _ = product.names
     if batch or (value.dims.batch, value.dims.rows) != (0, len(m)):
         return False
-    accumulator = jax.eval_shape(lambda product: product.readable(target).accumulator(auto.Split()), product)
+    accumulator = jax.eval_shape(lambda product: product.accumulator(auto.Split()), product)
     return kernels.has_kernel(target, value.with_computed(accumulator), request)
 
 
@@ -71,7 +71,7 @@ def run(
     Returns:
       The results, and the global scale.
     """
-    leaf, product = value.deferred, _product(value).readable(target)
+    leaf, product = value.deferred, _product(value)
     assert leaf is not None
     _, m, n, _ = product.names
     leaf_parts, columns = n[: len(n) - value.dims.columns], n[len(n) - value.dims.columns :]

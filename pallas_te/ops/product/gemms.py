@@ -65,11 +65,11 @@ def backward(
     if dgrad:
         dy_codes, w_codes = gradient.operands(dgrad, w_saved)
         dx = _gradient_of(ctx, fprop.lhs, dgrad, dy_codes, w_codes)
-        dx = dx if x_saved.clipped is None else jnp.where(x_saved.clipped, 0, run(ctx, dx))
+        dx = _zeroed_where_clipped(ctx, dx, x_saved)
     if wgrad:
         dy_codes, x_codes = gradient.operands(wgrad, x_saved)
-        dw = run(ctx, _gradient_of(ctx, fprop.rhs, wgrad, dy_codes, x_codes))
-        dw = dw if w_saved.clipped is None else jnp.where(w_saved.clipped, 0, dw)
+        gradient_of_w = _gradient_of(ctx, fprop.rhs, wgrad, dy_codes, x_codes)
+        dw = run(ctx, _zeroed_where_clipped(ctx, gradient_of_w, w_saved))
     return DenseGradients(dx, dw, gradient.column_sums, gradient.amaxes)
 
 
@@ -101,3 +101,7 @@ def _gradient_of(ctx: TraceContext, operand: Operand, gemm: Gemm, dy: Codes, oth
     dims, transpose = layout.dims, run(ctx, _multiply(gemm, columns, rows))
     shard = collectives.scatter(transpose, rotate(layout.gather, dims.batch, dims.rows))
     return move_to_end(shard, dims.batch, dims.columns)
+
+
+def _zeroed_where_clipped(ctx: TraceContext, gradient: jax.Array | Product, saved: Residual) -> jax.Array | Product:
+    return gradient if saved.clipped is None else jnp.where(saved.clipped, 0, run(ctx, gradient))
