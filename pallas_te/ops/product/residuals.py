@@ -15,6 +15,7 @@ from pallas_te.numerics import fake, scaling
 from pallas_te.numerics.codes import Codes
 from pallas_te.ops.product import reuse
 from pallas_te.ops.product.operand import Gemm, Operand, cast_for
+from pallas_te.ops.stages import pending
 from pallas_te.ops.stages.lazy import LazyTensor, TraceContext
 from pallas_te.sharding import auto
 
@@ -82,7 +83,7 @@ def _cast_alone(ctx: TraceContext, x: LazyTensor, fprop: Gemm, operand: Operand)
 
 def _prepare_recast(ctx: TraceContext, x: LazyTensor, later: Operand) -> tuple[LazyTensor, Recast]:
     """The amax is saved, so that the backward pass need not find it again."""
-    value = x.value
+    value = pending.saved(x.value)
     assert isinstance(value, Expression)
     if not later.needs_amax_pass:
         return x, Recast(value, None, x.history, x.seeds)

@@ -15,7 +15,7 @@ from pallas_te.numerics.formulas import Activation, ActivationGradient, Norm
 from pallas_te.ops import arguments
 from pallas_te.ops.stages.base import Gradients, Needs, PlanRequest, Stage, StagePlan, pytree, shaped_like
 from pallas_te.ops.stages.lazy import LazyTensor, TraceContext
-from pallas_te.ops.stages.pending import PendingProduct
+from pallas_te.ops.stages.pending import PendingProduct, saved
 from pallas_te.sharding import norms
 from pallas_te.sharding.axes import Axes, Spec
 
@@ -120,9 +120,7 @@ class ActivationStage(Stage):
         return (*output[:-1], (), output[-1])  # Both parts of a gated activation have to be on one device.
 
     def forward(self, ctx: TraceContext, needs: Needs, x: LazyTensor) -> tuple[LazyTensor, Any]:
-        z = self._matrix(ctx, x)
-        if isinstance(z, PendingProduct):
-            z.is_saved = needs.backward
+        z = saved(self._matrix(ctx, x)) if needs.backward else self._matrix(ctx, x)
         return LazyTensor(Expression({"z": z}, {}, {}, self.activation, Dims(0, len(z.shape) - 2, 1))), z
 
     def _matrix(self, ctx: TraceContext, x: LazyTensor) -> jax.Array | PendingProduct:

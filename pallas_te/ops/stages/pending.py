@@ -55,6 +55,14 @@ class PendingProduct(Deferred):
         return tree if name is None else jax.tree.map(lambda x: checkpoint_name(x, name), tree)
 
 
+def saved[T](tree: T) -> T:
+    """`tree`, with each `PendingProduct` in it marked as a residual."""
+    for x in jax.tree.leaves(tree):
+        if isinstance(x, PendingProduct):
+            x.is_saved = True
+    return tree
+
+
 def computed[T](tree: T) -> T:
     """With an array in place of each `PendingProduct`."""
     return jax.tree.map(lambda x: x.array() if isinstance(x, PendingProduct) else x, tree)

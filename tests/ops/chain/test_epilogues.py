@@ -226,3 +226,17 @@ def test_on_a_mesh_of_h100s_fusion_saves_bytes_and_changes_no_collective(kind, l
         moved_apart, sent_apart = count()
     assert sent == sent_apart
     assert moved < 0.95 * moved_apart
+
+
+@pytest.mark.offline
+@pytest.mark.exhaustive
+def test_with_only_the_second_weight_trained_recasting_repeats_no_matmul():
+    def step(wo, x, wi):
+        return te.norm_mlp(x, wi, wo, activation="swiglu", recipe=te.BlockScaling(recast=True))
+
+    def gradient(dy, wo, *rest):
+        return with_gradients(lambda wo: step(wo, *rest))(dy, wo)
+
+    x = shaped(8192, 2048)
+    compiled = compiler.compile_for_gpu(gradient, x, shaped(4096, 2048), x, shaped(2048, 2, 4096))
+    assert sum("matmul" in (each.kernel or "") for each in traffic.launches(compiled)) == 3
