@@ -22,6 +22,7 @@ from pallas_te.ops.dense import dense, norm_dense, norm_mlp
 from pallas_te.ops.dot import dot_general, make_dot_general
 from pallas_te.ops.einsum import einsum
 from pallas_te.ops.emulation.fake_quantize import fake_quantize
+from pallas_te.ops.grouped.ragged_dot import ragged_dot
 from pallas_te.ops.loss.head import linear_cross_entropy
 from pallas_te.ops.norms import layer_norm, rms_norm
 from pallas_te.ops.optimizer import amax_histories, with_scaling_state
@@ -75,6 +76,7 @@ __all__ = [
     "offload_dot_with_no_batch_dims",
     "parallel_mlp",
     "quantize",
+    "ragged_dot",
     "rms_norm",
     "row_parallel_dense",
     "save_frozen",

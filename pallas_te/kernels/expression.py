@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from pallas_te.kernels.groups import Groups, Unpadded
 from pallas_te.numerics.formulas import Formula, Identity
 
 
@@ -48,12 +49,16 @@ class Expression:
     Attributes:
       matrices: Arrays of shape `(*batch, *rows, *columns)`, or `(*batch, *rows, parts, *columns)`
         for a matrix that the formula takes as a tuple. A formula that returns a tuple gives the
-        expression a parts axis too. A matrix may be `Heads`. One may be `Deferred`,
+        expression a parts axis too. A matrix may be `Heads` or `Unpadded`. One may be `Deferred`,
         and only `matmul.fused` takes such an expression.
       per_row: Arrays of shape `(*batch, *rows)`.
       per_column: Arrays of shape `columns`.
       formula: Takes all of the above by name.
       dims: How the dimensions are grouped.
+      groups: If the rows, of which there is one dimension, are in their padded layout. A kernel then skips the unused
+        bands. What is otherwise global, a scale or an amax, has an entry for each group.
+      per_block: For a matrix `(rows, columns)`, arrays `(blocks, rows)`.
+      block_length: The columns in such a block.
     """
 
     matrices: dict[str, Any]
@@ -61,16 +66,20 @@ class Expression:
     per_column: dict[str, jax.Array]
     formula: Formula = dataclasses.field(metadata={"static": True})
     dims: Dims = dataclasses.field(metadata={"static": True})
+    groups: Groups | None = None
+    per_block: dict[str, jax.Array] = dataclasses.field(default_factory=dict)
+    block_length: int = dataclasses.field(default=0, metadata={"static": True})
 
     @classmethod
-    def of(cls, x: jax.Array | Deferred, dims: Dims) -> "Expression":
+    def of(cls, x: jax.Array | Deferred | Unpadded, dims: Dims, groups: Groups | None = None) -> "Expression":
         """The expression whose value is `x`."""
-        return cls({"x": x}, {}, {}, Identity(), dims)
+        return cls({"x": x}, {}, {}, Identity(), dims, groups)
 
     @property
     def array(self) -> jax.Array | None:
         """The array that holds the value, if there is one."""
-        return self.matrices["x"] if isinstance(self.formula, Identity) and not self.deferred else None
+        x = self.matrices["x"] if isinstance(self.formula, Identity) else None
+        return None if isinstance(x, Deferred | Unpadded) else x
 
     @property
     def deferred(self) -> str | None:
@@ -91,7 +100,7 @@ class Expression:
     def shape(self) -> tuple[int, ...]:
         """The shape of the value."""
         batch, rows, _, columns = self.dims.split(next(iter(self.matrices.values())).shape)
-        names = (*self.per_row, *self.per_column)
+        names = (*self.per_row, *self.per_column, *self.per_block)
         inputs = tuple((name, self.parts_of(name)) for name in self.matrices) + tuple((name, None) for name in names)
         return batch + rows + _output_parts(self.formula, inputs) + columns
 
@@ -105,7 +114,12 @@ class Expression:
         values: dict[str, Any] = {name: x.astype(jnp.float32) for name, x in self.per_column.items()}
         for name, x in self.per_row.items():
             values[name] = x.reshape(x.shape + (1,) * self.dims.columns)
+        for name, x in self.per_block.items():
+            values[name] = jnp.repeat(x.T, self.block_length, 1)[:, : self.extents.columns].astype(jnp.float32)
         for name, x in self.matrices.items():
+            if isinstance(x, Unpadded):
+                assert self.groups is not None
+                x = self.groups.pad(x.x)
             x = x.astype(jnp.float32)
             values[name] = x if self.parts_of(name) is None else tuple(jnp.unstack(x, axis=axis))
         value = self.formula(**values)
@@ -141,7 +155,7 @@ class SweepResults(NamedTuple):
 
     Attributes:
       wide: `(*batch, *rows, parts, *columns)`.
-      amax: A float32 vector whose maximum is the amax.
+      amax: A float32 vector whose maximum is the amax, or which has each group's.
       column_sums: Float32, `(parts, *columns)`.
       row_sums: Float32, `(*batch, *rows, parts)`.
     """

@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 TMA_ROWS = 8
 
 
-def round_up(size: int, multiple: int) -> int:
+def round_up[Size: (int, jax.Array)](size: Size, multiple: int) -> Size:
     """The least multiple of `multiple` that is at least `size`."""
     return -(-size // multiple) * multiple
 
@@ -34,11 +34,14 @@ def oriented[T](rows: T, columns: T, transposed: bool) -> tuple[T, T]:
     return (columns, rows) if transposed else (rows, columns)
 
 
-def swizzled(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
-    """Shared memory that TMA, `wgmma` and register loads all reach without bank conflicts."""
+def swizzled(shape: tuple[int, ...], dtype: DTypeLike, tma_rows: int = TMA_ROWS) -> Any:
+    """Shared memory that TMA, `wgmma` and register loads all reach without bank conflicts.
+
+    A copy into it has to start on a multiple of `tma_rows` in global memory. `wgmma` needs the default.
+    """
     itemsize = np.dtype(dtype).itemsize
     swizzle = min(128, shape[-1] * itemsize)
-    tiling = plgpu.TilingTransform((TMA_ROWS, swizzle // itemsize))  # type: ignore[abstract]
+    tiling = plgpu.TilingTransform((tma_rows, swizzle // itemsize))  # type: ignore[abstract]
     swizzling = plgpu.SwizzleTransform(swizzle)  # type: ignore[abstract]
     return plgpu.SMEM(shape, dtype, transforms=(tiling, swizzling))
 

@@ -59,13 +59,13 @@ def plan_ring(stage_bytes: int, other_bytes: int, max_blocks_per_sm: int) -> Rin
     return None
 
 
-def share(total: int, workers: int) -> jax.Array:
+def share(total: int | jax.Array, workers: int) -> jax.Array:
     """How many of `total` work items this block takes, when they are dealt round-robin to `workers` blocks."""
     return lax.div(total + workers - 1 - lax.axis_index(BLOCK_AXIS), workers)
 
 
 def stream[Carry](
-    tiles: int,
+    tiles: int | jax.Array,
     blocks: int,
     stages: int,
     *,
@@ -91,7 +91,7 @@ def stream[Carry](
       skip: If this scalar is true, the block takes no tiles, and the result is the first carry.
     """
     block = lax.axis_index(BLOCK_AXIS)
-    count = share(tiles // consecutive, blocks) * consecutive
+    count = share(tiles // consecutive if isinstance(tiles, int) else lax.div(tiles, consecutive), blocks) * consecutive
     if skip is not None:
         count = jnp.where(skip, 0, count)
 
@@ -117,7 +117,7 @@ def stream[Carry](
 
 
 def stream_quadrants[Quadrant](
-    macrotiles: int,
+    macrotiles: int | jax.Array,
     quadrants: int,
     blocks: int,
     stages: int,

@@ -50,16 +50,18 @@ class ManualAxes(TypedDict, total=False):
 
 
 class Parameter(NamedTuple):
-    """A parameter's shape and initializer. Its first `inputs` dimensions are its fan-in."""
+    """A parameter's shape and initializer. After `stack` dimensions of experts, `inputs` dimensions are its fan-in."""
 
     shape: tuple[int, ...]
     init: Initializer
     inputs: int = 0
+    stack: int = 0
 
     def initialize(self, key: jax.Array, dtype: Any) -> Any:
         """Initializes the parameter as a matrix or a vector, as Flax does, and keeps any partitioning annotation."""
-        fan_in, fan_out = math.prod(self.shape[: self.inputs]), math.prod(self.shape[self.inputs :])
-        value = self.init(key, (fan_in, fan_out) if self.inputs else (fan_out,), dtype)
+        stack, shape = self.shape[: self.stack], self.shape[self.stack :]
+        fan_in, fan_out = math.prod(shape[: self.inputs]), math.prod(shape[self.inputs :])
+        value = self.init(key, (*stack, fan_in, fan_out) if self.inputs else (fan_out,), dtype)
         if isinstance(value, nnx.VariableMetadata):
             return dataclasses.replace(value, raw_value=value.raw_value.reshape(self.shape))
         return jax.tree.map(lambda array: array.reshape(self.shape), value)
@@ -68,22 +70,33 @@ class Parameter(NamedTuple):
 type Parameters = dict[str, Parameter | None]
 
 
+def _is_per_expert(name: str) -> bool:
+    """Whether a kernel, and its state, have a leading dimension of experts."""
+    return name.startswith("expert_")
+
+
+def as_weight(name: str, kernel: Any) -> Weight:
+    return Weight.of(name, kernel, stack=int(_is_per_expert(name)))
+
+
 def scaling_states(layer: Any, names: Iterable[str]) -> dict[str, Callable[[], jax.Array]]:
     """If the layer's recipe is delayed: for each kernel among `names`, the name and initializer of its state."""
     kernels = [name for name in names if name.endswith("kernel")]
     recipe = resolve_recipe(layer.recipe) if kernels else None
     if recipe is None or not recipe.history:
         return {}
-    return {
-        name.replace("kernel", history.NAME): functools.partial(history.initial, recipe.history) for name in kernels
-    }
+    states: dict[str, Callable[[], jax.Array]] = {}
+    for name in kernels:
+        stack = (layer.moe.num_experts,) if _is_per_expert(name) else ()
+        states[name.replace("kernel", history.NAME)] = functools.partial(history.initial, recipe.history, stack)
+    return states
 
 
 def with_states(values: Values, states: dict[str, jax.Array | None]) -> Values:
     """Pairs each kernel with its state."""
     kernels = {name.replace(history.NAME, "kernel"): state for name, state in states.items()}
     return values | {
-        name: dataclasses.replace(Weight.of(name, values[name]), state=state, keeps_state=True)
+        name: dataclasses.replace(as_weight(name, values[name]), state=state, keeps_state=True)
         for name, state in kernels.items()
     }
 
@@ -99,7 +112,7 @@ def with_keys(layer: Any, values: Values, draw: Callable[[], Any]) -> Values:
     keyed = {}
     for name, kernel in values.items():
         if name.endswith("kernel") and rounds_stochastically(layer):
-            keyed[name] = dataclasses.replace(Weight.of(name, kernel), key=draw())
+            keyed[name] = dataclasses.replace(as_weight(name, kernel), key=draw())
     return values | keyed
 
 

@@ -71,7 +71,7 @@ def kernel_inits(
     fsdp_names, tensor_names = mesh_axes.as_axes(fsdp_axes), mesh_axes.as_axes(tensor_axes)
     if set(fsdp_names) & set(tensor_names):
         raise ValueError(f"fsdp_axes and tensor_axes must differ, got {fsdp_axes!r} and {tensor_axes!r}.")
-    fsdp, tensor = _spec_entry(fsdp_names), _spec_entry(tensor_names)
+    fsdp, tensor = spec_entry(fsdp_names), spec_entry(tensor_names)
     splits = {
         "qkv": (fsdp, tensor, None, None),
         "query": (fsdp, tensor, None),
@@ -83,7 +83,7 @@ def kernel_inits(
     return {name: annotate(init, split) if fsdp_names or tensor_names else init for name, split in splits.items()}
 
 
-def _spec_entry(axes: mesh_axes.Axes) -> AxesLike:
+def spec_entry(axes: mesh_axes.Axes) -> AxesLike:
     """Mesh axes as a user would write them for one dimension: `None`, a name, or a tuple of names."""
     if len(axes) == 1:
         return axes[0]
@@ -161,3 +161,26 @@ def add_branch(
         return branch(x, residual=x)
     y = branch(x)
     return x + _attention.dropout(y, rate, draw_key()).astype(x.dtype)
+
+
+def check_experts(is_moe: bool, **options: Any) -> None:
+    """Raises if a layer with a dense MLP is given `options` that only experts have a use for."""
+    for name, value in options.items():
+        if value and not is_moe:
+            raise ValueError(f"Got {name}, but this layer has no experts. Build it with moe=MoEConfig(...).")
+
+
+def add_experts(
+    x: jax.Array, experts: Any, add: Callable[[jax.Array, Sublayer], jax.Array], return_routing: bool
+) -> Any:
+    """`add(x, branch)` for a mixture of experts, and beside that any `Routing`."""
+    if not return_routing:
+        return add(x, experts)
+    routings = []
+
+    def branch(x: jax.Array, **residual: jax.Array) -> jax.Array:
+        y, routing = experts(x, return_routing=True, **residual)
+        routings.append(routing)
+        return y
+
+    return add(x, branch), routings[0]

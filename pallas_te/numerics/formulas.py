@@ -47,6 +47,16 @@ class Add:
         return x + residual
 
 
+@dataclasses.dataclass(frozen=True)
+class Dequantize:
+    """Codes that are to be cast again, with blocks in the other direction."""
+
+    name = "dequantize"
+
+    def __call__(self, codes: jax.Array, scale_inv: jax.Array) -> jax.Array:
+        return codes * scale_inv
+
+
 def _sigmoid(x: jax.Array) -> jax.Array:
     return 1 / (1 + jnp.exp(-x))
 

@@ -65,9 +65,9 @@ def safe_factors(lhs_scale_inv: jax.Array, rhs_scale_inv: jax.Array) -> tuple[ja
 
 
 def can_combine(lhs_scale_inv: jax.Array, rhs_scale_inv: jax.Array) -> jax.Array:
-    """Whether all these inverse scales are so moderate that the product of any two is a normal float32."""
+    """Whether all these inverse scales are so moderate that the product of any two is a normal float32, or NaN."""
     scales = jnp.concatenate([lhs_scale_inv.ravel(), rhs_scale_inv.ravel()])  # One reduction takes the fewest launches.
-    return ((scales >= 2.0**-63) & (scales <= 2.0**63)).all()
+    return ~((scales < 2.0**-63) | (scales > 2.0**63)).any()
 
 
 def rescale(product: jax.Array, lhs_scale_inv: jax.Array, rhs_scale_inv: jax.Array) -> jax.Array:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+from jax.sharding import AbstractMesh, AxisType
 from jax.tree_util import Partial
 
 from pallas_te._reverse_mode import selective_vjp
@@ -19,6 +20,42 @@ class _Grouping(NamedTuple):
 
     tree: Any
     keys: tuple[Axes, ...]
+
+
+def axes_to_map(mesh: AbstractMesh) -> Axes:
+    """For an op that leaves nothing to the partitioner: the Explicit axes, and the Auto ones that split anything."""
+    is_split = mesh_axes.device_count(mesh, mesh.auto_axes) > 1
+    return tuple(
+        axis for axis in mesh.axis_names if axis in mesh.explicit_axes or (is_split and axis in mesh.auto_axes)
+    )
+
+
+def all_manual(mesh: AbstractMesh) -> AbstractMesh:
+    """The mesh as such an op's shards see it."""
+    return mesh.update_axis_types(dict.fromkeys(axes_to_map(mesh), AxisType.Manual)) if axes_to_map(mesh) else mesh
+
+
+def placed(arguments: Any, specs: Any) -> Any:
+    """Reshards arguments for a `shard_map` with these `in_specs`. Auto axes need no such step."""
+    explicit = jax.sharding.get_abstract_mesh().explicit_axes
+
+    def on_explicit_axes(spec: jax.P) -> jax.P:
+        return jax.P(*(tuple(axis for axis in mesh_axes.as_axes(axes) if axis in explicit) or None for axes in spec))
+
+    return (
+        jax.reshard(arguments, jax.tree.broadcast(jax.tree.map(on_explicit_axes, specs), arguments))
+        if explicit
+        else arguments
+    )
+
+
+def check_not_vmapped() -> None:
+    """Inside a `shard_map` over all Explicit axes, one that remains is one that an enclosing `vmap` has taken."""
+    if mapped_over := jax.sharding.get_abstract_mesh().explicit_axes:
+        raise ValueError(
+            f"pallas_te cannot be vmapped over a dimension that Explicit mesh axes {mapped_over} split. "
+            "Pass the whole batch instead, or put the vmap inside a shard_map."
+        )
 
 
 def shard_map(

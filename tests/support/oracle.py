@@ -71,6 +71,10 @@ def rounded(x, quantizer):
     """x (..., free, contracted) as a product sees it."""
     if quantizer is None:
         return f64(x)
+    if quantizer.format.dtype == np.int8:
+        amax = block_amax(x, quantizer.granularity).astype(np.float32)
+        scales = np.float32(127) / np.where(amax > 0, amax, np.float32(1))
+        return f64(np.rint(f64(x).astype(np.float32) * scales)) / f64(scales)
     scales = scales_for(block_amax(x, quantizer.granularity), quantizer.format.dtype, quantizer.power_of_two)
     return f64(cast(x, quantizer.format.dtype, scales)) / scales
 

@@ -37,6 +37,7 @@ def cast(
         given `None`, and MX blocks take only `None`. A global scale takes a vector of partial amaxes, the same for
         each spec.
       scale: For a global scale, in place of `amaxes`: the float32 multiplier. With neither, the scale is 1.
+        A value with groups takes only this, with an entry for each.
       noise: For each spec that rounds stochastically.
       find_amax: With a global scale, also find the value's amax, as delayed scaling does.
       column_sums: Also sum the value over batch and rows, as a bias gradient does.

@@ -84,7 +84,7 @@ class MXKernel(QuadrantReader):
 
     @property
     def name(self) -> str:
-        words = [self.formula.name, "mx_cast"]
+        words = [self.formula_name, "mx_cast"]
         if self.column_sums:
             words.append("column_sums")
         return "_".join(filter(None, words))
@@ -181,7 +181,7 @@ class MXKernel(QuadrantReader):
             return self.locate(lax.div(index, QUADRANTS), 1), lax.rem(index, QUADRANTS)
 
         stream.stream(
-            self.tile_count * QUADRANTS,
+            self.in_use(refs, self.tile_count) * QUADRANTS,
             self.grid.clusters,
             self.ring.stages,
             fetch=lambda index, slot: self.fetch(refs, Macrotile.quadrant(*located(index)), slot),
@@ -197,7 +197,7 @@ class MXKernel(QuadrantReader):
     def _cast(self, refs: Refs, macrotile: Macrotile, quadrant: jax.Array, slot: jax.Array) -> None:
         position = macrotile.quadrant(quadrant)
         for part, value in enumerate(self.evaluate(refs, position, slot)):
-            value = self.without_padding(position, value)
+            value = self.without_padding(refs, position, value)
             if part == 0:
                 stream.wait_for_flush((self._depth - 1) * self._copies)
             self._encode(refs, macrotile, quadrant, part, value, contracts_rows=False)
@@ -207,7 +207,7 @@ class MXKernel(QuadrantReader):
                 # The vectors are in L1 by now. Loaded any earlier, Mosaic would merge their loads in the two layouts.
                 vectors = self.load_vectors(refs, position, transposed=True)
                 (value,) = self.compute(refs, vectors, slot, transposed=True)
-                value = self.without_padding(position, value, transposed=True)
+                value = self.without_padding(refs, position, value, transposed=True)
             else:
                 memory.store_transposed(refs.transposed_smem, value)
                 value = plgpu.load(refs.transposed_smem, layout=LAYOUT)

@@ -94,7 +94,7 @@ def with_whole_blocks(target: Target, value: Expression, specs: CastSpecs) -> Ex
     if parts == 1 or columns % BLOCK_SIZE == 0 or not along_columns:
         return value
     wide = per_tensor.sweep(target, value, SweepRequest(wide=jnp.dtype(jnp.float32))).wide
-    return Expression.of(wide, Dims(value.dims.batch, value.dims.rows, value.dims.columns + 1))
+    return Expression.of(wide, Dims(value.dims.batch, value.dims.rows, value.dims.columns + 1), value.groups)
 
 
 def _halves(contracts_rows: bool) -> tuple[tuple[int, int], ...]:
@@ -129,7 +129,7 @@ class BlockKernel(QuadrantReader):
     @property
     def name(self) -> str:
         kind = "row" if all(spec.scheme.is_per_row for spec in self.specs) else "block"
-        words = [self.formula.name, kind, "cast" if self.writes_codes else "amax"]
+        words = [self.formula_name, kind, "cast" if self.writes_codes else "amax"]
         if self.column_sums:
             words.append("column_sums")
         return "_".join(filter(None, words))
@@ -202,7 +202,7 @@ class BlockKernel(QuadrantReader):
 
     def body(self, refs: Refs) -> None:
         stream.stream_quadrants(
-            self.tile_count,
+            self.in_use(refs, self.tile_count),
             QUADRANTS,
             self.grid.clusters,
             self.ring.stages,
@@ -229,7 +229,7 @@ class BlockKernel(QuadrantReader):
         for part, other in enumerate(others, 1):
             value = jnp.where(lax.broadcast(macrotile.part, QUADRANT_SHAPE) == part, other, value)
         # Left alone, the compiler puts the formula off and holds all its inputs instead.
-        return _Quadrant(lax.optimization_barrier(self.without_padding(position, value)), scales, noise)
+        return _Quadrant(lax.optimization_barrier(self.without_padding(refs, position, value)), scales, noise)
 
     def _noise(self, refs: Refs, macrotile: Macrotile, index: int, quadrant: int) -> Noise | None:
         if not self.specs[index].is_stochastic:

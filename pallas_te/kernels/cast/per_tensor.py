@@ -19,6 +19,7 @@ from pallas_te.kernels.cast.reader import COLUMNS, LAYOUT, MAX_BLOCKS_PER_SM, RO
 from pallas_te.kernels.cast.spec import CastResult, CastSpec, CastSpecs, Noises
 from pallas_te.kernels.cast.store import store_codes
 from pallas_te.kernels.expression import Dims, Expression, SweepRequest, SweepResults
+from pallas_te.kernels.groups import BAND, Groups
 from pallas_te.kernels.launch import BLOCK_AXIS, Grid, LoopCost, Refs, Shapes, launch
 from pallas_te.kernels.memory import TMA_ROWS, oriented, resize, round_up
 from pallas_te.kernels.target import Target
@@ -48,7 +49,7 @@ def cast(
     if amax is not None:
         scalars["amax_in"] = amax
     elif scale is not None:
-        scalars["scale_in"] = scale.reshape(1)
+        scalars["scale_in"] = scale.reshape(1) if value.groups is None else scale[value.groups.band_groups]
     request = SweepRequest(amax=find_amax, column_sums=column_sums)
     # The kernel does not care which way codes will be summed, so leave that out of its identity.
     outputs = tuple(sorted((spec._replace(contracts_rows=False) for spec in specs), key=_output_name))
@@ -65,6 +66,12 @@ def sweep(
     return SweepResults(**_run(target, value, request, (), scalars, {}))
 
 
+def amaxes_by_group(groups: Groups, partials: jax.Array, known_amax: jax.Array | None) -> jax.Array:
+    """From partial amaxes that lie in the order of the bands. With a positive `known_amax`, none was written."""
+    found = groups.maxima(scaling.amax_of(partials.reshape(groups.rows // BAND, -1), axis=1))
+    return found if known_amax is None else jnp.where(known_amax > 0, known_amax, found)
+
+
 def _run(
     target: Target,
     value: Expression,
@@ -74,7 +81,7 @@ def _run(
     noise: dict[str, Noise | None],
 ) -> Arrays:
     needs_shape = request.column_sums or request.row_sums or any(s.transposed or s.is_stochastic for s in specs)
-    if value.array is None or needs_shape:
+    if value.array is None or value.groups is not None or needs_shape:
         return _launch(target, value, request, specs, scalars, noise)
     # Reshaped to rows of one tile's width, an array has contiguous tiles, and none is half empty.
     x, width = value.array, 2 * COLUMNS
@@ -107,6 +114,8 @@ def _launch(
             out[name] = kernel.unpadded(out[name]).reshape(value.shape)
     if "transposed" in out:
         out["transposed"] = kernel.unpadded(out["transposed"], transposed=True)
+    if request.amax and value.groups is not None:
+        out["amax"] = amaxes_by_group(value.groups, out["amax"], scalars.get("known_amax"))
     if request.column_sums:
         sums = resize(out["column_sums"].sum((0, 1)), (parts, columns))
         out["column_sums"] = sums.reshape(parts_shape + column_shape)
@@ -134,16 +143,15 @@ class TileKernel(Reader):
         wide = dataclasses.replace(narrow, tile_columns=2 * COLUMNS)
         # Each input costs a register for every 2 columns of the tile, and so does noise: more would risk a spill.
         fits = narrow.loads == 1 and not narrow.noisy_outputs and wide.padded_columns == narrow.padded_columns
+        fits &= not narrow.unpadded_matrices  # Untiled, a wider row would meet bank conflicts.
         return wide if fits and wide._ring is not None and wide.ring.blocks_per_sm == MAX_BLOCKS_PER_SM else narrow
 
     @property
     def name(self) -> str:
         request = self.request
-        is_transpose = self.matrices[0].dtype in FORMATS
-        words = []
-        if self.formula.name:
-            words.append(self.formula.name)
-        elif request.wide is not None:
+        is_transpose = self.matrices[0].dtype in FORMATS and not self.formula.name
+        words = [self.formula_name] if self.formula_name else []
+        if request.wide is not None and not self.formula.name:
             words.append("convert")
         if request.amax:
             words.append("amax_unless_known" if "known_amax" in self.scalars else "amax")
@@ -200,7 +208,9 @@ class TileKernel(Reader):
         }
         # Reductions across blocks are left as partials, which needs no atomics and is deterministic.
         shapes: dict[str, tuple[int, ...]] = {}
-        if self.request.amax:
+        if self.request.amax and self.grouping:
+            shapes["amax"] = self.row_tiles, self.column_tiles, ROWS
+        elif self.request.amax:
             shapes["amax"] = (stream.amax_slots(self.grid.clusters),)
         if "amax_in" in self.scalars:
             shapes["scale_inv"] = (1,)
@@ -228,19 +238,29 @@ class TileKernel(Reader):
                 {name: self.load_noise(refs, name, position, part) for name in self.noisy_outputs}
                 for part in range(self.extents.parts)
             ]
+            own_scale = scale
+            if self.grouping and "scale_in" in self.scalars:
+                band, _ = self.band(position)
+                own_scale = refs.scale_in[band]
             parts = self.evaluate(refs, position, slot)
-            row_amax = self._reduce(refs, position, parts, row_amax)
-            self._store(refs, parts, scale, noise)
+            real_parts = tuple(self.without_padding(refs, position, part) for part in parts)
+            row_amax = self._reduce(refs, position, real_parts, row_amax)
+            self._store(refs, real_parts if self.grouping else parts, own_scale, noise)
             return scale, row_amax
 
+        def first_carry() -> Any:
+            if self.grouping:  # Each tile has its own scale and amax.
+                return None, None
+            return self._scale(refs), memory.zeros((ROWS,), LAYOUT.reduce(1)) if self.request.amax else None
+
         _, row_amax = stream.stream(
-            self.tile_count,
+            self.in_use(refs, self.tile_count),
             blocks,
             self.ring.stages,
             fetch=lambda tile, slot: self.fetch(refs, self._position(tile), slot),
             compute=compute,
             flush=functools.partial(self._flush, refs),
-            carry=lambda: (self._scale(refs), memory.zeros((ROWS,), LAYOUT.reduce(1)) if self.request.amax else None),
+            carry=first_carry,
             skip=None if known_amax is None else known_amax > 0,
         )
         if row_amax is not None:
@@ -282,13 +302,16 @@ class TileKernel(Reader):
     def _reduce(self, refs: Refs, position: Position, parts: tuple[jax.Array, ...], row_amax: Any) -> Any:
         rows, columns = self.window(position)
         for part, value in enumerate(parts):
-            value = self.without_padding(position, value)
             if self.request.amax:
-                row_amax = jnp.maximum(row_amax, jnp.abs(value).max(axis=1))
+                own = jnp.abs(value).max(axis=1)
+                row_amax = own if row_amax is None else jnp.maximum(row_amax, own)
             if self.request.column_sums:
                 memory.store(refs.column_sums.at[position.batch, position.row, part, columns], value.sum(axis=0))
             if self.request.row_sums:
                 memory.store(refs.row_sums.at[position.batch, part, position.column, rows], value.sum(axis=1))
+        if self.request.amax and self.grouping:
+            memory.store(refs.amax.at[position.row, position.column], row_amax)
+            return None
         return row_amax
 
     def _flush(self, refs: Refs, tile: jax.Array) -> None:

@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_te.kernels import memory
 from pallas_te.kernels.expression import Expression, Extents
+from pallas_te.kernels.groups import BAND, Groups, Unpadded
 from pallas_te.kernels.heads import SOURCES, HeadLayout, Heads
 from pallas_te.kernels.launch import Refs
 from pallas_te.kernels.memory import TMA_ROWS, oriented, resize, round_up
@@ -36,6 +38,20 @@ class Matrix(NamedTuple):
 type Names = tuple[str, ...]
 
 
+class Grouping(NamedTuple):
+    """What a kernel needs to know of an expression that has groups.
+
+    Attributes:
+      unpadded: The matrices that are `Unpadded`.
+      per_block: The names of the expression's `per_block`.
+      block_length: The expression's.
+    """
+
+    unpadded: Names
+    per_block: Names
+    block_length: int
+
+
 class Position(NamedTuple):
     """Where a tile lies, counted in tiles."""
 
@@ -54,14 +70,37 @@ class Reader:
     per_column: Names
     extents: Extents
     heads: tuple[tuple[str, HeadLayout], ...]  # The matrices that are `Heads`.
+    grouping: Grouping | None
     tile_columns: int
 
     @staticmethod
-    def describe(value: Expression) -> tuple[Formula, tuple[Matrix, ...], Names, Names, Extents, Any]:
+    def describe(value: Expression) -> tuple[Formula, tuple[Matrix, ...], Names, Names, Extents, Any, Any]:
         """Every field of a `Reader` for `value`, except `tile_columns`."""
         matrices = tuple(Matrix(name, x.dtype, value.parts_of(name)) for name, x in value.matrices.items())
         heads = tuple((name, x.layout) for name, x in value.matrices.items() if isinstance(x, Heads))
-        return value.formula, matrices, tuple(value.per_row), tuple(value.per_column), value.extents, heads
+        unpadded = tuple(name for name, x in value.matrices.items() if isinstance(x, Unpadded))
+        grouping = None if value.groups is None else Grouping(unpadded, tuple(value.per_block), value.block_length)
+        return value.formula, matrices, tuple(value.per_row), tuple(value.per_column), value.extents, heads, grouping
+
+    @property
+    def formula_name(self) -> str:
+        """How a kernel's name starts."""
+        words = "grouped" if self.grouping else "", "pad" if self.unpadded_matrices else "", self.formula.name
+        return "_".join(filter(None, words))
+
+    @property
+    def unpadded_matrices(self) -> Names:
+        return self.grouping.unpadded if self.grouping else ()
+
+    def in_use(self, refs: Refs, count: int) -> Any:
+        """How many of `count` tiles, which go through the rows in order, lie before the unused bands."""
+        if self.grouping is None:
+            return count
+        return lax.div(refs.used_rows[0], BAND) * (count // (self.extents.rows // BAND))
+
+    def band(self, position: Position) -> tuple[jax.Array, jax.Array]:
+        """A tile's band, and its first row within that."""
+        return lax.div(position.row, BAND // ROWS), lax.rem(position.row, BAND // ROWS) * ROWS
 
     @property
     def span(self) -> tuple[int, int]:
@@ -110,6 +149,9 @@ class Reader:
                     array = getattr(x, source).reshape(batch, rows, -1)
                     operands[f"{name}_{source}"] = resize(array, (batch, self.padded_rows, array.shape[2]))
                 continue
+            if isinstance(x, Unpadded):  # Mosaic drops the index of a dimension that one tile covers.
+                operands[name] = resize(x.x, (max(len(x.x), BAND), self.padded_columns))[None]
+                continue
             x = x.reshape(batch, rows, -1, columns)
             x = resize(x, (batch, self.padded_rows, x.shape[2], self.padded_columns))
             operands[name] = x.reshape(batch, self.padded_rows, -1)
@@ -117,7 +159,15 @@ class Reader:
             operands[name] = resize(x.reshape(batch, rows), (batch, self.tiled_rows))
         for name, x in value.per_column.items():
             operands[name] = resize(x.ravel(), (self.padded_columns,))
-        return operands
+        for name, x in value.per_block.items():
+            operands[name] = resize(x, (self.padded_columns // value.block_length, rows))
+        return operands if value.groups is None else operands | self._tables(value.groups)
+
+    def _tables(self, groups: Groups) -> dict[str, jax.Array]:
+        tables = {"used_rows": groups.used_rows[None]}
+        if self.unpadded_matrices:
+            tables |= {"band_sources": groups.band_sources, "band_sizes": groups.band_sizes}
+        return tables
 
     def noise_operands(self, name: str, noise: Noise | None) -> dict[str, jax.Array]:
         """The random words for the output `name`, flattened and padded as the value is."""
@@ -151,8 +201,10 @@ class Reader:
 
     def ring_buffers(self, stages: int) -> dict[str, Any]:
         """The ring's shared memory and barriers."""
-        tile = ROWS, self.tile_columns
-        buffers = {f"{m.name}_smem": memory.swizzled((stages * (m.parts or 1), *tile), m.dtype) for m in self.matrices}
+        buffers = {}
+        for name, dtype, parts in self.matrices:
+            tma_rows = 1 if name in self.unpadded_matrices else TMA_ROWS  # A group may start on any row.
+            buffers[f"{name}_smem"] = memory.swizzled((stages * (parts or 1), ROWS, self.tile_columns), dtype, tma_rows)
         return buffers | {"loaded": plgpu.Barrier(num_arrivals=self.loads, num_barriers=stages)}
 
     def window(self, position: Position, part: Any = 0) -> tuple[Any, Any]:
@@ -169,6 +221,10 @@ class Reader:
 
     def _fetch_part(self, refs: Refs, name: str, position: Position, part: int, buffer: Any, barrier: Any) -> None:
         rows, columns = self.window(position, part)
+        if name in self.unpadded_matrices:
+            band, offset = self.band(position)
+            # A tile that is all padding may lie past the last row.
+            rows = pl.ds(jnp.minimum(refs.band_sources[band] + offset, getattr(refs, name).shape[1] - 1), ROWS)
 
         def copy(operand: str, column: Any) -> None:
             source = getattr(refs, operand).at[position.batch, rows, pl.ds(column, self.tile_columns)]
@@ -199,7 +255,16 @@ class Reader:
             return memory.spread(memory.load(ref, LAYOUT.reduce(1 - axis)), tile, axis)
 
         vectors = {name: spread(getattr(refs, name).at[position.batch, rows], row_axis) for name in self.per_row}
-        return vectors | {name: spread(getattr(refs, name).at[columns], column_axis) for name in self.per_column}
+        vectors |= {name: spread(getattr(refs, name).at[columns], column_axis) for name in self.per_column}
+        if self.grouping is None:
+            return vectors
+        length = self.grouping.block_length
+        for name in self.grouping.per_block:
+            for offset in range(0, self.tile_columns, length):
+                block = spread(getattr(refs, name).at[lax.div(columns.start + offset, length), rows], row_axis)
+                is_earlier = memory.iota(tile, column_axis, LAYOUT) < offset
+                vectors[name] = jnp.where(is_earlier, vectors[name], block) if offset else block
+        return vectors
 
     def compute(
         self, refs: Refs, vectors: dict[str, jax.Array], slot: jax.Array, *, transposed: bool = False
@@ -221,12 +286,17 @@ class Reader:
         value = self.formula(**values)
         return value if isinstance(value, tuple) else (value,)
 
-    def without_padding(self, position: Position, value: jax.Array, *, transposed: bool = False) -> jax.Array:
+    def without_padding(
+        self, refs: Refs, position: Position, value: jax.Array, *, transposed: bool = False
+    ) -> jax.Array:
         """Zeroes a tile's padding. TMA reads it as zeros, but a vector operand can turn a zero into anything."""
-        if not (self.per_row or self.per_column):
-            return value
         tile = oriented(ROWS, self.tile_columns, transposed)
         row_axis, column_axis = oriented(0, 1, transposed)
+        if self.unpadded_matrices:  # Here the padding is the next group's rows.
+            band, offset = self.band(position)
+            value = jnp.where(memory.iota(tile, row_axis, LAYOUT) < refs.band_sizes[band] - offset, value, 0.0)
+        if not (self.per_row or self.per_column):
+            return value
         span_rows, span_columns = self.span
         if self.extents.rows % span_rows:
             row = memory.iota(tile, row_axis, LAYOUT)

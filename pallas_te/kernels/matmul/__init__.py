@@ -9,13 +9,15 @@ import numpy as np
 from jax import lax
 
 from pallas_te.kernels import devices
+from pallas_te.kernels.groups import Groups
 from pallas_te.kernels.launch import launch
 from pallas_te.kernels.matmul import cublaslt
 from pallas_te.kernels.matmul.blackwell import MX_TILE, BlackwellMatmul
-from pallas_te.kernels.matmul.config import TILE_K, Dtypes, MatmulConfig, MnMajor, Problem, can_run, pick
+from pallas_te.kernels.matmul.config import TILE_K, Dtypes, MatmulConfig, MnMajor, Problem
 from pallas_te.kernels.matmul.cublaslt import K_MAJOR
 from pallas_te.kernels.matmul.fused_epilogue import FusedEpilogue
 from pallas_te.kernels.matmul.hopper import HopperMatmul
+from pallas_te.kernels.matmul.schedule import SCHEDULES
 from pallas_te.kernels.matmul.tuning import CUBLASLT, GemmChoice, GemmKey
 from pallas_te.kernels.memory import TMA_ROWS, resize, round_up
 from pallas_te.kernels.target import Target
@@ -101,18 +103,18 @@ def _warn_of_wide_e5m2() -> None:
 
 def choose(target: Target, key: GemmKey) -> GemmChoice:
     """cuBLASLt if the target says so, or else what was tuned for `key`, or else the estimate's favourite."""
-    if target.cublaslt:
+    if target.cublaslt and not key.ragged:
         if not key.suits_cublaslt:
             if key.scheme.has_blocks:
                 raise ValueError("XLA cannot give cuBLASLt block scales. Use matmul='pallas', or another recipe.")
             raise ValueError("cuBLASLt cannot multiply E5M2 by E5M2. Use matmul='pallas', or E4M3 for one operand.")
         return CUBLASLT
     tuned = dict(target.tuned).get(key)
-    if isinstance(tuned, MatmulConfig) and not can_run(tuned, key.problem, target.chip):
+    if isinstance(tuned, MatmulConfig) and not key.allows(tuned, target.chip):
         warnings.warn(f"Ignoring the tuned {tuned} for {key}: {target.chip} has no such kernel.", stacklevel=2)
         tuned = None
     if tuned is None or (isinstance(tuned, MatmulConfig) and tuned.cluster > target.sms):
-        return pick(key.problem, target.sms, target.chip)
+        return key.default(target.sms, target.chip)
     return tuned
 
 
@@ -161,11 +163,7 @@ def matmul(
     wants_cublaslt = target.cublaslt and are_float8(lhs.dtype, rhs.dtype)
     if 0 in problem or (target.backend == "xla" and not wants_cublaslt):
         return matmul_twin(*arguments, scheme)
-    if not (lhs.dtype == rhs.dtype == INT8 or are_float8(lhs.dtype, rhs.dtype)):
-        raise TypeError(
-            f"Tensor cores multiply FP8 by FP8 or int8 by int8, got codes in {lhs.dtype} and {rhs.dtype}. "
-            "Give both operands one kind of format, or use backend 'xla'."
-        )
+    _check_codes(lhs, rhs)
     key = GemmKey.of(lhs, rhs, bias is not None, dtype, accumulation, scheme, mn_major)
     if target.backend == "xla" and not key.suits_cublaslt:
         if not scheme.has_blocks:
@@ -182,6 +180,14 @@ def matmul(
     return y if config.split_k == 1 else add_bias(y.reshape(batch, config.split_k, m, n).sum(1), bias, dtype)
 
 
+def _check_codes(lhs: jax.Array, rhs: jax.Array) -> None:
+    if not (lhs.dtype == rhs.dtype == INT8 or are_float8(lhs.dtype, rhs.dtype)):
+        raise TypeError(
+            f"Tensor cores multiply FP8 by FP8 or int8 by int8, got codes in {lhs.dtype} and {rhs.dtype}. "
+            "Give both operands one kind of format, or use backend 'xla'."
+        )
+
+
 def launch_kernel(
     target: Target,
     key: GemmKey,
@@ -189,29 +195,40 @@ def launch_kernel(
     scaled_codes: tuple[jax.Array, jax.Array, jax.Array, jax.Array],
     bias: jax.Array | None,
     fused: FusedEpilogue | None = None,
+    groups: Groups | None = None,
     **operands: jax.Array,
 ) -> dict[str, jax.Array]:
     """The padded outputs of the target's kernel. `operands` are the fused epilogue's. A split K takes no bias."""
     lhs, rhs, lhs_scale_inv, rhs_scale_inv = scaled_codes
     problem, scheme, is_unsplit = key.problem, key.scheme, config.split_k == 1
+    _check_codes(lhs, rhs)
     if scheme.is_packed and (target.chip != "blackwell" or lhs.dtype == INT8):
         raise ValueError(f"Tensor cores apply MX scales only to FP8 on Blackwell, got {lhs.dtype} on {target.chip}.")
-    if not can_run(config, problem, target.chip) and target.chip == "blackwell":
-        raise ValueError(f"Blackwell's kernel cannot run {config} on {problem}.")
+    if (key.ragged or target.chip == "blackwell") and not key.allows(config, target.chip):
+        raise ValueError(f"{target.chip.title()}'s kernel cannot run {config} on {key if key.ragged else problem}.")
+    if groups is not None:
+        operands |= SCHEDULES[key.ragged].tables(groups)
     if is_unsplit and bias is not None:
         operands["bias"] = resize(bias, (round_up(problem.n, config.tile_n),))
     has_bias, stored = "bias" in operands, Dtypes(lhs.dtype, rhs.dtype, np.dtype(key.out if is_unsplit else "float32"))
     promotes = _must_promote(problem, config, scheme, lhs.dtype)
     kernel: MatmulKernel
     if target.chip == "blackwell":
-        kernel = BlackwellMatmul(problem, config, stored, promotes, has_bias, target.sms, scheme, key.mn_major, fused)
+        kernel = BlackwellMatmul(
+            problem, config, stored, promotes, has_bias, target.sms, scheme, key.mn_major, fused, key.ragged
+        )
     else:
         is_precise = promotes if lhs.dtype == INT8 else key.accumulation == "precise"
         accumulation: Accumulation = "precise" if is_precise else "fast"
-        kernel = HopperMatmul(problem, config, stored, accumulation, has_bias, target.sms, scheme, fused)
+        kernel = HopperMatmul(problem, config, stored, accumulation, has_bias, target.sms, scheme, fused, key.ragged)
         if scheme.is_2d:
             squares = rhs_scale_inv[..., :: scheme.block_rows]  # Each is stored once for every row.
-            operands["can_combine_scales"] = can_combine(lhs_scale_inv, squares).astype(jnp.int32).reshape(1)
+            in_use = (
+                True if groups is None else lax.broadcasted_iota(jnp.int32, (1, 1, problem.m), 2) < groups.used_rows
+            )
+            operands["can_combine_scales"] = (
+                can_combine(jnp.where(in_use, lhs_scale_inv, 1), squares).astype(jnp.int32).reshape(1)
+            )
     return launch(
         kernel,
         target,
@@ -236,7 +253,7 @@ def _padded_codes(codes: jax.Array) -> jax.Array:
 
 def _padded_scales(scales: jax.Array, scheme: ScaleScheme, tile: int) -> jax.Array:
     if scheme.is_global:
-        return scales.reshape(1)
+        return scales.ravel()
     *lead, rows = scales.shape
     if not scheme.is_packed:
         return resize(scales, (*lead, round_up(rows, tile)))

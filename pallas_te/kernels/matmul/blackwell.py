@@ -34,10 +34,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_te.kernels import memory
 from pallas_te.kernels.cast.reader import COLUMNS
 from pallas_te.kernels.launch import CLUSTER_AXIS, WARPGROUP_AXIS, Grid, LoopCost, Refs, Shapes
-from pallas_te.kernels.matmul.config import TILE_K, Dtypes, MatmulConfig, MnMajor, Problem, blackwell_stages
-from pallas_te.kernels.matmul.epilogue import Epilogue
+from pallas_te.kernels.matmul.config import TILE_K, Dtypes, MatmulConfig, MnMajor, Problem, Ragged, blackwell_stages
+from pallas_te.kernels.matmul.epilogue import Epilogue, Factors
 from pallas_te.kernels.matmul.fused_epilogue import FusedEpilogue, Share
-from pallas_te.kernels.matmul.schedule import Job, Schedule
+from pallas_te.kernels.matmul.schedule import SCHEDULES, Job, Schedule
 from pallas_te.numerics import microscaling, scaling
 from pallas_te.numerics.formats import INT8
 from pallas_te.numerics.scheme import BLOCK_SIZE, TENSOR, ScaleScheme
@@ -70,6 +70,7 @@ class BlackwellMatmul:
     scheme: ScaleScheme = TENSOR
     mn_major: MnMajor = (False, False)
     fused: FusedEpilogue | None = None
+    ragged: Ragged = ""
 
     @property
     def name(self) -> str:
@@ -77,7 +78,7 @@ class BlackwellMatmul:
         if not self.scheme.is_global:
             parts.append(self.scheme.name)
         parts += [f"{side}t" for side, mn_major in zip(_SIDES, self.mn_major, strict=True) if mn_major]
-        name = "_".join(["matmul", *parts, "tcgen05", f"{self.config.tile_m}x{self.config.tile_n}"])
+        name = "_".join([self._schedule.name, *parts, "tcgen05", f"{self.config.tile_m}x{self.config.tile_n}"])
         return f"{name}_{self.fused.name}" if self.fused else name
 
     @property
@@ -106,7 +107,7 @@ class BlackwellMatmul:
 
     @property
     def _schedule(self) -> Schedule:
-        return Schedule(self.problem, self.config, self.sms, self.fused.parts if self.fused else 1)
+        return SCHEDULES[self.ragged](self.problem, self.config, self.sms, self.fused.parts if self.fused else 1)
 
     @property
     def _epilogue(self) -> Epilogue:
@@ -181,7 +182,7 @@ class BlackwellMatmul:
         }
 
     def body(self, refs: Refs) -> None:
-        warpgroup, jobs = lax.axis_index(WARPGROUP_AXIS), self._schedule.share()
+        warpgroup, jobs = lax.axis_index(WARPGROUP_AXIS), self._schedule.share(refs)
         if self.fused:
             jobs = self.fused.jobs_to_run(refs, jobs)
         lax.cond(
@@ -205,15 +206,14 @@ class BlackwellMatmul:
         plgpu.copy_gmem_to_smem(source, destination, barrier, **options)
 
     def _load(self, refs: Refs, jobs: jax.Array, rank: jax.Array) -> None:
-        k_steps, stages = self._schedule.k_steps, self.stages
+        schedule, stages = self._schedule, self.stages
 
-        @pl.loop(0, jobs)
-        def _(index: jax.Array) -> None:
-            job = self._schedule.job(index, rank=0)
+        def load_job(index: jax.Array, start: jax.Array, carry: None) -> None:
+            job = schedule.job(refs, index, rank=0)
 
-            @pl.loop(0, k_steps)
+            @pl.loop(0, schedule.k_steps_of(refs, index))
             def _(k_step: jax.Array) -> None:
-                count = index * k_steps + k_step
+                count = start + k_step
                 slot = lax.rem(count, stages)
                 pl.when(count >= stages)(lambda: plgpu.barrier_wait(refs.empty.at[slot]))
                 self._load_codes(refs, job, job.first_k_step + k_step, slot, rank)
@@ -222,8 +222,10 @@ class BlackwellMatmul:
                 elif self.scheme.is_packed:
                     self._load_mx_scales(refs, job, job.first_k_step + k_step, slot)
 
+        k_steps, _carry = schedule.run(refs, jobs, load_job, None)
+
         # A block must outlive the last arrivals on its barriers.
-        @pl.loop(0, jnp.minimum(jobs * k_steps, stages))
+        @pl.loop(0, jnp.minimum(k_steps, stages))
         def _(slot: jax.Array) -> None:
             plgpu.barrier_wait(refs.empty.at[slot])
 
@@ -232,7 +234,7 @@ class BlackwellMatmul:
         lhs_mn_major, rhs_mn_major = self.mn_major
 
         def fetch(codes: Any, window: Any, destination: Any, mn_major: bool) -> None:
-            source = codes.at[job.batch, *memory.oriented(window, k, mn_major)]
+            source = codes.at[job.batch_in(codes), *memory.oriented(window, k, mn_major)]
             self._fetch(source, destination, refs.full.at[slot], axis=1 if mn_major else 0)
 
         fetch(refs.lhs, pl.ds(job.row, config.tile_m * config.cluster), refs.lhs_smem.at[slot], lhs_mn_major)
@@ -247,23 +249,23 @@ class BlackwellMatmul:
             pl.ds(job.column, self.config.tile_n),
         )
         for side, window in zip(_SIDES, (rows, columns), strict=True):
-            source = getattr(refs, f"{side}_scale_inv").at[job.batch, k_step, window]
+            scales = getattr(refs, f"{side}_scale_inv")
+            source = scales.at[job.batch_in(scales), k_step, window]
             plgpu.copy_gmem_to_smem(source, getattr(refs, f"{side}_scale_smem").at[slot], refs.scaled.at[slot])
 
     def _load_mx_scales(self, refs: Refs, job: Job, k_step: jax.Array, slot: jax.Array) -> None:
         config, schedule, full = self.config, self._schedule, refs.full.at[slot]
 
-        def groups(start: Any, size: int) -> Any:
-            return pl.ds(lax.div(start, microscaling.ROWS), size // microscaling.ROWS)
+        def words(scales: Any, start: Any, size: int) -> Any:
+            window = pl.ds(lax.div(start, microscaling.ROWS), size // microscaling.ROWS)
+            return scales.at[job.batch_in(scales), k_step, window]
 
-        source = refs.lhs_scale_inv.at[job.batch, k_step, groups(job.row, config.tile_m * config.cluster)]
+        source = words(refs.lhs_scale_inv, job.row, config.tile_m * config.cluster)
         self._fetch(source, refs.lhs_scale_smem.at[slot], full, axis=0)
         # Both blocks' rows meet every column, so both blocks need all the right operand's scales.
         count = schedule.part_columns // microscaling.ROWS
         for part in range(schedule.parts):
-            source = refs.rhs_scale_inv.at[
-                job.batch, k_step, groups(schedule.rhs_column(job, part), schedule.part_columns)
-            ]
+            source = words(refs.rhs_scale_inv, schedule.rhs_column(job, part), schedule.part_columns)
             self._fetch(source, refs.rhs_scale_smem.at[slot, pl.ds(part * count, count)], full, axis=None)
 
     def _accumulator(self, refs: Refs, fill: jax.Array, offset: Any, columns: int) -> Any:
@@ -271,11 +273,6 @@ class BlackwellMatmul:
         return refs.acc.at[:, pl.ds(start + offset, columns)]
 
     def _multiply(self, refs: Refs, jobs: jax.Array) -> None:
-        k_steps = self._schedule.k_steps
-        if self.promotes:
-            fills, k_steps_per_fill = jobs * k_steps, 1
-        else:
-            fills, k_steps_per_fill = jobs, k_steps
         # Fills are read in order, so once a fill's shared strip has been read, so has the whole fill before it.
         lead = 1 if self._overlap else self._buffers
         lhs_mn_major, rhs_mn_major = self.mn_major
@@ -283,13 +280,12 @@ class BlackwellMatmul:
         def await_reading(fill: jax.Array) -> None:
             plgpu.barrier_wait(refs.drained.at[lax.rem(fill, self._buffers)])
 
-        @pl.loop(0, fills)
-        def _(fill: jax.Array) -> None:
+        def issue(fill: jax.Array, start: jax.Array, k_steps: Any) -> None:
             pl.when(fill >= lead)(lambda: await_reading(fill - lead))
 
-            @pl.loop(0, k_steps_per_fill)
+            @pl.loop(0, k_steps)
             def _(k_step: jax.Array) -> None:
-                slot = lax.rem(fill * k_steps_per_fill + k_step, self.stages)
+                slot = lax.rem(start + k_step, self.stages)
                 plgpu.barrier_wait(refs.full.at[slot])
                 lhs, rhs = refs.lhs_smem.at[slot], refs.rhs_smem.at[slot]
                 plgpu.tcgen05_mma(
@@ -304,6 +300,15 @@ class BlackwellMatmul:
 
             plgpu.tcgen05_commit_arrive(refs.ready.at[lax.rem(fill, self._buffers)], collective_axis=self._pair)
 
+        def issue_job(index: jax.Array, start: jax.Array, carry: None) -> None:
+            k_steps = self._schedule.k_steps_of(refs, index)
+            if self.promotes:
+                pl.loop(start, start + k_steps)(lambda fill: issue(fill, fill, 1))
+            else:
+                issue(index, start, k_steps)
+
+        all_k_steps, _carry = self._schedule.run(refs, jobs, issue_job, None)
+        fills = all_k_steps if self.promotes else jobs
         pl.loop(jnp.maximum(fills - lead, 0), fills)(await_reading)
 
     def _mx_scales(self, refs: Refs, slot: jax.Array) -> dict[str, Any]:
@@ -322,22 +327,29 @@ class BlackwellMatmul:
     def _consume(self, refs: Refs, jobs: jax.Array, consumer: jax.Array) -> None:
         if self.consumers == 2:
             plgpu.set_max_registers(_CONSUMER_REGISTERS, action="increase")
-        factors = self._epilogue.tensor_factors(refs)
+        schedule, epilogue = self._schedule, self._epilogue
+        factors, columns = epilogue.tensor_factors(refs), self.config.tile_n // self.consumers
 
-        def run_job(index: jax.Array) -> None:
+        def own_columns(job: Job) -> Job:
+            return job._replace(column=job.column + consumer * columns)
+
+        def run_job(index: jax.Array, start: jax.Array, carry: None) -> None:
             if self.promotes:
-                totals, job = self._promote(refs, consumer, index), self._schedule.job(index)
-                job = job._replace(column=job.column + consumer * _PROMOTED_COLUMNS)
-                self._epilogue.store_panels(refs, consumer, job, factors, totals)
+                totals = self._promote(refs, consumer, start, schedule.k_steps_of(refs, index))
+                job = own_columns(schedule.job(refs, index))
+                epilogue.store_panels(refs, consumer, job, factors(job), totals)
             else:
                 self._store(refs, index, factors)
 
         if self.fused:
             store = functools.partial(self._store_fused, refs, consumer, factors)
             row_amaxes = lax.fori_loop(0, jobs, store, self.fused.first_amaxes())
-            self.fused.write_amax(refs, consumer, self._schedule.block(), self.grid.blocks, row_amaxes)
+            self.fused.write_amax(refs, consumer, schedule.block(), self.grid.blocks, row_amaxes)
         else:
-            pl.loop(0, jobs)(run_job)
+            schedule.run(refs, jobs, run_job, None)
+            schedule.for_each_empty_tile(
+                refs, jobs, lambda job: epilogue.fill(refs, consumer, own_columns(job), columns)
+            )
         plgpu.wait_smem_to_gmem(0)
 
     def _read(self, refs: Refs, fill: jax.Array, offset: Any, columns: int, release: bool) -> jax.Array:
@@ -347,7 +359,7 @@ class BlackwellMatmul:
             plgpu.barrier_arrive(refs.drained.at[lax.rem(fill, self._buffers)])
         return value.astype(jnp.float32)
 
-    def _store(self, refs: Refs, fill: jax.Array, factors: tuple[jax.Array, ...]) -> None:
+    def _store(self, refs: Refs, fill: jax.Array, factors: Factors) -> None:
         width, buffer = self._epilogue.width, lax.rem(fill, self._buffers)
         strips = self.config.tile_n // width
         offsets: list[Any] = [strip * width for strip in range(strips)]
@@ -360,15 +372,17 @@ class BlackwellMatmul:
                 plgpu.barrier_wait(refs.ready.at[buffer])
             return self._read(refs, fill, offsets[strip], width, release=strip == released_after)
 
-        self._epilogue.store(refs, 0, self._schedule.job(fill), factors, offsets, product)
+        job = self._schedule.job(refs, fill)
+        self._epilogue.store(refs, 0, job, factors(job), offsets, product)
 
-    def _store_fused(self, refs: Refs, consumer: jax.Array, factors: Any, fill: jax.Array, row_amaxes: Any) -> Any:
+    def _store_fused(self, refs: Refs, consumer: jax.Array, factors: Factors, fill: jax.Array, row_amaxes: Any) -> Any:
         fused, schedule = self.fused, self._schedule
         assert fused
-        job, buffer, left = schedule.job(fill), lax.rem(fill, self._buffers), consumer * BLOCK_SIZE
+        job, buffer, left = schedule.job(refs, fill), lax.rem(fill, self._buffers), consumer * BLOCK_SIZE
         # The shared strip is the last of the first accumulator, and the first of the second.
         share = Share(consumer, job.row, job.column + left, buffer == 0 if self._overlap else None)
         released_after = 0 if self._overlap else fused.strips - 1
+        own_factors = factors(job)
         fused.start(refs, share)
         fused.prefetch(refs, pl.ds(share.row, fused.rows), pl.ds(share.column, BLOCK_SIZE))
         plgpu.barrier_wait(refs.ready.at[buffer])
@@ -378,18 +392,18 @@ class BlackwellMatmul:
             for part in range(schedule.parts):
                 product = self._read(refs, fill, part * schedule.part_columns + offset, COLUMNS, release=False)
                 plgpu.wait_load_tmem()
-                parts.append(self._epilogue.rounded(refs, product, factors, schedule.rhs_column(job, part, offset)))
+                parts.append(self._epilogue.rounded(refs, product, own_factors, schedule.rhs_column(job, part, offset)))
             pl.when(step == released_after)(lambda: plgpu.barrier_arrive(refs.drained.at[buffer]))
             return parts, None
 
         return fused.store(refs, share, read, None, row_amaxes)
 
-    def _promote(self, refs: Refs, consumer: jax.Array, index: jax.Array) -> list[jax.Array]:
-        k_steps, width, left = self._schedule.k_steps, self._epilogue.width, consumer * _PROMOTED_COLUMNS
+    def _promote(self, refs: Refs, consumer: jax.Array, start: jax.Array, k_steps: Any) -> list[jax.Array]:
+        width, left = self._epilogue.width, consumer * _PROMOTED_COLUMNS
         shape, strips = (self.config.tile_m, width), _PROMOTED_COLUMNS // width
 
         def add_k_step(k_step: jax.Array, totals: list[jax.Array]) -> list[jax.Array]:
-            fill = index * k_steps + k_step
+            fill = start + k_step
             totals, factors = list(totals), []
             slot = lax.rem(fill, self.stages)
             if self._has_float32_blocks:

@@ -35,6 +35,7 @@ _LAUNCH_CLOCKS = 5000
 
 
 type MnMajor = tuple[bool, bool]  # A flag for the left operand, and one for the right.
+type Ragged = str  # The dimension that is cut into groups: "m", "k", or "" for none.
 
 
 class Dtypes(NamedTuple):
@@ -119,6 +120,10 @@ class MatmulConfig:
 
     def __str__(self) -> str:
         return f"{self.tile_m}x{self.tile_n} cluster {self.cluster} split {self.split_k}"
+
+
+# A grouped matmul's tile is as tall as a band, and its sum is never split.
+GROUPED_CONFIGS = MatmulConfig(128, 256, cluster=2), MatmulConfig(128, 256), MatmulConfig(128, 128)
 
 
 def blackwell_stages(config: MatmulConfig, scheme: ScaleScheme, epilogue_bytes: int) -> int:

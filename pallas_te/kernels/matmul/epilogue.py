@@ -15,7 +15,10 @@ from pallas_te.kernels.matmul.config import STORE_BUFFERS, STORE_ROW_BYTES, Prob
 from pallas_te.kernels.matmul.schedule import Job
 from pallas_te.kernels.memory import TMA_ROWS, round_up
 from pallas_te.numerics import scaling
-from pallas_te.numerics.scheme import ScaleScheme
+from pallas_te.numerics.scheme import TENSOR, ScaleScheme
+
+# Gives what a job's tile is multiplied by, one factor after another.
+type Factors = Callable[[Job], Sequence[jax.Array]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,9 +45,13 @@ class Epilogue:
     def scratch(self, consumers: int) -> dict[str, Any]:
         return {"out_smem": memory.swizzled((consumers * STORE_BUFFERS, self.rows, self.width), self.dtype)}
 
-    def tensor_factors(self, refs: Refs) -> tuple[jax.Array, ...]:
-        """What every tile is multiplied by, one factor after another."""
-        return scaling.safe_factors(refs.lhs_scale_inv[0], refs.rhs_scale_inv[0]) if self.scheme.is_global else ()
+    def tensor_factors(self, refs: Refs) -> Factors:
+        """Loads tensor scales now, unless each group has its own."""
+        lhs, rhs = refs.lhs_scale_inv, refs.rhs_scale_inv
+        if self.scheme.is_global and lhs.shape != (1,):
+            return lambda job: scaling.safe_factors(lhs[job.batch], rhs[job.batch])
+        factors = scaling.safe_factors(lhs[0], rhs[0]) if self.scheme.is_global else ()
+        return lambda _: factors
 
     def rounded(self, refs: Refs, product: jax.Array, factors: Sequence[jax.Array], column: Any) -> jax.Array:
         """What `store` would write for a strip that starts at `column`. The scales must not be rows'."""
@@ -69,7 +76,7 @@ class Epilogue:
         columns = [pl.ds(job.column + offset, self.width) for offset in offsets]
         vectors = {}
         if self.scheme.is_per_row:
-            vectors["scale"] = refs.rhs_scale_inv.at[job.batch]
+            vectors["scale"] = refs.rhs_scale_inv.at[job.batch_in(refs.rhs_scale_inv)]
         if self.has_bias:
             vectors["bias"] = refs.bias
 
@@ -77,7 +84,8 @@ class Epilogue:
             return {name: memory.load(ref.at[columns[strip]], self.layout.reduce(0)) for name, ref in vectors.items()}
 
         if self.scheme.is_per_row:
-            per_row = memory.load(refs.lhs_scale_inv.at[job.batch, rows], self.layout.reduce(1))
+            scales = refs.lhs_scale_inv.at[job.batch_in(refs.lhs_scale_inv), rows]
+            per_row = memory.load(scales, self.layout.reduce(1))
             before, after = (memory.spread(factor, shape, 0) for factor in scaling.split_factor(per_row))
         ahead = load(0)
         # Every tile has an even number of strips, so the buffers alternate across tiles too.
@@ -106,6 +114,12 @@ class Epilogue:
         """`store` for equal panels that lie side by side in registers."""
         offsets = range(0, len(panels) * panels[0].shape[1], self.width)
         self.store(refs, consumer, job, factors, offsets, lambda strip: self.strip_of(panels, offsets[strip]))
+
+    def fill(self, refs: Refs, consumer: jax.Array | int, job: Job, columns: int) -> None:
+        """Stores the operand `fill` in that many columns from the corner of `job`."""
+        strip = memory.zeros((self.rows, self.width), self.layout) + refs.fill[0]
+        unscaled = dataclasses.replace(self, scheme=TENSOR)
+        unscaled.store(refs, consumer, job, (), range(0, columns, self.width), lambda _: strip)
 
     def strip_of(self, panels: list[jax.Array], offset: int) -> jax.Array:
         """The strip that starts `offset` columns into equal panels."""

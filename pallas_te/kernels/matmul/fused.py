@@ -8,13 +8,14 @@ import jax
 import jax.numpy as jnp
 
 from pallas_te.kernels import cast, matmul
+from pallas_te.kernels.cast.per_tensor import amaxes_by_group
 from pallas_te.kernels.cast.quadrants import QuadrantReader
 from pallas_te.kernels.cast.reader import COLUMNS, Reader
 from pallas_te.kernels.cast.spec import CastSpec
 from pallas_te.kernels.expression import Expression, SweepRequest
 from pallas_te.kernels.matmul import blackwell, hopper
 from pallas_te.kernels.matmul.accumulator import Accumulator
-from pallas_te.kernels.matmul.config import MatmulConfig, can_run
+from pallas_te.kernels.matmul.config import MatmulConfig
 from pallas_te.kernels.matmul.fused_epilogue import EpilogueRequest, FusedEpilogue
 from pallas_te.kernels.matmul.tuning import EpilogueKey
 from pallas_te.kernels.target import Chip, Target
@@ -113,7 +114,7 @@ def configs_for(target: Target, value: Expression, request: EpilogueRequest) -> 
     if not has_kernel(target, value, request):
         return []
     _, accumulator = _accumulator(value)
-    return [config for config in CONFIGS[target.chip] if can_run(config, accumulator.key.problem, target.chip)]
+    return [config for config in CONFIGS[target.chip] if accumulator.key.allows(config, target.chip)]
 
 
 def choose(target: Target, value: Expression, request: EpilogueRequest) -> MatmulConfig | None:
@@ -146,18 +147,30 @@ def in_epilogue(
       value: A formula, one of whose matrices is an `Accumulator`.
       request: What to make of it.
       config: From `choose`.
-      scale: For codes with a global scale, the float32 multiplier.
+      scale: For codes with a global scale, the float32 multiplier, or each group's.
       known_amax: As in `kernels.cast.sweep`. If it is positive, not even the matmul runs.
     """
     if known_amax is not None and request != EpilogueRequest(amax=True):
         raise ValueError(f"known_amax skips the whole kernel, so ask for the amax alone. Got {request}.")
     leaf, accumulator = _accumulator(value)
-    scalars = {name: x.reshape(1) for name, x in (("scale", scale), ("known_amax", known_amax)) if x is not None}
+    if scale is not None and value.groups is not None:
+        scale = scale[value.groups.band_groups]
+    scalars = {name: x.ravel() for name, x in (("scale", scale), ("known_amax", known_amax)) if x is not None}
     epilogue = _epilogue(target, value, request, tuple(scalars))
     others = {name: x.reshape(1, value.extents.rows, -1) for name, x in value.matrices.items() if name != leaf}
     out = matmul.launch_kernel(
-        target, accumulator.key, config, accumulator.operands, accumulator.bias, epilogue, **others, **scalars
+        target,
+        accumulator.key,
+        config,
+        accumulator.operands,
+        accumulator.bias,
+        epilogue,
+        value.groups,
+        **others,
+        **scalars,
     )
+    if request.amax and value.groups is not None:
+        out["amax"] = amaxes_by_group(value.groups, out["amax"], known_amax)
     codes = (spec.codes(value, out[f"codes{i}"], out.get(f"scale_inv{i}")) for i, spec in enumerate(request.specs))
     return EpilogueResults(
         codes=tuple(codes),

@@ -26,6 +26,7 @@ from pallas_te.kernels import memory, stream
 from pallas_te.kernels.cast.quadrants import QUADRANT_SHAPE, QuadrantReader
 from pallas_te.kernels.cast.reader import COLUMNS, LAYOUT, ROWS, Matrix, Position
 from pallas_te.kernels.cast.spec import CastSpecs
+from pallas_te.kernels.groups import BAND
 from pallas_te.kernels.launch import EpilogueCost, Refs, Shapes
 from pallas_te.kernels.matmul.epilogue_casts import EpilogueCasts, Parts, row_amaxes_of
 from pallas_te.numerics.scheme import TENSOR, ScaleScheme
@@ -79,6 +80,7 @@ class FusedEpilogue:
       leaf: The name of the matrix that the accumulator is.
       request: What to make.
       scalars: The names of the scalar operands: `scale`, or `known_amax`, which if positive skips all the work.
+        With groups, `scale` has an entry for each band.
       consumers: How many warpgroups share a tile.
       rows: The rows of each one's share.
       strips: Its strips.
@@ -138,6 +140,16 @@ class FusedEpilogue:
         return self.rows // ROWS
 
     @property
+    def _columns(self) -> int:
+        """Those of a share."""
+        return self.strips * COLUMNS
+
+    @property
+    def _carries_amaxes(self) -> bool:
+        """With groups, each share's amaxes are written instead."""
+        return self.request.amax and not self.value.grouping
+
+    @property
     def _unrolls(self) -> bool:
         """With no cast the loop over strips is short. Left as a loop on Hopper, it can make the main loop spill."""
         return not self.request.specs and self._halves == 1
@@ -162,7 +174,9 @@ class FusedEpilogue:
             outputs["product"] = jax.ShapeDtypeStruct((1, rows, self.parts * columns), self.product.dtype)
         if request.wide:
             outputs["wide"] = value.matrix_output(self.product.dtype)
-        if request.amax:
+        if request.amax and value.grouping:
+            outputs["amax"] = jax.ShapeDtypeStruct((rows // self.rows, columns // self._columns, ROWS), jnp.float32)
+        elif request.amax:
             outputs["amax"] = jax.ShapeDtypeStruct((stream.amax_slots(blocks * self.consumers),), jnp.float32)
         if request.column_sums:
             outputs["column_sums"] = jax.ShapeDtypeStruct((1, value.row_tiles, parts * columns), jnp.float32)
@@ -173,7 +187,7 @@ class FusedEpilogue:
         for name, dtype, count in self._inputs:
             buffers[f"{name}_smem"] = memory.swizzled(((count or 1) * self.consumers, *QUADRANT_SHAPE), dtype)
         buffers |= self._casts.buffers()
-        if self.request.amax:
+        if self._carries_amaxes:
             buffers["row_amaxes"] = plgpu.SMEM((self.consumers, ROWS), jnp.float32)
         return buffers
 
@@ -199,11 +213,11 @@ class FusedEpilogue:
 
     def first_amaxes(self) -> jax.Array | None:
         """What `store` carries from tile to tile: the amax so far of each row of a quadrant."""
-        return memory.zeros((ROWS,), LAYOUT.reduce(1)) if self.request.amax else None
+        return memory.zeros((ROWS,), LAYOUT.reduce(1)) if self._carries_amaxes else None
 
     def write_amax(self, refs: Refs, consumer: jax.Array, block: jax.Array, blocks: int, row_amaxes: Any) -> None:
         """After a consumer's last tile."""
-        if not self.request.amax:
+        if not self._carries_amaxes:
             return
         # Read back as columns, the rows' amaxes all lie in each warp.
         memory.store(refs.row_amaxes.at[consumer], row_amaxes)
@@ -253,12 +267,18 @@ class FusedEpilogue:
             self._pair(refs, share, 2 * turn, left, right)
             return state
 
+        writes_amaxes = self.request.amax and not self._carries_amaxes
+        if writes_amaxes:
+            row_amaxes = memory.zeros((ROWS,), LAYOUT.reduce(1))
         if self._pairs_strips:
             _loop(self.strips // 2, two_strips, state)
         else:
             _, row_amaxes = _loop(self.strips, one_strip, (state, row_amaxes), self._unrolls)
         if self.request.scheme.is_packed:
             self._casts.store_mx_words(refs, share.consumer, self._position(share, 0))
+        if writes_amaxes:
+            memory.store(refs.amax.at[lax.div(share.row, self.rows), lax.div(share.column, self._columns)], row_amaxes)
+            return None
         return row_amaxes
 
     def _quadrant(self, refs: Refs, share: Share, step: Any, half: Any, row_amaxes: Any) -> Any:
@@ -275,7 +295,8 @@ class FusedEpilogue:
             plgpu.commit_smem()
         for index, spec in enumerate(request.specs):
             if spec.scheme.is_global:
-                self._casts.store(refs, share.consumer, index, position, [part * refs.scale[0] for part in parts])
+                scale = refs.scale[lax.div(share.row, BAND) if self.value.grouping else 0]
+                self._casts.store(refs, share.consumer, index, position, [part * scale for part in parts])
             elif not spec.contracts_rows:
                 self._casts.cast_mx(refs, share.consumer, index, position, parts)
         return row_amaxes

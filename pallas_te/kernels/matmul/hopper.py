@@ -10,7 +10,7 @@ With square blocks that takes one FMA an element if `can_combine_scales`; a seco
 consumer applies the two scales in turn, for values near the ends of float32's range.
 A `FusedEpilogue` takes the finished tile in place of the plain one. Both consumers run it at once, while the
 tensor cores wait: registers have no room for a second tile.
-int8 differs only in its accumulator, an int32 that is converted as it is read.
+int8 differs only in its accumulator, an int32 that is converted as it is read, and a grouped matmul in its schedule.
 
 Barriers:
   * `full[slot]` completes when the slot's operands and scales have landed.
@@ -32,10 +32,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_te.kernels import memory
 from pallas_te.kernels.cast.reader import COLUMNS
 from pallas_te.kernels.launch import CLUSTER_AXIS, WARPGROUP_AXIS, Grid, LoopCost, Refs, Shapes
-from pallas_te.kernels.matmul.config import TILE_K, WARPGROUP_ROWS, Dtypes, MatmulConfig, Problem
+from pallas_te.kernels.matmul.config import TILE_K, WARPGROUP_ROWS, Dtypes, MatmulConfig, Problem, Ragged
 from pallas_te.kernels.matmul.epilogue import Epilogue
 from pallas_te.kernels.matmul.fused_epilogue import FusedEpilogue, Share
-from pallas_te.kernels.matmul.schedule import Job, Schedule
+from pallas_te.kernels.matmul.schedule import SCHEDULES, Job, Schedule
 from pallas_te.numerics import scaling
 from pallas_te.numerics.formats import INT8
 from pallas_te.numerics.recipe import Accumulation
@@ -70,12 +70,13 @@ class HopperMatmul:
     sms: int
     scheme: ScaleScheme = TENSOR
     fused: FusedEpilogue | None = None
+    ragged: Ragged = ""
 
     @property
     def name(self) -> str:
         scales = "" if self.scheme.is_global else f"{self.scheme.name}_"
         codes = "int8_" if self.dtypes.lhs == INT8 else ""
-        name = f"matmul_{codes}{scales}{self.accumulation}_{self.config.tile_m}x{self.config.tile_n}"
+        name = f"{self._schedule.name}_{codes}{scales}{self.accumulation}_{self.config.tile_m}x{self.config.tile_n}"
         return f"{name}_{self.fused.name}" if self.fused else name
 
     def _accumulator(self, shape: tuple[int, int]) -> Any:
@@ -102,7 +103,7 @@ class HopperMatmul:
 
     @property
     def _schedule(self) -> Schedule:
-        return Schedule(self.problem, self.config, self.sms, self.fused.parts if self.fused else 1)
+        return SCHEDULES[self.ragged](self.problem, self.config, self.sms, self.fused.parts if self.fused else 1)
 
     @property
     def _epilogue(self) -> Epilogue:
@@ -141,7 +142,7 @@ class HopperMatmul:
 
     def body(self, refs: Refs) -> None:
         warpgroup = lax.axis_index(WARPGROUP_AXIS)
-        jobs = self._schedule.share()
+        jobs = self._schedule.share(refs)
         if self.fused:
             jobs = self.fused.jobs_to_run(refs, jobs)
         lax.cond(
@@ -151,77 +152,81 @@ class HopperMatmul:
         )
 
     def _produce(self, refs: Refs, jobs: jax.Array) -> None:
-        config, schedule, k_steps = self.config, self._schedule, self._schedule.k_steps
-        if config.consumers == 2:
+        if self.config.consumers == 2:
             plgpu.set_max_registers(_PRODUCER_REGISTERS, action="decrease")
-
-        @pl.loop(0, jobs)
-        def _(index: jax.Array) -> None:
-            job = self._schedule.job(index)
-
-            @pl.loop(0, k_steps)
-            def _(k_step: jax.Array) -> None:
-                count = index * k_steps + k_step
-                slot, k = lax.rem(count, self.stages), pl.ds((job.first_k_step + k_step) * TILE_K, TILE_K)
-                pl.when(count >= self.stages)(lambda: plgpu.barrier_wait(refs.empty.at[slot]))
-                rows, columns = pl.ds(job.row, config.tile_m), pl.ds(job.column, config.tile_n)
-                if fused := self.fused:
-                    is_time = k_step == max(k_steps - _PREFETCH_K_STEPS, 0)
-                    pl.when(is_time)(lambda: fused.prefetch(refs, rows, pl.ds(job.column, schedule.part_columns)))
-                full = refs.full.at[slot]
-                plgpu.copy_gmem_to_smem(refs.lhs.at[job.batch, rows, k], refs.lhs_smem.at[slot], full)
-                for part in range(schedule.parts):
-                    width = schedule.part_columns
-                    plgpu.copy_gmem_to_smem(
-                        refs.rhs.at[job.batch, pl.ds(schedule.rhs_column(job, part), width), k],
-                        refs.rhs_smem.at[slot, pl.ds(part * width, width)],
-                        full,
-                        collective_axes=CLUSTER_AXIS if config.cluster > 1 else None,
-                    )
-                for side in self._staged_scales:
-                    window = rows if side == "lhs" else columns
-                    scales = getattr(refs, f"{side}_scale_inv").at[job.batch, job.first_k_step + k_step, window]
-                    plgpu.copy_gmem_to_smem(scales, getattr(refs, f"{side}_scale_smem").at[slot], full)
+        k_steps, _ = self._schedule.run(refs, jobs, functools.partial(self._load, refs), None)
 
         # A block must outlive its neighbour's last arrivals on its barriers.
-        @pl.loop(0, jnp.minimum(jobs * k_steps, self.stages))
+        @pl.loop(0, jnp.minimum(k_steps, self.stages))
         def _(slot: jax.Array) -> None:
             plgpu.barrier_wait(refs.empty.at[slot])
+
+    def _load(self, refs: Refs, index: jax.Array, start: jax.Array, _: None) -> None:
+        """Puts one job through the ring, which has taken `start` k-steps before."""
+        config, schedule = self.config, self._schedule
+        job, k_steps = schedule.job(refs, index), schedule.k_steps_of(refs, index)
+
+        @pl.loop(0, k_steps)
+        def _load_k_step(k_step: jax.Array) -> None:
+            count = start + k_step
+            slot, k = lax.rem(count, self.stages), pl.ds((job.first_k_step + k_step) * TILE_K, TILE_K)
+            pl.when(count >= self.stages)(lambda: plgpu.barrier_wait(refs.empty.at[slot]))
+            rows, columns = pl.ds(job.row, config.tile_m), pl.ds(job.column, config.tile_n)
+            if fused := self.fused:
+                is_time = k_step == max(k_steps - _PREFETCH_K_STEPS, 0)
+                pl.when(is_time)(lambda: fused.prefetch(refs, rows, pl.ds(job.column, schedule.part_columns)))
+            full = refs.full.at[slot]
+            plgpu.copy_gmem_to_smem(refs.lhs.at[job.batch_in(refs.lhs), rows, k], refs.lhs_smem.at[slot], full)
+            for part in range(schedule.parts):
+                width = schedule.part_columns
+                plgpu.copy_gmem_to_smem(
+                    refs.rhs.at[job.batch_in(refs.rhs), pl.ds(schedule.rhs_column(job, part), width), k],
+                    refs.rhs_smem.at[slot, pl.ds(part * width, width)],
+                    full,
+                    collective_axes=CLUSTER_AXIS if config.cluster > 1 else None,
+                )
+            for side in self._staged_scales:
+                scales, window = getattr(refs, f"{side}_scale_inv"), rows if side == "lhs" else columns
+                source = scales.at[job.batch_in(scales), job.first_k_step + k_step, window]
+                plgpu.copy_gmem_to_smem(source, getattr(refs, f"{side}_scale_smem").at[slot], full)
 
     def _consume(self, refs: Refs, jobs: jax.Array, consumer: jax.Array) -> None:
         if self.config.consumers == 2:
             plgpu.set_max_registers(_CONSUMER_REGISTERS, action="increase")
-        factors = self._epilogue.tensor_factors(refs)
+        schedule, epilogue = self._schedule, self._epilogue
+        factors = epilogue.tensor_factors(refs)
         if self._is_ping_pong:
             pl.when(consumer == 1)(lambda: plgpu.barrier_arrive(refs.ping_pong.at[0]))
 
-        def own_job(index: jax.Array) -> Job:
-            job = self._schedule.job(index)
+        def own_rows(job: Job) -> Job:
             return job._replace(row=job.row + consumer * WARPGROUP_ROWS)
 
-        def run_job(combines_scales: bool, index: jax.Array, row_amaxes: Any) -> Any:
+        def run_job(combines_scales: bool, index: jax.Array, start: jax.Array, row_amaxes: Any) -> Any:
             if self.fused:
-                job = own_job(index)
+                job = own_rows(schedule.job(refs, index))
                 self.fused.start(refs, Share(consumer, job.row, job.column))
-            start = index * self._schedule.k_steps
             if self.accumulation == "fast":
-                panels = self._accumulate_fast(refs, consumer, start)
+                panels = self._accumulate_fast(refs, consumer, start, schedule.k_steps_of(refs, index))
             else:
                 panels = self._accumulate_precisely(refs, consumer, start, index, combines_scales)
+            job = own_rows(schedule.job(refs, index))
             if self.fused:
-                return self._store_fused(refs, consumer, own_job(index), factors, panels, row_amaxes)
-            return self._epilogue.store_panels(refs, consumer, own_job(index), factors, panels)
+                return self._store_fused(refs, consumer, job, factors(job), panels, row_amaxes)
+            return epilogue.store_panels(refs, consumer, job, factors(job), panels)
 
         def run_jobs(combines_scales: bool) -> None:
             first = self.fused.first_amaxes() if self.fused else None
-            row_amaxes = lax.fori_loop(0, jobs, functools.partial(run_job, combines_scales), first)
+            _, row_amaxes = schedule.run(refs, jobs, functools.partial(run_job, combines_scales), first)
             if self.fused:
-                self.fused.write_amax(refs, consumer, self._schedule.block(), self.grid.blocks, row_amaxes)
+                self.fused.write_amax(refs, consumer, schedule.block(), self.grid.blocks, row_amaxes)
 
         if self.scheme.is_2d:
             lax.cond(refs.can_combine_scales[0] != 0, lambda: run_jobs(True), lambda: run_jobs(False))
         else:
             run_jobs(False)
+        schedule.for_each_empty_tile(
+            refs, jobs, lambda job: epilogue.fill(refs, consumer, own_rows(job), self.config.tile_n)
+        )
         if self._is_ping_pong:
             pl.when(consumer == 0)(lambda: plgpu.barrier_wait(refs.ping_pong.at[0]))
         plgpu.wait_smem_to_gmem(0)
@@ -250,8 +255,8 @@ class HopperMatmul:
         lhs = refs.lhs_smem.at[slot, pl.ds(consumer * WARPGROUP_ROWS, WARPGROUP_ROWS)]
         plgpu.wgmma(acc, lhs, refs.rhs_smem.at[slot, pl.ds(column, acc.shape[1])].transpose((1, 0)))
 
-    def _accumulate_fast(self, refs: Refs, consumer: jax.Array, start: jax.Array) -> list[jax.Array]:
-        k_steps, stages = self._schedule.k_steps, self.stages
+    def _accumulate_fast(self, refs: Refs, consumer: jax.Array, start: jax.Array, k_steps: Any) -> list[jax.Array]:
+        stages = self.stages
 
         def run(acc: Any) -> jax.Array:
             @pl.loop(0, k_steps)
@@ -272,8 +277,8 @@ class HopperMatmul:
     def _accumulate_precisely(
         self, refs: Refs, consumer: jax.Array, start: jax.Array, index: jax.Array, combines_scales: bool
     ) -> list[jax.Array]:
-        job = self._schedule.job(index) if self.scheme.is_2d else None
-        k_steps = self._schedule.k_steps
+        job = self._schedule.job(refs, index) if self.scheme.is_2d else None
+        k_steps = self._schedule.k_steps_of(refs, index)
 
         def panel_product(slot: jax.Array, panel: int, acc: Any) -> jax.Array:
             # Consumers strictly alternate, so one adds to its total while the other's MMAs run.
@@ -324,4 +329,5 @@ class HopperMatmul:
         schedule = self._schedule
         places = (divmod(start, schedule.part_columns) for start in range(0, self.config.tile_n, _PRECISE_COLUMNS))
         columns = (schedule.rhs_column(job, part, offset) for part, offset in places)
-        return [refs.rhs_scale_inv[job.batch, job.first_k_step + k_step, column] for column in columns]
+        scales = refs.rhs_scale_inv
+        return [scales[job.batch_in(scales), job.first_k_step + k_step, column] for column in columns]

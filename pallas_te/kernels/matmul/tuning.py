@@ -7,8 +7,9 @@ Format, version 1, in JSON:
 
 An entry has the fields of `GemmKey`, and `choice`: `"cublaslt"` or the fields of `MatmulConfig`.
 Without `scaling` an entry is for tensor scales, and without `lhs_k_first` or `rhs_k_first` for an operand
-whose contracted dimension is last. An epilogue has the fields of `GemmKey`, the `epilogue`'s name, and `fused`:
-whether it was faster than a pass of its own. `epilogues` may be missing. Readers ignore any other field.
+whose contracted dimension is last. Only a grouped matmul needs `ragged`, `groups` and `alignment`. An epilogue has the
+fields of `GemmKey`, the `epilogue`'s name, and `fused`: whether it was faster than a pass of its own. `epilogues` may
+be missing. Readers ignore any other field.
 """
 
 import dataclasses
@@ -22,7 +23,16 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from pallas_te.kernels.matmul.config import MatmulConfig, MnMajor, Problem, can_run
+from pallas_te.kernels.matmul.config import (
+    GROUPED_CONFIGS,
+    MatmulConfig,
+    MnMajor,
+    Problem,
+    can_run,
+    candidates,
+    estimate_clocks,
+    pick,
+)
 from pallas_te.kernels.memory import oriented
 from pallas_te.kernels.target import CARDS, Chip
 from pallas_te.numerics.scheme import SCHEMES, ScaleScheme
@@ -36,6 +46,7 @@ type GemmChoice = MatmulConfig | Literal["cublaslt"]
 class GemmKey(NamedTuple):
     """One device's matmul. `lhs`, `rhs` and `out` name dtypes, and `scaling` a `ScaleScheme`.
 
+    A grouped matmul has a `ragged` dimension, whose size is that of the padded layout of its `groups`.
     The names of these fields are the file's keys.
     """
 
@@ -51,6 +62,9 @@ class GemmKey(NamedTuple):
     scaling: str = "tensor"
     lhs_k_first: bool = False
     rhs_k_first: bool = False
+    ragged: str = ""
+    groups: int = 0
+    alignment: int = 0
 
     @classmethod
     def of(
@@ -77,8 +91,26 @@ class GemmKey(NamedTuple):
 
     @property
     def suits_cublaslt(self) -> bool:
-        """XLA gives cuBLASLt no block or MX scales and no E5M2 by E5M2. It would quietly widen the operands."""
-        return not self.scheme.has_blocks and not self.lhs == self.rhs == "float8_e5m2"
+        """XLA gives cuBLASLt no groups, no block or MX scales and no E5M2 by E5M2. It would widen the operands."""
+        return not (self.ragged or self.scheme.has_blocks or self.lhs == self.rhs == "float8_e5m2")
+
+    def allows(self, config: MatmulConfig, chip: Chip) -> bool:
+        """Whether `chip`'s kernel can run it so. A cluster's rows have to lie in one group."""
+        if self.ragged and (config not in GROUPED_CONFIGS):
+            return False
+        is_within_groups = self.ragged != "m" or config.tile_m * config.cluster <= self.alignment
+        return is_within_groups and can_run(config, self.problem, chip)
+
+    def candidates(self, sms: int, chip: Chip) -> list[MatmulConfig]:
+        """Every configuration that `default` or the tuner may choose."""
+        return [config for config in candidates(self.problem, sms, chip) if self.allows(config, chip)]
+
+    def default(self, sms: int, chip: Chip) -> MatmulConfig:
+        """The configuration with the lowest estimated time, for groups of equal sizes."""
+        if not self.ragged:
+            return pick(self.problem, sms, chip)
+        problem = self.problem._replace(k=self.k // self.groups) if self.ragged == "k" else self.problem
+        return min(self.candidates(sms, chip), key=lambda config: estimate_clocks(config, problem, sms, chip))
 
 
 class EpilogueKey(NamedTuple):
@@ -123,7 +155,7 @@ def _entry(fields: Mapping[str, Any]) -> tuple[GemmKey, GemmChoice]:
     # The file does not name the chip, so `matmul.choose` checks again for the chip that runs.
     chips: list[Chip] = ["blackwell"] if key.scheme.is_packed or any(key.mn_major) else list(CARDS)
     are_integers = all(type(value) is int for value in dataclasses.astuple(config))
-    if not (are_integers and any(can_run(config, key.problem, chip) for chip in chips)):
+    if not (are_integers and any(key.allows(config, chip) for chip in chips)):
         raise ValueError(f"the kernel cannot run {config} on {key.problem}")
     return key, config
 

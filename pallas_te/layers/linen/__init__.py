@@ -8,9 +8,11 @@ Calls take `out_sharding` and, inside `shard_map`, the axis arguments of `pallas
 from pallas_te.layers._attention import AttentionConfig
 from pallas_te.layers.linen.attention import MultiHeadAttention, TransformerLayer
 from pallas_te.layers.linen.basic import Dense, DenseGeneral, LayerNorm, LayerNormDenseGeneral, LayerNormMLP, RMSNorm
+from pallas_te.layers.linen.moe import MoE
 from pallas_te.layers.linen.running_bound import RunningBound
 from pallas_te.layers.linen.sequential import Activation, Bias, Quantize, Sequential
 from pallas_te.numerics.running import BoundConfig
+from pallas_te.ops.moe.routing import MoEConfig, Routing
 
 __all__ = [
     "Activation",
@@ -22,9 +24,12 @@ __all__ = [
     "LayerNorm",
     "LayerNormDenseGeneral",
     "LayerNormMLP",
+    "MoE",
+    "MoEConfig",
     "MultiHeadAttention",
     "Quantize",
     "RMSNorm",
+    "Routing",
     "RunningBound",
     "Sequential",
     "TransformerLayer",

@@ -1,5 +1,6 @@
 """The Linen attention and transformer layers."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -12,8 +13,10 @@ from pallas_te.layers import _attention, _transformer
 from pallas_te.layers._attention import AttentionConfig, Extras
 from pallas_te.layers._shared import KERNEL_INIT, Initializer
 from pallas_te.layers.linen.basic import DenseGeneral, LayerNormDenseGeneral, LayerNormMLP
+from pallas_te.layers.linen.moe import MoE
 from pallas_te.ops.arguments import NormName
 from pallas_te.ops.context import INHERIT, DTypeArgument, RecipeLike
+from pallas_te.ops.moe.routing import MoEConfig
 from pallas_te.sharding.axes import AxesLike
 
 
@@ -109,7 +112,7 @@ class TransformerLayer(nn.Module):
     """A pre-norm block: self-attention, optionally cross-attention, and an MLP, each added to the residual stream.
 
     Its parameters are those of `self_attention` and `cross_attention`, which are `MultiHeadAttention`s, and of `mlp`,
-    a `LayerNormMLP`. It has cross-attention if it is initialized with a memory.
+    a `LayerNormMLP` or an `MoE`. It has cross-attention if it is initialized with a memory.
 
     The fields and arguments are those of the NNX layer. With a dropout rate, give `deterministic` either here or in
     the call, and unless it is true a `"dropout"` key.
@@ -134,6 +137,8 @@ class TransformerLayer(nn.Module):
     fsdp_axes: AxesLike = None
     tensor_axes: AxesLike = None
     recipe: RecipeLike = INHERIT
+    moe: MoEConfig | None = dataclasses.field(default=None, kw_only=True)
+    expert_axes: AxesLike = dataclasses.field(default=None, kw_only=True)
 
     @nn.compact
     def __call__(
@@ -151,7 +156,8 @@ class TransformerLayer(nn.Module):
         memory_segment_ids: ArrayLike | None = None,
         deterministic: bool | None = None,
         amax_axes: AxesLike = None,
-    ) -> jax.Array:
+        return_routing: bool = False,
+    ) -> Any:
         _attention.check_rate(self.dropout_rate)
         is_built = self.has_variable("params", "mlp")
         is_decoder = self.has_variable("params", "cross_attention") if is_built else memory is not None
@@ -183,6 +189,13 @@ class TransformerLayer(nn.Module):
                 "memory_segment_ids": memory_segment_ids,
             }
             x = add(x, lambda x, **residual: attend(x, memory, **masks, **both, **residual))
+        _transformer.check_experts(self.moe is not None, expert_axes=self.expert_axes, return_routing=return_routing)
+        if self.moe is not None:
+            del options["use_bias"]
+            options |= _fields(self, "kernel_init", "expert_axes", "fsdp_axes")
+            moe = MoE(self.intermediate_dim, self.moe, self.activation, name="mlp", **options)
+            experts = functools.partial(moe, padding_mask=padding_mask, amax_axes=amax_axes)
+            return _transformer.add_experts(x, experts, add, return_routing)
         inits = _transformer.kernel_inits(self.kernel_init, self.fsdp_axes, self.tensor_axes, nn.with_partitioning)
         mlp = LayerNormMLP(
             self.intermediate_dim,

@@ -26,22 +26,28 @@ from pallas_te.sharding.tensors import OutSharding
 COLLECTION = "scaling"
 
 
-def declare(layer: Any, parameters: _shared.Parameters, fsdp_axes: AxesLike = None) -> _shared.Values:
-    """Creates or fetches the parameters. Under `fsdp_axes`, this device has a shard of each kernel."""
-    shards, values = lax.axis_size(manual_axes("fsdp_axes", fsdp_axes)), {}
+def declare(
+    layer: Any, parameters: _shared.Parameters, fsdp_axes: AxesLike = None, expert_axes: AxesLike = None
+) -> _shared.Values:
+    """Creates or fetches the parameters. Under these manual axes, this device has a shard of each kernel."""
+    shards, expert_shards = lax.axis_size(manual_axes("fsdp_axes", fsdp_axes)), lax.axis_size(as_axes(expert_axes))
     if shards > 1 and layer.is_initializing():
         raise ValueError("With fsdp_axes a kernel would be initialized for its shard's fan-in. Call init without them.")
+    if expert_shards > 1 and layer.is_initializing():
+        raise ValueError("Inside shard_map, every device would initialize the same experts. Call init outside it.")
+    values = {}
     for name, parameter in parameters.items():
         if parameter is None:
             continue
         if name.endswith("kernel"):
             shape = list(parameter.shape)
-            dim = 1 if name == "wo_kernel" else 0  # FSDP splits the hidden dimension.
+            dim = -1 if name.endswith("wo_kernel") else parameter.stack  # FSDP splits the hidden dimension.
             if shape[dim] % shards:
                 raise ValueError(
                     f"fsdp_axes {fsdp_axes!r} span {shards} devices, which cannot split {name}'s {shape[dim]}."
                 )
             shape[dim] //= shards
+            shape[0] //= expert_shards if parameter.stack else 1
             parameter = parameter._replace(shape=tuple(shape))
         values[name] = param(layer, name, parameter.shape, parameter.initialize, layer.param_dtype)
     states = _shared.scaling_states(layer, parameters)

@@ -17,9 +17,11 @@ from pallas_te.layers.nnx.basic import (
     RMSNorm,
     ScalingState,
 )
+from pallas_te.layers.nnx.moe import MoE, SelectionBias
 from pallas_te.layers.nnx.running_bound import RunningBound
 from pallas_te.layers.nnx.sequential import Activation, Bias, Quantize, Sequential
 from pallas_te.numerics.running import BoundConfig
+from pallas_te.ops.moe.routing import MoEConfig, Routing
 
 __all__ = [
     "TRAINED",
@@ -32,11 +34,15 @@ __all__ = [
     "LayerNorm",
     "LayerNormDenseGeneral",
     "LayerNormMLP",
+    "MoE",
+    "MoEConfig",
     "MultiHeadAttention",
     "Quantize",
     "RMSNorm",
+    "Routing",
     "RunningBound",
     "ScalingState",
+    "SelectionBias",
     "Sequential",
     "TransformerLayer",
 ]

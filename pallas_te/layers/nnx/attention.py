@@ -12,8 +12,10 @@ from pallas_te.layers import _attention, _transformer
 from pallas_te.layers._attention import AttentionConfig, Extras
 from pallas_te.layers._shared import KERNEL_INIT, Initializer
 from pallas_te.layers.nnx.basic import DenseGeneral, LayerNormDenseGeneral, LayerNormMLP
+from pallas_te.layers.nnx.moe import MoE
 from pallas_te.ops.arguments import NormName
 from pallas_te.ops.context import INHERIT, DTypeArgument, RecipeLike
+from pallas_te.ops.moe.routing import MoEConfig
 from pallas_te.sharding.axes import AxesLike
 
 
@@ -162,7 +164,8 @@ class TransformerLayer(_WithDropout):
     """A pre-norm block: self-attention, optionally cross-attention, and an MLP, each added to the residual stream.
 
     Its parameters are those of `self_attention` and `cross_attention`, which are `MultiHeadAttention`s, and of `mlp`,
-    a `LayerNormMLP`. Arguments that are not listed here are those of `MultiHeadAttention`, and apply to all three.
+    a `LayerNormMLP` or an `MoE`. Arguments that are not listed here are those of `MultiHeadAttention`, and apply to
+    all three.
 
     Args:
       intermediate_dim: The MLP's width, which `tensor_axes` split.
@@ -170,6 +173,8 @@ class TransformerLayer(_WithDropout):
         rotary embeddings.
       activation: The MLP's, as in `pallas_te.norm_mlp`.
       dropout_rate: The share of each sublayer's result to drop in training.
+      moe: Makes the MLP a mixture of experts of `intermediate_dim` each, which has no biases and no `tensor_axes`.
+      expert_axes: As in `MoE`.
 
     >>> attention = AttentionConfig(4, num_kv_heads=2, causal=True, rotary_base=10_000.0)
     >>> layer = nnx.eval_shape(lambda: TransformerLayer(32, attention, 64, activation="swiglu", rngs=nnx.Rngs(0)))
@@ -194,6 +199,8 @@ class TransformerLayer(_WithDropout):
         kernel_init: Initializer = KERNEL_INIT,
         fsdp_axes: AxesLike = None,
         tensor_axes: AxesLike = None,
+        moe: MoEConfig | None = None,
+        expert_axes: AxesLike = None,
         recipe: RecipeLike = INHERIT,
         rngs: nnx.Rngs,
     ) -> None:
@@ -206,15 +213,16 @@ class TransformerLayer(_WithDropout):
             self.cross_attention = MultiHeadAttention(
                 in_features, _transformer.for_memory(attention), memory_features=memory_features, **kernels, **options
             )
-        inits = _transformer.kernel_inits(kernel_init, fsdp_axes, tensor_axes, nnx.with_partitioning)
-        self.mlp = LayerNormMLP(
-            in_features,
-            intermediate_dim,
-            activation=activation,
-            wi_kernel_init=inits["wi"],
-            wo_kernel_init=inits["wo"],
-            **options,
-        )
+        _transformer.check_experts(moe is not None, expert_axes=expert_axes)
+        self.mlp: LayerNormMLP | MoE
+        if moe is None:
+            inits = _transformer.kernel_inits(kernel_init, fsdp_axes, tensor_axes, nnx.with_partitioning)
+            options |= {"wi_kernel_init": inits["wi"], "wo_kernel_init": inits["wo"]}
+            self.mlp = LayerNormMLP(in_features, intermediate_dim, activation=activation, **options)
+        else:
+            del options["use_bias"]
+            options |= {"kernel_init": kernel_init, "expert_axes": expert_axes, "fsdp_axes": fsdp_axes}
+            self.mlp = MoE(in_features, intermediate_dim, moe, activation=activation, **options)
         super().__init__(dropout_rate, rngs)
 
     def __call__(
@@ -233,11 +241,13 @@ class TransformerLayer(_WithDropout):
         deterministic: bool | None = None,
         rngs: nnx.Rngs | None = None,
         amax_axes: AxesLike = None,
-    ) -> jax.Array:
+        return_routing: bool = False,
+    ) -> Any:
         """Returns an array of x's shape, dtype and sharding.
 
         The arguments are those of `MultiHeadAttention`. The `memory_` ones go to cross-attention, `segment_ids` to both
-        kinds, and the other masks, `bias` and `positions` to self-attention.
+        kinds, and the other masks, `bias` and `positions` to self-attention. Experts skip what `padding_mask` hides,
+        and with `return_routing` their `Routing` is a second result.
         """
         _transformer.check_memory(
             self.cross_attention is not None,
@@ -265,7 +275,11 @@ class TransformerLayer(_WithDropout):
         if self.cross_attention is not None:
             masks = {"padding_mask": memory_padding_mask, "mask": memory_mask, "memory_segment_ids": memory_segment_ids}
             x = add(x, self.cross_attention, memory, **masks, **both)
-        return add(x, self.mlp, amax_axes=amax_axes)
+        _transformer.check_experts(isinstance(self.mlp, MoE), return_routing=return_routing)
+        if not isinstance(self.mlp, MoE):
+            return add(x, self.mlp, amax_axes=amax_axes)
+        experts = functools.partial(self.mlp, padding_mask=padding_mask, amax_axes=amax_axes)
+        return _transformer.add_experts(x, experts, add, return_routing)
 
 
 def _is_stock(sublayer: Any) -> bool:

@@ -129,8 +129,8 @@ def _fit_states(path: Path, layer: Any) -> None:
         empty = initial()
         if name not in layer._states:
             stack = _stack_shape(path, layer, name.replace(history.NAME, "kernel"))
-        elif (shape := getattr(layer, name).shape)[-2:] != empty.shape:
-            stack = shape[:-2]
+        elif (shape := getattr(layer, name).shape)[-empty.ndim :] != empty.shape:
+            stack = shape[: -empty.ndim]
         else:
             continue
         setattr(layer, name, basic.ScalingState(jnp.broadcast_to(empty, stack + empty.shape)))

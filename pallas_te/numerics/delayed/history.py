@@ -21,9 +21,9 @@ INPUT, WEIGHT, GRADIENT = range(TENSORS)  # The rows of a state.
 SINK_SIZE = reports.SIZE
 
 
-def initial(steps: int) -> jax.Array:
-    """An empty history with room for `steps` steps."""
-    return jnp.zeros((TENSORS, 2 * (1 + steps) + SINK_SIZE), jnp.float32)
+def initial(steps: int, stack: tuple[int, ...] = ()) -> jax.Array:
+    """An empty history with room for `steps` steps, or a `stack` of those."""
+    return jnp.zeros((*stack, TENSORS, 2 * (1 + steps) + SINK_SIZE), jnp.float32)
 
 
 def length(name: str, state: jax.Array) -> int:

@@ -84,11 +84,7 @@ def _run(
 
 
 def _run_on_explicit_shards(settings: Settings, x: Tensor, stages: Stages, ends: Ends) -> tuple[Any, Any]:
-    if mapped_over := jax.sharding.get_abstract_mesh().explicit_axes:
-        raise ValueError(
-            f"pallas_te cannot be vmapped over a dimension that Explicit mesh axes {mapped_over} split. "
-            "Pass the whole batch instead, or put the vmap inside a shard_map."
-        )
+    nesting.check_not_vmapped()
     return vjp.run_on_shards(settings, x, stages, ends)
 
 

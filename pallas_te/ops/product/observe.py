@@ -79,9 +79,22 @@ def finish_report(
     """Adds the casts of dy, and sends one product's measures to the host."""
     fprop, dgrad, wgrad = gemms
     assert dgrad and wgrad
-    measures = [report.x, report.w, _measure(ctx, dy, [dgrad.lhs, wgrad.lhs], fprop.compute_dtype)]
+    send(to, recipe, report, _measure(ctx, dy, [dgrad.lhs, wgrad.lhs], fprop.compute_dtype))
+
+
+def send(to: Listener, recipe: Recipe, report: Report, dy: list[Measures]) -> None:
+    """Sends one product's measures to the host."""
     place = [lax.axis_index(axis) for axis in jax.sharding.get_abstract_mesh().manual_axes]
-    jax.debug.callback(functools.partial(_deliver, to, recipe), report.site, place, measures)
+    jax.debug.callback(functools.partial(_deliver, to, recipe), report.site, place, [report.x, report.w, dy])
+
+
+def compare(x: jax.Array, rounded: jax.Array, clipped: jax.Array) -> Measures:
+    """Of a cast that took the float32 `x` to the values `rounded`."""
+    amax = scaling.amax_of(x)
+    unit = jnp.where(amax > 0, amax, 1.0)
+    counts = (jnp.sum(mask, dtype=jnp.float32) for mask in (x != 0, (x != 0) & (rounded == 0), clipped))
+    squares = (jnp.sum(jnp.square(values / unit)) for values in (x, x - rounded))
+    return Measures(amax, *counts, *squares)
 
 
 def _measure(ctx: TraceContext, tensor: LazyTensor, operands: Sequence[Operand], dtype: np.dtype) -> list[Measures]:
@@ -94,8 +107,6 @@ def _measure(ctx: TraceContext, tensor: LazyTensor, operands: Sequence[Operand],
     gather = functools.partial(collectives.gather, spec=operands[0].layout.gather)
     shard, found = tensor.expression.evaluate(), []
     x = gather(shard)
-    amax = scaling.amax_of(x)
-    unit = jnp.where(amax > 0, amax, 1.0)
     for index, operand in enumerate(operands):
         if operand.quantizer is None:
             continue
@@ -108,9 +119,7 @@ def _measure(ctx: TraceContext, tensor: LazyTensor, operands: Sequence[Operand],
             codes = operand.gather(operand.cast(ctx, tensor, dtype))
             scale_inv = _values(dataclasses.replace(codes, data=jnp.ones_like(codes.data)))
             rounded, clipped = _values(codes), fake.is_clipped(x, format, scale_inv)
-        counts = (jnp.sum(mask, dtype=jnp.float32) for mask in (x != 0, (x != 0) & (rounded == 0), clipped))
-        squares = (jnp.sum(jnp.square(values / unit)) for values in (x, x - rounded))
-        found.append(Measures(amax, *counts, *squares))
+        found.append(compare(x, rounded, clipped))
     return found
 
 

@@ -239,10 +239,10 @@ def cast_for(
     if any(operand.needs_amax_pass for operand in operands):
         x = ctx.with_amax(x)
     unaligned = [operand for operand in operands if operand.cuts_blocks(x.value.shape)]
-    passes, sums = _passes([operand for operand in operands if operand not in wide + unaligned]), None
-    if len(passes) > 1 or unaligned:
+    groups, sums = passes([operand for operand in operands if operand not in wide + unaligned]), None
+    if len(groups) > 1 or unaligned:
         x = x.without_pending()
-    for group in passes:
+    for group in groups:
         result = _cast_in_one_pass(ctx, x, group, sums_dtype if sums is None else None)
         made |= zip(group, result.codes, strict=True)
         sums = result.column_sums if sums is None else sums
@@ -253,26 +253,26 @@ def cast_for(
     return CastResult(tuple(made[operand] for operand in operands), column_sums=sums)
 
 
-def _passes(operands: Sequence[Operand]) -> list[list[Operand]]:
+def passes(operands: Sequence[Operand]) -> list[list[Operand]]:
     """Groups operands by the kernel launch that casts them: global scales first, and MX scales last."""
-    passes: list[list[Operand]] = []
+    groups: list[list[Operand]] = []
     for operand in sorted(operands, key=lambda each: (not each.tiling.scheme.is_global, each.tiling.scheme.is_packed)):
-        for group in passes:
+        for group in groups:
             if all(_share_a_pass(operand, other) for other in group):
                 group.append(operand)
                 break
         else:
-            passes.append([operand])
-    return passes
+            groups.append([operand])
+    return groups
 
 
 def _share_a_pass(first: Operand, second: Operand) -> bool:
     if first.tiling.scheme.is_global and first.quantizer != second.quantizer:
         return False
-    return _share_codes(first, second) or can_share_a_pass(first.cast_spec, second.cast_spec)
+    return share_codes(first, second) or can_share_a_pass(first.cast_spec, second.cast_spec)
 
 
-def _share_codes(first: Operand, second: Operand) -> bool:
+def share_codes(first: Operand, second: Operand) -> bool:
     """Codes with a global scale serve a sum in either direction."""
     is_alike = first.cast_spec._replace(contracts_rows=second.contracts_rows) == second.cast_spec
     return is_alike and first.tiling.scheme.is_global and first.noise_stream == second.noise_stream
@@ -282,7 +282,7 @@ def _cast_in_one_pass(
     ctx: TraceContext, x: LazyTensor, operands: Sequence[Operand], sums_dtype: np.dtype | None
 ) -> CastResult:
     first, *others = operands
-    is_shared = bool(others) and all(_share_codes(first, other) for other in others)
+    is_shared = bool(others) and all(share_codes(first, other) for other in others)
     distinct = [first] if is_shared else operands
     specs, noise = tuple(operand.cast_spec for operand in distinct), tuple(operand.noise(x) for operand in distinct)
     assert first.quantizer is not None

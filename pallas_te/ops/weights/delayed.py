@@ -11,18 +11,21 @@ from pallas_te.numerics.delayed import history
 from pallas_te.ops.weights.weight import Weight
 
 
-def take_state(name: str, weight: Weight, steps: int) -> tuple[Weight, jax.Array, jax.Array]:
+def take_state(
+    name: str, weight: Weight, steps: int, stack: tuple[int, ...] = ()
+) -> tuple[Weight, jax.Array, jax.Array]:
     """For a recipe that remembers `steps` steps: the weight, its amax histories, and the sink for new amaxes."""
     if not weight.keeps_state:
         raise ValueError(
             "Delayed scaling keeps an amax history, and there is nowhere to keep one here. Use a layer from "
             "pallas_te.layers that was built with the recipe, or a recipe with no state, such as BlockScaling()."
         )
-    state = history.initial(steps) if weight.state is None else weight.state
-    if (stored_steps := history.length(f"The scaling state of {name}", state)) != steps or state.ndim != 2:
+    state = history.initial(steps, stack) if weight.state is None else weight.state
+    if (stored_steps := history.length(f"The scaling state of {name}", state)) != steps or state.shape[:-2] != stack:
         raise ValueError(
             f"The scaling state of {name} has shape {state.shape}, for a history of {stored_steps} steps, but the "
-            f"recipe needs one history of {steps}. Use the recipe that it was made with, or drop the state."
+            f"recipe needs one history of {steps}{' for each expert' if stack else ''}. "
+            "Use the recipe that it was made with, or drop the state."
         )
     if weight.gradient_sink is not None:
         weight = weight.with_gradient_sink(_trained_with(weight.state is not None, weight.gradient_sink, state))

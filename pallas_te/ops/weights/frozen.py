@@ -45,15 +45,15 @@ def marked(master: jax.Array, state: jax.Array | None, quantizer: Quantizer, lay
     return weight_p.bind(master, *states, quantizer=quantizer, layout=layout)
 
 
-def checked(name: str, weight: FrozenWeight) -> FrozenWeight:
-    """Raises unless the arrays are those of one weight, as `freeze` made them."""
+def checked(name: str, weight: FrozenWeight, stack: int = 0) -> FrozenWeight:
+    """Raises unless the arrays are those of one weight, or of a `stack` of that rank, as `freeze` made them."""
     codes, scale_inv = weight.codes, weight.scale_inv
     if (codes.dtype, scale_inv.dtype) != (weight.format.dtype, wanted := weight.scheme.scale_dtype):
         raise TypeError(
             f"{name} must have {weight.format} codes and {wanted} scales, got {codes.dtype} and {scale_inv.dtype}. "
             "Convert dtypes before freezing, not after."
         )
-    if weight.ndim != len(weight.layout.order):
+    if weight.ndim != stack + len(weight.layout.order):
         raise ValueError(
             f"{name} was frozen with {len(weight.layout.order)} dimensions a layer, but has shape {weight.shape}. "
             "Scan or map over a stack of frozen weights."

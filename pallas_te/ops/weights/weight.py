@@ -107,14 +107,17 @@ class Weight:
     is_served: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @classmethod
-    def of(cls, name: str, x: Any) -> "Weight":
-        """Checks argument `name`. A layer may have made it a `Weight` already."""
+    def of(cls, name: str, x: Any, stack: int = 0) -> "Weight":
+        """Checks argument `name`, whose first `stack` dimensions count experts. It may be a `Weight` already."""
         if isinstance(x, Weight):
             return x
         if isinstance(x, FrozenWeight):
-            return cls(frozen=frozen_weights.checked(name, x))
+            return cls(frozen=frozen_weights.checked(name, x, stack))
         if isinstance(x, QuantizedTensor):
             return cls(codes=x.checked(name))
+        if isinstance(x, CastWeight) and stack:
+            tensors.warn_cast_again(x.shape, "grouped products take no codes that were cast ahead")
+            x = x.master
         if isinstance(x, CastWeight):
             if not x.codes.stack_shape:
                 return cls(x.master, x.codes.checked(name))

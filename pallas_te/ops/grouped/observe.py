@@ -1,0 +1,48 @@
+"""What a grouped product tells a numerics report: each cast's measures, over all groups and without the padding."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+
+from pallas_te.numerics import fake
+from pallas_te.numerics.codes import Codes
+from pallas_te.ops.grouped.rows import GroupedContext, Rows, dequantize
+from pallas_te.ops.grouped.weights import GroupWeights
+from pallas_te.ops.product import observe
+from pallas_te.ops.product.observe import Measures
+from pallas_te.ops.product.operand import Operand
+from pallas_te.sharding import collectives
+
+
+def of_rows(ctx: GroupedContext, x: Rows, operands: Sequence[Operand], made: Sequence[Codes]) -> list[Measures]:
+    """Compares the codes that were `made` for `operands` with the tensor's float32 value."""
+    _, is_real = ctx.groups.sources()
+
+    def real(rows: jax.Array) -> jax.Array:
+        return jnp.where(is_real[:, None], rows, 0)
+
+    return _measures(real(x.evaluate()), operands, made, lambda _, codes: real(dequantize(codes, ctx.groups)))
+
+
+def of_weights(weights: GroupWeights, operands: Sequence[Operand], made: Sequence[Codes]) -> list[Measures]:
+    """The same for the weights, which are gathered first."""
+
+    def values(operand: Operand, shards: Codes) -> jax.Array:
+        return jax.vmap(lambda shard: operand.gather(shard).untransposed().dequantize())(shards)
+
+    whole = collectives.gather(weights.matrices.astype(jnp.float32), ((), *operands[0].layout.gather))
+    return _measures(whole, operands, made, values)
+
+
+def _measures(
+    x: jax.Array, operands: Sequence[Operand], made: Sequence[Codes], values: Callable[[Operand, Codes], jax.Array]
+) -> list[Measures]:
+    found = []
+    for operand, codes in zip(operands, made, strict=True):
+        if operand.quantizer is not None:
+            scale_inv = values(operand, dataclasses.replace(codes, data=jnp.ones_like(codes.data)))
+            clipped = fake.is_clipped(x, operand.quantizer.format, scale_inv)
+            found.append(observe.compare(x, values(operand, codes), clipped))
+    return found
