@@ -46,6 +46,20 @@ class Random:
         return (values.round() if is_integer else values).clip(-limit, limit).astype(self.dtype)
 
 
+@dataclasses.dataclass(frozen=True)
+class Constant(Random):
+    """Values that are not random at all, but that a program is to get at run time."""
+
+    values: Any = None
+
+    @classmethod
+    def of(cls, values: Any, dtype: DTypeLike) -> "Constant":
+        return cls(np.shape(values), dtype, values=values)
+
+    def _from_normal(self, normal: Any) -> Any:
+        return np.array(self.values, self.dtype)
+
+
 class Ties(Random):
     """Multiples of 1/64. At `SCALE` half of them are ties, the only values on which two roundings differ."""
 

@@ -16,7 +16,7 @@ from pallas_te.kernels.matmul.config import MnMajor
 from pallas_te.kernels.matmul.tuning import GemmKey
 from pallas_te.kernels.norm import Output
 from pallas_te.kernels.target import CARDS, Chip, Target
-from pallas_te.numerics.formats import E4M3, INT8, Format
+from pallas_te.numerics.formats import E4M3, FORMATS, INT8, Format
 from pallas_te.numerics.formulas import Formula, Norm
 from pallas_te.numerics.recipe import Accumulation
 from pallas_te.numerics.rounding import Rounding
@@ -137,7 +137,8 @@ class CastVariant:
     def run(self, target: Target, value: Expression, operands: CastOperands) -> Any:
         """The result of `cast.sweep`, `cast.measure` or `cast.cast`."""
         if self.job == "wide":
-            return cast.sweep(target, value, SweepRequest(wide=inputs.first_matrix(value).dtype))
+            dtype = inputs.first_matrix(value).dtype
+            return cast.sweep(target, value, SweepRequest(wide=BF16 if dtype in FORMATS else dtype))
         if self.job == "amax" and self.specs:
             return cast.measure(target, value, self.specs)
         if self.job == "amax":

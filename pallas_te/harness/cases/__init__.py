@@ -4,7 +4,7 @@ The interpreter gets each kernel once, with the dtypes taking turns. A GPU gets 
 and also sizes at which every block goes round its ring of buffers many times.
 """
 
-from pallas_te.harness.cases import attention, casts, epilogues, essential, matmuls, norms
+from pallas_te.harness.cases import attention, casts, epilogues, essential, grouped, matmuls, norms
 from pallas_te.harness.cases.case import Case, Outputs
 from pallas_te.harness.cases.matmuls import matmul_case
 from pallas_te.kernels.target import Target
@@ -28,4 +28,5 @@ def _of_every_variant(target: Target, int8: bool) -> list[Case]:
     found = [*casts.cases(on_gpu, target.chip), *norms.cases(on_gpu)]
     if on_gpu:  # Neither library can be interpreted.
         found += [*attention.cases(), matmuls.on_cublaslt(target.chip)]
-    return [*found, *matmuls.cases(on_gpu, target.chip, int8), *epilogues.cases(on_gpu, target.chip)]
+    found += [*matmuls.cases(on_gpu, target.chip, int8), *epilogues.cases(on_gpu, target.chip)]
+    return [*found, *grouped.cases(on_gpu, target.chip, int8)]

@@ -47,25 +47,36 @@ def _float32_product(lhs: jax.Array, rhs: jax.Array, scales: list[jax.Array], bi
     return {"y": y if bias is None else y + bias.astype(F32)}
 
 
-def _matmul_reference(mn_major: MnMajor, lhs: jax.Array, rhs: jax.Array, *rest: Any) -> Outputs:
+def reference(mn_major: MnMajor, lhs: jax.Array, rhs: jax.Array, *rest: Any) -> Outputs:
+    """The float32 product of the codes, with their scales and any bias."""
     # Widened in a program of their own. If XLA saw the codes it would hand them to cuBLASLt,
     # which has the same accumulator as the kernel.
     wide = (x.astype(F32).mT if first else x.astype(F32) for x, first in zip((lhs, rhs), mn_major, strict=True))
     return _float32_product(*wide, *rest)
 
 
-def _matmul(
-    on_gpu: bool, chip: Chip, turn: int, problem: Problem, config: tuning.GemmChoice | None, variant: MatmulVariant
-) -> Case:
+def key_in_turn(turn: int, problem: Problem, variant: MatmulVariant) -> tuning.GemmKey:
     """Formats, result dtype and bias follow `turn`, with periods that share no factor."""
     pairs = [(E4M3, E4M3), (E5M2, E4M3), (E4M3, E5M2), (E5M2, E4M3), (E5M2, E5M2)]
     lhs, rhs = (format.dtype.name for format in ((INT, INT) if variant.int8 else pairs[turn % len(pairs)]))
     out = dtype_in_turn(turn).name
     has_bias = turn % 2 == 1
-    key = tuning.GemmKey(
+    return tuning.GemmKey(
         *problem, lhs, rhs, out, variant.accumulation, has_bias, variant.scheme.name, *variant.mn_major
     )
-    return matmul_case(key, config, on_gpu, chip)
+
+
+def formats_of(key: tuning.GemmKey) -> str:
+    """How a case's name gives FP8 formats."""
+    lhs, rhs = (FORMATS[np.dtype(name)] for name in (key.lhs, key.rhs))
+    return "" if MatmulVariant.of(key).int8 else f" {lhs}.{rhs}"
+
+
+def tolerance(key: tuning.GemmKey, on_gpu: bool, chip: Chip) -> Close:
+    """Against `reference`. On Blackwell the sum leaves the tensor cores only to take float32 block scales."""
+    variant = MatmulVariant.of(key)
+    summed = "fast" if chip == "blackwell" and not key.scheme.needs_promotion else variant.accumulation
+    return Close(FLOAT32_NOISE + (accumulator_noise(key.k, summed, chip) if on_gpu and not variant.int8 else 0))
 
 
 def matmul_case(key: tuning.GemmKey, choice: tuning.GemmChoice | None, on_gpu: bool, chip: Chip = "hopper") -> Case:
@@ -82,13 +93,9 @@ def matmul_case(key: tuning.GemmKey, choice: tuning.GemmChoice | None, on_gpu: b
         how = dtype, accumulation, choice, scheme, mn_major
         return {"y": matmul.matmul(target, lhs, rhs, scales[0], scales[1], bias, *how)}
 
-    codes = "" if variant.int8 else f" {formats[0]}.{formats[1]}"
-    kind = f"matmul {variant} {choice or 'as picked'}{codes}{' bias' if bias else ''}"
-    # On Blackwell the sum leaves the tensor cores only to take float32 block scales.
-    summed = "fast" if chip == "blackwell" and not scheme.needs_promotion else accumulation
-    noise = FLOAT32_NOISE + (accumulator_noise(k, summed, chip) if on_gpu and not variant.int8 else 0)
-    reference = functools.partial(_matmul_reference, mn_major)
-    return Case(case_name(kind, dtype, key.problem), (*operands, scales, bias), call, {"y": Close(noise)}, reference)
+    kind = f"matmul {variant} {choice or 'as picked'}{formats_of(key)}{' bias' if bias else ''}"
+    name, tolerances = case_name(kind, dtype, key.problem), {"y": tolerance(key, on_gpu, chip)}
+    return Case(name, (*operands, scales, bias), call, tolerances, functools.partial(reference, mn_major))
 
 
 def of_recipe(recipe: Recipe, on_gpu: bool, chip: Chip) -> list[Case]:
@@ -157,4 +164,5 @@ def cases(on_gpu: bool, chip: Chip, int8: bool) -> Iterator[Case]:
     if int8:
         runs += _int8_runs(on_gpu, chip)
     # Skipping a turn now and then keeps the bias from always coming with one variant.
-    return (_matmul(on_gpu, chip, index + index // 4, *run) for index, run in enumerate(runs))
+    for index, (problem, config, variant) in enumerate(runs):
+        yield matmul_case(key_in_turn(index + index // 4, problem, variant), config, on_gpu, chip)

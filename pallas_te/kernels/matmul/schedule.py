@@ -181,7 +181,8 @@ class RaggedSum(Schedule):
 
     def k_steps_of(self, refs: Refs, index: jax.Array) -> jax.Array:
         turn, _ = self._plane_and_tile(index)
-        return refs.turn_k_steps[turn]
+        # Unless the compiler knows that the main loop runs, it keeps a second set of totals, and spills.
+        return jnp.maximum(refs.turn_k_steps[turn], 1)
 
     def run[Carry](
         self, refs: Refs, jobs: jax.Array, body: Callable[[jax.Array, jax.Array, Carry], Carry], carry: Carry

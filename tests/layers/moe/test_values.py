@@ -99,7 +99,9 @@ def test_padding_is_not_routed_counted_or_read(name):
         CONFIG, RECIPES[name], parameters, jnp.where(mask[..., None], x, np.nan), dy, padding_mask=mask
     )
     assert not np.any(y[~mask]) and not np.any(dx[~mask])
-    assert_close((y[mask], dx[mask], gradients, routing), run(CONFIG, RECIPES[name], parameters, x[mask], dy[mask]), 1e-6)
+    assert_close(
+        (y[mask], dx[mask], gradients, routing), run(CONFIG, RECIPES[name], parameters, x[mask], dy[mask]), 1e-6
+    )
 
 
 @pytest.mark.parametrize("tokens", [(0,), (), (1, 1)])
@@ -173,7 +175,9 @@ def test_a_transformer_layer_takes_it_as_its_mlp_in_both_apis():
     variables = {name: nnx.to_pure_dict(nnx.state(layer, kind)) for name, kind in kinds.items()}
     shapes = jax.eval_shape(twin.init, jax.random.key(0), x)
     assert jax.tree.map(jnp.shape, variables) == jax.tree.map(jnp.shape, shapes)
-    assert_close(jax.jit(functools.partial(twin.apply, return_routing=True))(variables, x, padding_mask=mask), (y, routing), 1e-6)
+    assert_close(
+        jax.jit(functools.partial(twin.apply, return_routing=True))(variables, x, padding_mask=mask), (y, routing), 1e-6
+    )
 
 
 @pytest.mark.parametrize(
