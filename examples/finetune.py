@@ -1,4 +1,4 @@
-"""Loads a Llama-family model from Hugging Face, prints its loss under each recipe, and fine-tunes it."""
+"""Loads a Llama-family or Granite MoE model from Hugging Face, prints its loss under each recipe, and fine-tunes it."""
 
 import argparse
 import dataclasses

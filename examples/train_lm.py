@@ -100,9 +100,10 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--size", choices=SIZES, help="default: large on a GPU, else small; tiny suits --backend interpret")
     add("--steps", type=common.integer_from(1), help="default: depends on --size")
+    add("--experts", type=common.integer_from(llama.TOP_K), default=0, help="make each MLP a mixture of this many")
     common.add_options(parser, plot="train_lm.png")
     add("--chip", choices=("hopper", "blackwell"), help="whose kernels --backend interpret runs (default: hopper's)")
-    add("--mesh", type=layout.parse, help="such as data=2,fsdp=2,tensor=2; --devices N is short for data=N")
+    add("--mesh", type=layout.parse, help="such as data=2,fsdp=2,tensor=2 or expert=4; --devices N is short for data=N")
     add(
         "--checkpoint-dir",
         type=user_path,
@@ -124,7 +125,11 @@ def _choose_job(options: argparse.Namespace, mesh: Mesh) -> Job:
         ((layout.TENSOR_AXIS,), "sequence length", job.length),
     ):
         layout.check_divides(mesh.shape, axes, f"the {what} of --size {size}", count)
-    return dataclasses.replace(job, steps=options.steps or job.steps)
+    if layout.EXPERT_AXIS in mesh.shape and not options.experts:
+        raise common.UsageError(f"the mesh's {layout.EXPERT_AXIS} axis needs --experts")
+    layout.check_divides(mesh.shape, (layout.EXPERT_AXIS,), "--experts", options.experts)
+    model = dataclasses.replace(job.model, experts=options.experts)
+    return dataclasses.replace(job, model=model, steps=options.steps or job.steps)
 
 
 def _settings(job: Job, content: bytes, seed: int, recipe: str) -> checkpoints.Settings:
@@ -138,9 +143,10 @@ def _describe(job: Job, corpus: text.Corpus, mesh: Mesh) -> str:
     state = make_trainer(job, None, mesh).abstract_state  # With no recipe, there is no scaling state to count.
     parameters = sum(leaf.size for leaf in jax.tree.leaves(state.params))
     passes = job.steps * job.batch_size * job.length / len(corpus.train)
+    experts = f" with {job.model.experts} experts" if job.model.experts else ""
     return (
         f"Mesh: {','.join(f'{axis}={size}' for axis, size in mesh.shape.items())}\n"
-        f"Model: {job.model.layers} x {job.model.width} wide, {parameters:,} parameters\n"
+        f"Model: {job.model.layers} x {job.model.width} wide{experts}, {parameters:,} parameters\n"
         f"Text: {len(corpus.train):,} bytes to train on, {len(corpus.held_out):,} held out\n"
         f"Each run: {job.steps} steps of {job.batch_size} x {job.length} bytes, {passes:.2g} passes over the text"
     )

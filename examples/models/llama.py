@@ -11,23 +11,26 @@ import jax.numpy as jnp
 from flax import nnx
 
 import pallas_te as te
-from examples.support.layout import BATCH_AXES, FSDP_AXIS, TENSOR_AXIS, partitioned, present, spec
+from examples.support.layout import BATCH_AXES, EXPERT_AXIS, FSDP_AXIS, TENSOR_AXIS, partitioned, present, spec
 from pallas_te.layers import nnx as layers
 
 VOCABULARY = 256
 COMPUTE_DTYPE = jnp.bfloat16
 ROTARY_BASE = 10_000.0
+TOP_K = 2
+BALANCE_WEIGHT = 0.01
 _LECUN = nnx.initializers.lecun_normal()
 
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    """The shape of a model."""
+    """The shape of a model. With `experts`, the `TOP_K` that a token goes to are together as wide as the MLP."""
 
     layers: int
     width: int
     heads: int
     mlp_width: int
+    experts: int = 0
 
 
 def _stream() -> jax.P:
@@ -36,17 +39,19 @@ def _stream() -> jax.P:
 
 
 def _block(config: Config, recipe: te.Recipe | None, rngs: nnx.Rngs) -> layers.TransformerLayer:
-    """Causal attention, then a SwiGLU MLP. `recipe` quantizes the four matmuls that have weights."""
+    """Causal attention, then a SwiGLU MLP or experts. `recipe` quantizes the four matmuls that have weights."""
     return layers.TransformerLayer(
         config.width,
         layers.AttentionConfig(config.heads, causal=True, rotary_base=ROTARY_BASE),
-        config.mlp_width,
+        config.mlp_width // TOP_K if config.experts else config.mlp_width,
         activation="swiglu",
         norm="rms",
         use_bias=False,
         dtype=COMPUTE_DTYPE,
         fsdp_axes=present(FSDP_AXIS),
         tensor_axes=present(TENSOR_AXIS),
+        moe=layers.MoEConfig(config.experts, TOP_K) if config.experts else None,
+        expert_axes=present(EXPERT_AXIS),
         recipe=recipe,
         rngs=rngs,
     )
@@ -68,16 +73,23 @@ class Llama(nnx.Module):
         )
 
     def __call__(self, tokens: jax.Array) -> jax.Array:
-        return self.head(self._features(tokens), out_sharding=_stream()).astype(jnp.float32)
+        features, _ = self._features(tokens)
+        return self.head(features, out_sharding=_stream()).astype(jnp.float32)
 
     def loss(self, tokens: jax.Array, targets: jax.Array, weights: jax.Array) -> jax.Array:
-        """The weighted mean of the cross-entropy, with the head fused into it."""
+        """The weighted mean of the cross-entropy, with the head fused into it, and any experts' balance losses."""
         kernel = nnx.to_pure_dict(nnx.state(self.head))["kernel"]
-        return te.linear_cross_entropy(self._features(tokens), kernel, targets, weights=weights)
+        features, balance_losses = self._features(tokens)
+        loss = te.linear_cross_entropy(features, kernel, targets, weights=weights)
+        return loss + BALANCE_WEIGHT * jnp.stack(balance_losses).mean() if balance_losses else loss
 
-    def _features(self, tokens: jax.Array) -> jax.Array:
+    def _features(self, tokens: jax.Array) -> tuple[jax.Array, list[jax.Array]]:
         table = jax.reshard(self.embed.embedding[...], jax.P())
-        x = table.at[tokens].get(out_sharding=_stream()).astype(COMPUTE_DTYPE)
+        x, balance_losses = table.at[tokens].get(out_sharding=_stream()).astype(COMPUTE_DTYPE), []
         for block in self.blocks:
-            x = block(x)
-        return self.norm(x)
+            if isinstance(block.mlp, layers.MoE):
+                x, routing = block(x, return_routing=True)
+                balance_losses.append(routing.balance_loss)
+            else:
+                x = block(x)
+        return self.norm(x), balance_losses

@@ -1,4 +1,4 @@
-"""The `config.json` of a Llama-family checkpoint.
+"""The `config.json` of a Llama-family or Granite MoE checkpoint.
 
 A setting that is known to change the model, and that this one would not follow, is refused. An unknown one gets a
 warning.
@@ -19,6 +19,7 @@ from examples.support.common import UsageError
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "llama": {"max_position_embeddings": 2048},
     "mistral": {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
+    "granitemoe": {"max_position_embeddings": 2048},
 }
 # Settings of which one value is implemented. Null counts as that value.
 _FIXED = {
@@ -60,6 +61,7 @@ _INERT = frozenset(
     {"name_or_path", "is_llama_config", "transformers_version", "transformers.js_config", "unsloth_version"}
     | {"unsloth_fixed", "finetuning_task", "tokenizer_class", "task_specific_params", "gradient_checkpointing"}
     | {"dtype", "torch_dtype", "use_bfloat16", "initializer_range", "pretraining_tp", "attn_implementation"}
+    | {"router_aux_loss_coef", "output_router_logits"}
     # What a call returns, and other heads.
     | {"use_cache", "return_dict", "output_attentions", "output_hidden_states", "torchscript", "tf_legacy_loss"}
     | {"id2label", "label2id", "num_labels", "problem_type", "chunk_size_feed_forward", "is_decoder"}
@@ -77,8 +79,21 @@ def _is_inert(name: str) -> bool:
 
 
 @dataclasses.dataclass(frozen=True)
+class Multipliers:
+    """Granite's, in terms of a Llama: on the embeddings, the queries, each branch's result and the logits."""
+
+    embedding: float = 1
+    query: float = 1
+    residual: float = 1
+    logits: float = 1
+
+
+@dataclasses.dataclass(frozen=True)
 class Config:
-    """The shape of a model. `frequencies` are the rotary embedding's radians per position, for half a head."""
+    """The shape of a model. `frequencies` are the rotary embedding's radians per position, for half a head.
+
+    With `experts`, each is `mlp_width` wide, and a token goes to `top_k` of them.
+    """
 
     vocabulary: int
     layers: int
@@ -91,6 +106,9 @@ class Config:
     tied: bool
     longest: int
     frequencies: tuple[float, ...]
+    experts: int = 0
+    top_k: int = 0
+    multipliers: Multipliers = Multipliers()
 
 
 def parse(settings: Mapping[str, Any]) -> Config:
@@ -104,9 +122,6 @@ def parse(settings: Mapping[str, Any]) -> Config:
     architectures, expected = rest.pop("architectures", None), [f"{kind.title()}ForCausalLM"]
     if architectures is not None and json.dumps(architectures).lower() != json.dumps(expected).lower():
         raise _unsupported("architectures", architectures, json.dumps(expected))
-    for name, only in _FIXED.items():
-        if (value := rest.pop(name, None)) not in (None, only):
-            raise _unsupported(name, value, json.dumps(only))
     if set(layer_types := rest.pop("layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
         raise _unsupported("layer_types", layer_types, "full or sliding attention")
 
@@ -118,6 +133,10 @@ def parse(settings: Mapping[str, Any]) -> Config:
         raise _unsupported("head_dim", head_dim, "even")
     if not isinstance(tied := rest.pop("tie_word_embeddings", False), bool):
         raise _unsupported("tie_word_embeddings", tied, "true or false")
+    granite = _granite(rest, head_dim) if kind == "granitemoe" else {}
+    for name, only in _FIXED.items():
+        if (value := rest.pop(name, None)) not in (None, only):
+            raise _unsupported(name, value, json.dumps(only))
     longest = _count(rest, "max_position_embeddings")
     longest = min(longest, _count(rest, "sliding_window", longest))  # It hides nothing in a sequence that fits inside.
     config = Config(
@@ -132,6 +151,7 @@ def parse(settings: Mapping[str, Any]) -> Config:
         tied=tied,
         longest=longest,
         frequencies=_frequencies(rest, head_dim),
+        **granite,
     )
     if unknown := [name for name, value in rest.items() if value is not None]:
         warnings.warn(
@@ -140,6 +160,19 @@ def parse(settings: Mapping[str, Any]) -> Config:
             stacklevel=2,
         )
     return config
+
+
+def _granite(rest: dict[str, Any], head_dim: int) -> dict[str, Any]:
+    experts, top_k = _count(rest, "num_local_experts", 8), _count(rest, "num_experts_per_tok", 2)
+    if top_k > experts:
+        raise _unsupported("num_experts_per_tok", top_k, f"at most num_local_experts, {experts}")
+    multipliers = Multipliers(
+        embedding=_number(rest, "embedding_multiplier", 1),
+        query=_number(rest, "attention_multiplier", 1) * math.sqrt(head_dim),  # It replaces 1 / sqrt(head_dim).
+        residual=_number(rest, "residual_multiplier", 1),
+        logits=1 / _number(rest, "logits_scaling", 1),
+    )
+    return {"experts": experts, "top_k": top_k, "multipliers": multipliers}
 
 
 def _frequencies(rest: dict[str, Any], head_dim: int) -> tuple[float, ...]:

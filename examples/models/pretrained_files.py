@@ -1,4 +1,4 @@
-"""Reading and writing a Llama-family checkpoint in Hugging Face's format.
+"""Reading and writing a Llama-family or Granite MoE checkpoint in Hugging Face's format.
 
 A folder holds `config.json`, `tokenizer.json`, and `model.safetensors` or an index and its shards.
 """
@@ -19,6 +19,8 @@ from examples.models.pretrained_config import Config
 from examples.support.common import UsageError
 
 EMBEDDING, NORM, HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
+ROUTER = "block_sparse_moe.router.layer"
+EXPERTS_IN, EXPERTS_OUT = "block_sparse_moe.input_linear", "block_sparse_moe.output_linear"
 _CONFIG, _TOKENIZER = "config.json", "tokenizer.json"
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 # Not read here, but other programs need them beside a saved model.
@@ -110,17 +112,21 @@ class Checkpoint:
 def shapes(config: Config) -> dict[str, tuple[int, ...]]:
     """The name and the shape of each tensor. A projection is stored as (outputs, inputs)."""
     width, queries, keys = config.width, config.heads * config.head_dim, config.kv_heads * config.head_dim
-    layer = {
+    layer: dict[str, tuple[int, ...]] = {
         "input_layernorm": (width,),
         "self_attn.q_proj": (queries, width),
         "self_attn.k_proj": (keys, width),
         "self_attn.v_proj": (keys, width),
         "self_attn.o_proj": (width, queries),
         "post_attention_layernorm": (width,),
-        "mlp.gate_proj": (config.mlp_width, width),
-        "mlp.up_proj": (config.mlp_width, width),
-        "mlp.down_proj": (width, config.mlp_width),
     }
+    if config.experts:
+        layer[ROUTER] = config.experts, width
+        layer[EXPERTS_IN] = config.experts, 2 * config.mlp_width, width
+        layer[EXPERTS_OUT] = config.experts, width, config.mlp_width
+    else:
+        layer["mlp.gate_proj"] = layer["mlp.up_proj"] = config.mlp_width, width
+        layer["mlp.down_proj"] = width, config.mlp_width
     tables = dict.fromkeys((EMBEDDING,) if config.tied else (EMBEDDING, HEAD), (config.vocabulary, width))
     layers = {layer_tensor(index, part): shape for index in range(config.layers) for part, shape in layer.items()}
     return tables | layers | {NORM: (width,)}

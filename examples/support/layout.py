@@ -11,8 +11,9 @@ from examples.support.common import DATA_AXIS, UsageError
 
 FSDP_AXIS = "fsdp"  # Splits the batch as `DATA_AXIS` does, and also the weights and their optimizer state.
 TENSOR_AXIS = "tensor"  # Splits the heads and the MLP's width and, in between them, the sequence.
-AXES = (DATA_AXIS, FSDP_AXIS, TENSOR_AXIS)
-BATCH_AXES = (DATA_AXIS, FSDP_AXIS)
+EXPERT_AXIS = "expert"  # Splits the batch too, and the experts, between which tokens travel.
+AXES = (DATA_AXIS, FSDP_AXIS, EXPERT_AXIS, TENSOR_AXIS)
+BATCH_AXES = (DATA_AXIS, FSDP_AXIS, EXPERT_AXIS)
 
 type Split = str | tuple[str, ...] | None
 

@@ -44,6 +44,15 @@ VARIANTS = {
         "num_key_value_heads": 1,
         "rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 100.0},
     },
+    "granite": {
+        "model_type": "granitemoe",
+        "num_local_experts": 5,
+        "num_experts_per_tok": 3,
+        "attention_multiplier": 8**-0.5 / 4,
+        "embedding_multiplier": 3.0,
+        "residual_multiplier": 0.4,
+        "logits_scaling": 1.5,
+    },
 }
 TINY_TOKENS = np.arange(24)[None] * 7 % 16
 
@@ -111,6 +120,7 @@ def real():
         ("llama3", [-2.41437, -1.53362, 1.07886, -1.1439, -1.06229, -0.37008]),
         ("tied", [-1.893, 0.8018, -1.55528, 0.84641, 1.76467, 1.6091]),
         ("mistral", [-2.57319, -1.38557, 1.82223, 1.22091, 0.2136, -2.97378]),
+        ("granite", [-0.38054, -0.06627, 1.19411, -2.17962, 0.85186, -1.67291]),
     ],
     ids=list(VARIANTS),
 )
@@ -126,6 +136,19 @@ def test_the_real_model_gives_the_logits_of_transformers(real):
     (found,) = logits(real, tokens[None])
     assert found.argmax(-1).tolist() == [28, 338, 2933, 2179, 24149, 1217, 288, 325, 253, 30, 198]
     column = [13.169, 14.2719, 11.1492, 3.0663, 15.2497, 11.7734, 5.8998, 4.9451, 5.9073, 9.1792, 1.4708]
+    np.testing.assert_allclose(found[:, 1000], column, atol=1e-3)
+
+
+@pytest.mark.exhaustive
+def test_the_real_mixture_of_experts_gives_the_logits_of_transformers():
+    try:
+        granite = Checkpoint.open("ibm-granite/granite-3.1-1b-a400m-instruct")
+    except pretrained_files.DownloadError as error:
+        pytest.skip(str(error))
+    _, tokens = granite.tokenize("A function that calls itself is said to be recursive.")
+    (found,) = logits(granite, tokens[None])
+    assert found.argmax(-1).tolist() == [444, 688, 8727, 322, 30384, 3823, 372, 526, 18581, 32, 203]
+    column = [-3.7198, 9.7009, 8.4537, 9.3994, 8.6659, 8.2319, 9.6536, 8.1227, 10.5073, 8.5096, 9.6786]
     np.testing.assert_allclose(found[:, 1000], column, atol=1e-3)
 
 
