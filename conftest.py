@@ -54,14 +54,23 @@ def pytest_runtest_setup(item):
         pytest.skip("needs the CUDA compiler: install the 'offline' extra")
 
 
-@pytest.fixture(autouse=True, scope="module")
-def _room_for_more_programs():
+def _free_programs_beyond(mappings):
     """Each cached CPU program holds memory mappings, and Linux allows a process 65,530 of them by default."""
     maps = pathlib.Path("/proc/self/maps")
-    if maps.exists() and maps.read_bytes().count(b"\n") > 25_000:
+    if maps.exists() and maps.read_bytes().count(b"\n") > mappings:
         runner._warpgroup_program.cache_clear()
         jax.clear_caches()
         gc.collect()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _room_for_a_module():
+    _free_programs_beyond(25_000)
+
+
+@pytest.fixture(autouse=True)
+def _room_for_a_test():
+    _free_programs_beyond(45_000)
 
 
 @pytest.fixture(autouse=True)

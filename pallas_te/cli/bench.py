@@ -9,9 +9,10 @@ from rich.console import Console
 from pallas_te.cli import counted, machine, results, terminal, timed
 from pallas_te.cli.terminal import CommandError
 from pallas_te.harness import timers, workloads
+from pallas_te.harness.programs import Sizes
 from pallas_te.offline import stand_in, topology
 
-SIZES = workloads.Sizes()
+SIZES = Sizes()
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

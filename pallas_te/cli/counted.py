@@ -9,7 +9,7 @@ from pallas_te.cli.results import Row
 from pallas_te.harness import inputs
 from pallas_te.harness.errors import summarize
 from pallas_te.harness.models import OURS
-from pallas_te.harness.workloads import MODEL_TITLES, NOT_FUSED, TWIN, Program, Workload
+from pallas_te.harness.programs import MODEL_TITLES, NOT_FUSED, TWIN, Program, Workload
 from pallas_te.kernels.target import Chip
 from pallas_te.offline import compiler, traffic
 

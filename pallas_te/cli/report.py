@@ -9,16 +9,16 @@ from rich.console import Console
 
 from pallas_te.cli import machine, terminal
 from pallas_te.cli.terminal import CommandError
-from pallas_te.harness import catalogue, inputs, models, recorded, workloads
+from pallas_te.harness import catalogue, experts, inputs, models, recorded, workloads
 from pallas_te.harness.models import BF16, OURS
+from pallas_te.harness.programs import Program, Sizes, Workload
 from pallas_te.harness.recipes import RECIPES
-from pallas_te.harness.workloads import Program
 from pallas_te.kernels.matmul import config as matmul_config
 from pallas_te.kernels.target import CARDS_BY_BANDWIDTH, Chip
 from pallas_te.offline import estimate, inspection, sass, stand_in, topology
 from pallas_te.offline.inspection import Inspection
 
-SIZES = workloads.Sizes()
+SIZES = Sizes()
 
 _KERNEL_METHOD = """\
 Counted from the code compiled for {card}; nothing ran. In flight: the loads that an SM has outstanding at the worst \
@@ -74,7 +74,11 @@ def subjects(chip: Chip = "hopper") -> Iterator[Subject]:
         for variant in (*tensor, *tiled, *integer):
             program = workloads.matmul_programs(target, problem.m, problem.n, problem.k, variant, config)[OURS]
             yield Subject(f"matmul {variant} {config}", program, chip, variant.is_extra)
-    for workload in (*workloads.epilogues(target, SIZES), *workloads.memory_bound(target, SIZES)):
+    for workload in (
+        *workloads.epilogues(target, SIZES),
+        *workloads.memory_bound(target, SIZES),
+        *experts.kernels(target, SIZES),
+    ):
         yield Subject(workload.name, workload.programs[OURS], chip, workload.extra)
 
 
@@ -154,7 +158,7 @@ def _show_kernels(kernels: dict[str, Inspection], chip: Chip, console: Console) 
         console.print(epilogues, _EPILOGUE_METHOD)
 
 
-def _layer(recipes: Sequence[str], chip: Chip) -> workloads.Workload:
+def _layer(recipes: Sequence[str], chip: Chip) -> Workload:
     """In bf16, and then under each recipe."""
     implementation_of = {recipe: name for name, recipe in models.OUR_RECIPES.items()}
     names = {recipe: implementation_of[RECIPES[recipe]] for recipe in recipes}
@@ -164,7 +168,7 @@ def _layer(recipes: Sequence[str], chip: Chip) -> workloads.Workload:
     return workloads.layer(machine.card(chip), SIZES, "Transformer layer", [BF16, *names.values()])
 
 
-def _show_layer(layer: workloads.Workload, chip: Chip, console: Console) -> None:
+def _show_layer(layer: Workload, chip: Chip, console: Console) -> None:
     layers = [Subject(name, program, chip) for name, program in layer.programs.items()]
     with warnings.catch_warnings(action="ignore", category=stand_in.StandInWarning):
         compiled = {subject.name: _compile(subject) for subject in terminal.with_progress(layers, console)}

@@ -13,12 +13,13 @@ from pallas_te.cli.results import Row
 from pallas_te.harness import inputs, timers
 from pallas_te.harness.errors import summarize
 from pallas_te.harness.models import BF16, OURS
+from pallas_te.harness.programs import COPY, MODEL_TITLES, Group, Program, Workload
 from pallas_te.harness.timers import Timer
-from pallas_te.harness.workloads import COPY, MODEL_TITLES, Group, Program, Workload
 from pallas_te.offline import traffic
 
 _TITLES = {
     "matmul": "Matmuls (M x N x K), TFLOP/s",
+    "grouped": "Grouped matmuls (M x N x K over all groups), TFLOP/s",
     "epilogue": "Matmuls with fused epilogues (rows x columns x K), TFLOP/s",
     "memory": "Memory-bound kernels, TB/s of operands and results",
 }

@@ -15,11 +15,12 @@ from rich.console import Console
 
 from pallas_te.cli import check, machine, results, terminal, timed
 from pallas_te.cli.terminal import CommandError
-from pallas_te.harness import cases, inputs, timers, workloads
+from pallas_te.harness import cases, grouped, inputs, timers
 from pallas_te.harness.cases import Case
 from pallas_te.harness.cases.epilogues import epilogue_case
 from pallas_te.harness.epilogues import EpilogueVariant, of_an_mlp
 from pallas_te.harness.errors import summarize
+from pallas_te.harness.programs import LLAMA_8B, NOT_FUSED, Program
 from pallas_te.harness.recipes import RECIPES, lacks, products
 from pallas_te.harness.variants import MatmulVariant
 from pallas_te.kernels.expression import Expression
@@ -29,7 +30,7 @@ from pallas_te.kernels.target import Target
 from pallas_te.numerics.formats import WIDE_DTYPES
 from pallas_te.numerics.formulas import ACTIVATIONS, Activation
 
-_FUSIONS = {True: "fused", False: workloads.NOT_FUSED}
+_FUSIONS = {True: "fused", False: NOT_FUSED}
 
 
 class Trial(NamedTuple):
@@ -65,13 +66,20 @@ def _sizes(text: str) -> tuple[int, ...]:
     return tuple(terminal.positive(size.strip()) for size in sizes)
 
 
+def _grouped_sizes(text: str) -> tuple[int, ...]:
+    sizes = text.replace("x", ",").split(",")
+    if len(sizes) != 4:
+        raise argparse.ArgumentTypeError(f"must be ROWS,GROUPS,INPUTS,OUTPUTS, such as 32768,8,7168,2048; got {text!r}")
+    return tuple(terminal.positive(size.strip()) for size in sizes)
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "layers",
         nargs="*",
         type=_sizes,
         metavar="TOKENS,INPUTS,OUTPUTS",
-        help="a dense layer's sizes on one device, after any gather (default, without --mlp: a Llama-3-8B layer's)",
+        help="a dense layer's sizes on one device, after any gather (default: a Llama-3-8B layer's)",
     )
     parser.add_argument(
         "--mlp",
@@ -79,6 +87,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=_sizes,
         metavar="TOKENS,HIDDEN,INTERMEDIATE",
         help="an MLP's sizes: tunes its two dense layers, and whether to fuse each pass into the matmul before it",
+    )
+    parser.add_argument(
+        "--grouped",
+        action="append",
+        type=_grouped_sizes,
+        metavar="ROWS,GROUPS,INPUTS,OUTPUTS",
+        help="the sizes of a ragged_dot, or of one of a mixture of experts' two products, on one device",
     )
     parser.add_argument("--activation", choices=ACTIVATIONS, default="swiglu", help="the MLPs' (default: swiglu)")
     parser.add_argument(
@@ -96,11 +111,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _name(key: GemmKey) -> str:
     name = f"{key.m}x{key.n}x{key.k} {MatmulVariant.of(key)} {key.out}"
+    if key.ragged:
+        return f"{name}, ragged {key.ragged} in {key.groups} groups"
     return f"{name} bias" if key.bias else name
 
 
 def try_choice(target: Target, timer: timers.Timer, key: GemmKey, choice: GemmChoice) -> Trial:
     """Checks `choice` against a float32 product and, if it is right, times it."""
+    if key.ragged:
+        assert isinstance(choice, config.MatmulConfig)
+        case = cases.grouped.matmul_case(key, choice, grouped.Split.typical(key), on_gpu=True, chip=target.chip)
+        return _try_case(target, timer, case, choice)
     return _try_case(target, timer, cases.matmul_case(key, choice, on_gpu=True, chip=target.chip), choice)
 
 
@@ -118,7 +139,7 @@ def _try_case(target: Target, timer: timers.Timer, checked: Case, choice: Any, t
     if problem := check.run_case(checked, target, rng, repeats=1).problem:
         return Trial(choice, problem=problem)
     try:
-        program = workloads.Program(functools.partial(checked.call, target), timed_inputs or checked.inputs)
+        program = Program(functools.partial(checked.call, target), timed_inputs or checked.inputs)
         return Trial(choice, timed.time_program(program, timer, rng).seconds)
     except Exception as error:
         return Trial(choice, problem=summarize(error))
@@ -126,8 +147,8 @@ def _try_case(target: Target, timer: timers.Timer, checked: Case, choice: Any, t
 
 def _sizes_to_tune(arguments: argparse.Namespace) -> tuple[list[tuple[int, ...]], list[tuple[int, ...]]]:
     """The dense layers, and the MLPs."""
-    layers, mlps, llama = list(arguments.layers), arguments.mlp or [], workloads.LLAMA_8B
-    if not (layers or mlps):
+    layers, mlps, llama = list(arguments.layers), arguments.mlp or [], LLAMA_8B
+    if not (layers or mlps or arguments.grouped):
         layers = [(8192, llama.hidden, llama.qkv), (8192, llama.hidden, llama.hidden)]
         mlps = [(8192, llama.hidden, llama.intermediate)]
     parts = Activation(arguments.activation).parts
@@ -164,9 +185,11 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
         raise CommandError(f"cannot write {path}. Choose another place with --file.")
     layers, mlps = _sizes_to_tune(arguments)
     options = arguments.dtype, arguments.bias, RECIPES[arguments.recipe], target.chip
-    found = (key for layer in layers for key in products(layer, *options))
+    found = [key for layer in layers for key in products(layer, *options)]
+    for sizes in arguments.grouped or []:
+        found += grouped.products_of(sizes, arguments.dtype, RECIPES[arguments.recipe], target.chip)
     # The largest product first, since it has the most to gain if the run is cut short.
-    by_size = sorted(dict.fromkeys(found), key=lambda key: -math.prod(key.problem))
+    by_size = sorted(dict.fromkeys(found), key=lambda key: -_macs(key))
     jobs = [_Job(_name(key), key) for key in by_size]
 
     timer, failures, winners = timers.best_available(), [], {}
@@ -174,7 +197,7 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
     console.print(f"Method: {timer.method}.\n{machine.one_line()}\n", soft_wrap=True)
     table = terminal.table(f"Timed on {device}", ["M x N x K", "winner"], ["TFLOP/s", "over default", "over cuBLASLt"])
     for name, key in terminal.with_progress(jobs, console):
-        choices: list[GemmChoice] = list(config.candidates(key.problem, target.sms, target.chip))
+        choices: list[GemmChoice] = list(key.candidates(target.sms, target.chip))
         if key.suits_cublaslt:
             choices.append(CUBLASLT)
         trials = {}
@@ -187,7 +210,7 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
             continue
         _store(path, device, key, best.choice, console)  # Now, so that an interrupted run keeps what it has.
         winners[key] = best.choice
-        others = config.pick(key.problem, target.sms, target.chip), CUBLASLT
+        others = key.default(target.sms, target.chip), CUBLASLT
         ratios = (_ratio(best, trials.get(other)) for other in others)
         table.add_row(name, str(best.choice), f"{_rate(key, best):,.0f}", *ratios)
 
@@ -216,8 +239,15 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
     return 1 if failures else 0
 
 
+def _macs(key: GemmKey) -> int:
+    """The useful ones: a grouped matmul's padding does not count."""
+    if not key.ragged:
+        return math.prod(key.problem)
+    return math.prod(grouped.dense_key(key, sum(grouped.Split.typical(key).sizes)).problem)
+
+
 def _rate(key: GemmKey, trial: Trial) -> float:
-    return 2 * math.prod(key.problem) / trial.seconds / 1e12
+    return 2 * _macs(key) / trial.seconds / 1e12
 
 
 def _tell(name: str, label: str, key: GemmKey, trial: Trial, log: results.Log, console: Console) -> None:

@@ -31,6 +31,12 @@ from pallas_te.numerics.recipe import Recipe
 from pallas_te.numerics.scheme import BLOCK, MX, ROW, TENSOR, ScaleScheme
 
 
+def uneven_sizes(rows: int, groups: int) -> tuple[int, ...]:
+    """They are up to a fifth off their mean."""
+    shares = np.cumsum([0, *np.linspace(0.8, 1.2, groups)])
+    return tuple(np.diff(np.rint(shares / shares[-1] * rows)).astype(int).tolist())
+
+
 class Split(NamedTuple):
     """Groups whose sizes the harness knows, though its kernels get them at run time. `rows` are the padded layout's."""
 
@@ -44,11 +50,10 @@ class Split(NamedTuple):
 
     @classmethod
     def typical(cls, key: GemmKey) -> "Split":
-        """About as many rows as the key has room for, in groups that are up to a fifth off the mean."""
+        """Uneven groups, with about as many rows as the key has room for."""
         rows = key.m if key.ragged == "m" else key.k
         total = max(rows - key.groups * (key.alignment - 1), min(key.groups, rows // key.alignment))
-        shares = np.cumsum([0, *np.linspace(0.8, 1.2, key.groups)])
-        return cls(tuple(np.diff(np.rint(shares / shares[-1] * total)).astype(int).tolist()), rows, key.alignment)
+        return cls(uneven_sizes(total, key.groups), rows, key.alignment)
 
     @property
     def starts(self) -> list[int]:
@@ -78,6 +83,12 @@ def grouped_key(dense: GemmKey, ragged: Ragged, rows: int, groups: int, alignmen
     return grouped._replace(batch=1, m=rows) if ragged == "m" else grouped._replace(batch=groups, k=rows)
 
 
+def dense_key(key: GemmKey, rows: int) -> GemmKey:
+    """The dense matmul that does as much work as a grouped one whose groups have `rows` in all."""
+    dense = key._replace(batch=1, ragged="", groups=0, alignment=0)
+    return dense._replace(m=rows) if key.ragged == "m" else dense._replace(k=rows)
+
+
 def products_of(sizes: tuple[int, ...], dtype: str, recipe: Recipe, chip: Chip) -> Iterator[GemmKey]:
     """`recipes.products` for a `ragged_dot` with these rows, groups, inputs and outputs."""
     rows, groups, n_inputs, n_outputs = sizes
@@ -87,18 +98,20 @@ def products_of(sizes: tuple[int, ...], dtype: str, recipe: Recipe, chip: Chip) 
         yield grouped_key(dense, "k" if is_wgrad else "m", room_for(rows, groups, alignment), groups, alignment)
 
 
+def random_dense_product(key: GemmKey) -> Accumulator:
+    """One of the key's batches, with `Random` for its arrays."""
+    variant, (_, m, n, k) = MatmulVariant.of(key), key.problem
+    formats = (FORMATS[np.dtype(name)] for name in (key.lhs, key.rhs))
+    lhs, rhs = map(Random.codes, [(1, *shape) for shape in variant.shapes(m, n, k)], formats)
+    scales = inputs.matmul_scales(Problem(1, m, n, k), key.scheme, [1 / lhs.deviation, 1 / rhs.deviation])
+    arrays: Any = lhs, rhs, *scales, None, (m, n), np.dtype(key.out), variant.accumulation, key.scheme, key.mn_major
+    return Accumulator(*arrays)
+
+
 def random_product(key: GemmKey, split: Split) -> GroupedAccumulator:
     """With `Random` for its arrays."""
-    variant, (_, m, n, k), count = MatmulVariant.of(key), key.problem, key.groups
-    batches = 1, count if key.ragged == "m" else 1
-    formats = (FORMATS[np.dtype(name)] for name in (key.lhs, key.rhs))
-    lhs, rhs = map(
-        Random.codes, ((batch, *x) for batch, x in zip(batches, variant.shapes(m, n, k), strict=True)), formats
-    )
-    scales = inputs.matmul_scales(Problem(1, m, n, k), key.scheme, [1 / lhs.deviation, 1 / rhs.deviation])
-    shape = (m, n) if key.ragged == "m" else (count, m, n)
-    arrays: Any = lhs, rhs, *scales, None, shape, np.dtype(key.out), variant.accumulation, key.scheme, key.mn_major
-    return _by_group(Accumulator(*arrays), key.ragged, split)
+    product = _by_group(random_dense_product(key), key.ragged, split)
+    return product if key.ragged == "m" else dataclasses.replace(product, shape=(key.groups, *product.shape))
 
 
 def _by_group(dense: Any, ragged: Ragged, split: Split) -> GroupedAccumulator:

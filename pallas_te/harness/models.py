@@ -125,7 +125,8 @@ def random_variables(model: nn.Module, x: Random) -> Any:
         if path[-1].key == "embedding":
             return Random(leaf.shape, leaf.dtype)
         if leaf.ndim > 1:
-            return Random(leaf.shape, leaf.dtype, deviation=leaf.shape[0] ** -0.5)
+            fan_in = leaf.shape[1 if path[-1].key.startswith("expert_") else 0]
+            return Random(leaf.shape, leaf.dtype, deviation=fan_in**-0.5)
         # The rest are scales, and the amax histories from which Flax derives its own.
         return Random(leaf.shape, leaf.dtype, 8.0 if "amax" in path[-1].key else 1.0, 0.05)
 

@@ -5,17 +5,17 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_te.harness import catalogue, models, transformer
+from pallas_te.harness import catalogue, experts, models, transformer
 from pallas_te.harness.epilogues import of_an_mlp
-from pallas_te.harness.inputs import Random, abstract, first_matrix, matmul_scales
+from pallas_te.harness.inputs import Random, first_matrix, matmul_scales
 from pallas_te.harness.models import BF16, FLAX_FP8, OURS, XLA_FP8
-from pallas_te.harness.transformer import Model
+from pallas_te.harness.programs import COPY, NOT_FUSED, TWIN, XLA_INT8, Program, Sizes, Workload, on_target
 from pallas_te.harness.variants import CastVariant, MatmulVariant, NormVariant
 from pallas_te.kernels import matmul
 from pallas_te.kernels.matmul import fused
@@ -27,67 +27,7 @@ from pallas_te.numerics.formulas import Activation, ActivationGradient, Norm
 from pallas_te.numerics.tiling import Shape
 from pallas_te.ops import context
 
-TWIN, COPY, XLA_INT8, NOT_FUSED = "XLA twin", "device copy", "XLA int8", "not fused"
 _BF16 = np.dtype(jnp.bfloat16)
-
-
-type Group = Literal["layer", "step", "block", "matmul", "epilogue", "memory"]
-# The groups whose implementations are whole models.
-MODEL_TITLES: dict[Group, str] = {
-    "layer": "Transformer layer, forward and backward",
-    "step": "Training step with AdamW",
-    "block": "MLP block, forward and backward",
-}
-LLAMA_8B, LLAMA_70B = Model("8B", 4096, 14336, 6144), Model("70B", 8192, 28672, 10240)
-
-
-class Sizes(NamedTuple):
-    """FP8 matmuls with tensor scales are taken from all `models`, and everything else from the first.
-
-    `depth` MLP blocks are stacked to count their memory. A training step has `layers`, which fit an H100.
-    """
-
-    tokens: int = 8192
-    models: tuple[Model, ...] = (LLAMA_8B, LLAMA_70B)
-    depth: int = 8
-    layers: int = 4
-
-
-class Program(NamedTuple):
-    """A function to compile, and its arguments as pytrees of `Random`.
-
-    One that `carries_state` consumes its first argument, and returns the next call's as its first result.
-    """
-
-    function: Callable[..., Any]
-    inputs: tuple[Any, ...]
-    carries_state: bool = False
-
-    @property
-    def donated(self) -> tuple[int, ...]:
-        return (0,) if self.carries_state else ()
-
-    def operand_bytes(self) -> int:
-        """Each argument and each result once: the least that it could move."""
-        arguments = abstract(self.inputs)
-        arrays = jax.tree.leaves((arguments, jax.eval_shape(self.function, *arguments)))
-        return sum(math.prod(x.shape) * x.dtype.itemsize for x in arrays)
-
-
-@dataclasses.dataclass(frozen=True)
-class Workload:
-    """One job, by implementation with ours first.
-
-    `flops` is `None` where memory sets the pace, and `tokens` but for a model.
-    `report` takes an `extra` job only when asked to.
-    """
-
-    name: str
-    group: Group
-    programs: dict[str, Program]
-    flops: int | None = None
-    extra: bool = False
-    tokens: int | None = None
 
 
 def all_workloads(target: Target, sizes: Sizes, int8: bool = True) -> list[Workload]:
@@ -102,6 +42,9 @@ def all_workloads(target: Target, sizes: Sizes, int8: bool = True) -> list[Workl
         *matmuls(target, sizes, int8),
         *epilogues(target, sizes),
         *memory_bound(target, sizes),
+        experts.ragged_dot(target, sizes, int8),
+        experts.layer(target, sizes, int8),
+        *experts.kernels(target, sizes, int8),
     ]
 
 
@@ -203,18 +146,10 @@ def _as_in_a_default_layer(formula: Any) -> Any:
     return dataclasses.replace(formula, zero_centered=False) if isinstance(formula, Norm) else formula
 
 
-def _on(target: Target, function: Callable[..., Any]) -> Callable[..., Any]:
-    def on_target(*arguments: Any) -> Any:
-        with context.backend(target.backend):
-            return function(*arguments)
-
-    return on_target
-
-
 def _step(target: Target, model: Any, sizes: Sizes, tied: bool, batch: tuple[int, ...] = ()) -> Program:
     with context.backend("xla"):  # Only the shapes are wanted.
         arguments = models.step_inputs(model, *batch, sizes.tokens, sizes.models[0].hidden)
-    return Program(_on(target, models.training_step(model, tied)), arguments)
+    return Program(on_target(target, models.training_step(model, tied)), arguments)
 
 
 def layer(target: Target, sizes: Sizes, name: str, implementations: Sequence[str]) -> Workload:
@@ -232,7 +167,7 @@ def training_step(target: Target, sizes: Sizes, implementations: Sequence[str]) 
         network = transformer.LanguageModel(name, model, sizes.layers)
         with context.backend("xla"):
             arguments = transformer.step_inputs(network, sizes.tokens)
-        programs[name] = Program(_on(target, transformer.training_step(network)), arguments, carries_state=True)
+        programs[name] = Program(on_target(target, transformer.training_step(network)), arguments, carries_state=True)
     flops = sizes.layers * model.layer_flops(sizes.tokens) + 3 * 2 * sizes.tokens * model.hidden * model.vocabulary
     name = f"training step {model.name} {sizes.layers} layers {sizes.tokens}"
     return Workload(name, "step", programs, flops, tokens=sizes.tokens)

@@ -76,6 +76,8 @@ def _product_of(launch: Instruction, computations: dict[str, list[Instruction]])
     called = re.search(r"calls=%([^\s,]+)", launch.attributes)
     for line in [launch, *(computations[called[1]] if called else [])]:
         if line.kind.startswith("mosaic_gpu") and (launch.kernel or "").startswith("te_matmul"):
+            if "_ragged_" in (launch.kernel or ""):
+                raise ValueError(f"Cannot estimate {launch.kernel}: its work depends on the sizes of the groups.")
             codes = [buffer for buffer in line.inputs if buffer.dtype in _CODES]
             lhs, rhs = codes[0], codes[-1]  # An operand that is given twice is listed once.
             k = lhs.shape[1 if "_lhst_" in (launch.kernel or "") else 2]

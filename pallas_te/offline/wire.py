@@ -49,4 +49,7 @@ def collectives(compiled: Any) -> list[Collective]:
             if kind in ("all-gather", "all-reduce", "reduce-scatter", "all-to-all", "collective-permute"):
                 devices = 2 if kind == "collective-permute" else _group_size(instruction.attributes)
                 found += [Collective(kind, operand, devices) for operand in instruction.inputs]
+            elif kind == "ragged-all-to-all":  # One side has room to spare. With an even load, the other is all sent.
+                moved = min(instruction.inputs[:2], key=lambda buffer: buffer.bytes)
+                found.append(Collective(kind, moved, _group_size(instruction.attributes)))
     return found

@@ -51,7 +51,8 @@ class Exchange:
         outward = Slices(at_source[own], sent[own], at_destination[own], sent[:, own])
         inward = Slices(at_destination[:, own], sent[:, own], at_source[:, own], sent[own])
         groups = Groups(sizes[own], fits, room_for(capacity, sizes.shape[1], alignment), alignment)
-        return cls(*jax.tree.map(jnp.ravel, (outward, inward)), axes), groups
+        outward, inward = jax.tree.map(jnp.ravel, (outward, inward))
+        return cls(outward, inward, axes), groups
 
     def send(self, x: jax.Array, rows: int, padding: Any) -> jax.Array:
         """The padded layout of `rows` rows, with `padding` in those that nothing is sent to."""

@@ -9,10 +9,11 @@ from pallas_te.cli import bench, machine
 from pallas_te.cli.main import main
 from pallas_te.harness import timers, workloads
 from pallas_te.harness.models import BF16, FLAX_FP8, OURS, XLA_FP8
+from pallas_te.harness.transformer import Model
 from pallas_te.kernels.target import Target
 from pallas_te.offline import topology
 
-TINY = workloads.Sizes(16, (workloads.Model("tiny", 32, 64, 48, head_dim=8, vocabulary=50),), depth=2, layers=1)
+TINY = workloads.Sizes(16, (Model("tiny", 32, 64, 48, head_dim=8, vocabulary=50),), depth=2, layers=1)
 
 
 @pytest.fixture
@@ -127,7 +128,7 @@ def test_an_unwritable_report_is_refused_before_any_work(monkeypatch, capsys, tm
 @pytest.mark.offline
 def test_counts_are_labelled_as_counts(monkeypatch, run_bench):
     monkeypatch.setattr("pallas_te.harness.models.IMPLEMENTATIONS", (BF16,))  # The others only take longer.
-    sizes = workloads.Sizes(1024, (workloads.Model("small", 512, 1024, 1024),), depth=2)
+    sizes = workloads.Sizes(1024, (Model("small", 512, 1024, 1024),), depth=2)
     status, out, report, rows = run_bench(sizes, "--counts", "--only", "transpose 4096", "--only", "mlp")
     assert status == 0, out
     assert not report["timed"] and "counted, not timed" in out and "/s" not in out

@@ -8,13 +8,14 @@ import pytest
 from pallas_te.cli import bench, check, counted, machine, timed
 from pallas_te.cli.main import main
 from pallas_te.harness import models, timers, transformer, workloads
+from pallas_te.harness.transformer import Model
 from pallas_te.kernels import matmul
 from pallas_te.numerics import microscaling
 from pallas_te.offline import topology
 from tests.cli.faulty_cast import damage_the_last_codes
 from tests.support.gpus import pretend
 
-SIZES = workloads.Sizes(256, (workloads.Model("tiny", 256, 256, 512),))
+SIZES = workloads.Sizes(256, (Model("tiny", 256, 256, 512),))
 
 
 @pytest.fixture(autouse=True)

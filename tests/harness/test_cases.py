@@ -9,6 +9,7 @@ import pytest
 
 from pallas_te.cli import check, machine, report
 from pallas_te.harness import cases, catalogue, models, transformer, workloads
+from pallas_te.harness.transformer import Model
 from pallas_te.harness.variants import CastVariant, both_ways
 from pallas_te.kernels import matmul, norm
 from pallas_te.kernels.cast import per_block, per_tensor
@@ -24,12 +25,12 @@ from tests.support.gpus import pretend
 from tests.support.kernels.launches import kernels_of
 
 GPU, B200 = Target("pallas"), machine.card("blackwell")
-SIZES = workloads.Sizes(256, (workloads.Model("tiny", 256, 256, 512),))
+SIZES = workloads.Sizes(256, (Model("tiny", 256, 256, 512),))
 
 
 def test_the_gpu_cases_trace_and_reach_every_kind_of_kernel(monkeypatch):
     # Tracing each body would take a minute, and the kernels' own tests compile them.
-    every, sizes = cases.all_cases(GPU), workloads.Sizes(256, (workloads.Model("tiny", 256, 256, 256),))
+    every, sizes = cases.all_cases(GPU), workloads.Sizes(256, (Model("tiny", 256, 256, 256),))
     kernels = kernels_of(monkeypatch, ((functools.partial(case.call, GPU), case.inputs) for case in every))
     steps = workloads.block(GPU, sizes).programs
     training = kernels_of(monkeypatch, (step for name, step in steps.items() if models.OURS in name))
@@ -77,7 +78,7 @@ def test_the_default_cases_reach_each_family_and_presets_matmuls_and_first_all_t
 
     pretend(monkeypatch, gpu)
     essential, every = cases.essential_cases(target), cases.all_cases(target)
-    assert 45 <= len(essential) <= 80
+    assert 45 <= len(essential) <= 105
     assert [case.name for case in every[: len(essential)]] == [case.name for case in essential]
     by_case = [kinds_in(functools.partial(case.call, target), case.inputs) for case in essential]
     checked = set().union(*by_case)

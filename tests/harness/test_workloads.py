@@ -6,13 +6,14 @@ import pytest
 
 from pallas_te.harness import catalogue, inputs, models, transformer, workloads
 from pallas_te.harness.models import BF16, OURS, XLA_FP8
+from pallas_te.harness.transformer import Model
 from pallas_te.harness.variants import MatmulVariant
 from pallas_te.kernels.target import Target
 from pallas_te.numerics.delayed import history
 from pallas_te.offline import compiler, traffic
 from tests.support import oracle
 
-TINY = workloads.Sizes(16, (workloads.Model("tiny", 32, 64, 48, head_dim=8, vocabulary=50),), depth=2, layers=1)
+TINY = workloads.Sizes(16, (Model("tiny", 32, 64, 48, head_dim=8, vocabulary=50),), depth=2, layers=1)
 
 
 def test_every_workload_traces_and_has_a_name_of_its_own():

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from pallas_te.harness.cases import epilogues, matmuls
+from pallas_te.harness.cases import epilogues, grouped, matmuls
 from pallas_te.harness.cases.case import Case
 from pallas_te.harness.recipes import RECIPES, lacks
 from pallas_te.kernels.target import Chip
@@ -52,6 +52,8 @@ _KINDS = {
     "int8": ("swiglu int8 one-way row cast", "int8 stochastic row cast"),
 }
 _PLAIN_CAST: dict[Chip, str] = {"hopper": "cast both, column sums", "blackwell": "gradient one-way cast"}
+# The presets whose grouped kernels are checked: the default, and the one with the chip's own block scales.
+_OF_EXPERTS: dict[Chip, tuple[str, ...]] = {"hopper": ("current", "block"), "blackwell": ("current", "mxfp8")}
 _OTHER_FAMILIES = "transpose", "layer_norm in passes backward"
 
 
@@ -70,6 +72,8 @@ def cases(on_gpu: bool, chip: Chip, int8: bool, every: Sequence[Case]) -> list[C
         chosen += (largest[kind.format(way=way)] for kind in kinds)
         if name == "current":
             chosen += (case for case in every if case.kind.startswith("attention"))
+    for name in _OF_EXPERTS[chip]:
+        chosen += grouped.essential(RECIPES[name], name, on_gpu, chip)
     chosen += (largest[kind] for kind in _OTHER_FAMILIES)
     chosen.append(next(case for case in every if " split 2 " in case.name))
     chosen += (case for case in every if " cublaslt " in case.name)

@@ -78,12 +78,10 @@ def matmul_case(key: GemmKey, config: MatmulConfig | None, split: Split, on_gpu:
         y = product.compute(target, config)
         return {"y": y[: split.starts[-1]] if key.ragged == "m" else y}
 
-    kind = (
-        f"grouped matmul ragged {key.ragged} {MatmulVariant.of(key)} {config or 'as picked'}{matmuls.formats_of(key)}"
-    )
+    how = f"{MatmulVariant.of(key)} {config or 'as picked'}{matmuls.formats_of(key)}"
     summed = key._replace(k=max(split.sizes)) if key.ragged == "k" else key
     return Case(
-        case_name(kind, key.out, key.problem),
+        case_name(f"grouped matmul ragged {key.ragged} {how}", key.out, key.problem),
         (grouped.random_product(key, split),),
         call,
         {"y": matmuls.tolerance(summed, on_gpu, chip)},

@@ -1,6 +1,7 @@
 """`Accumulator`: a matmul that has not run yet, as one of the matrices of an `Expression`."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import numpy as np
@@ -21,8 +22,8 @@ class Accumulator(Deferred):
 
     lhs: jax.Array
     rhs: jax.Array
-    lhs_scale_inv: jax.Array
-    rhs_scale_inv: jax.Array
+    lhs_scale_inv: Any
+    rhs_scale_inv: Any
     bias: jax.Array | None
     shape: tuple[int, ...] = dataclasses.field(metadata={"static": True})
     dtype: np.dtype = dataclasses.field(metadata={"static": True})

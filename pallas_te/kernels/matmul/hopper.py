@@ -154,7 +154,7 @@ class HopperMatmul:
     def _produce(self, refs: Refs, jobs: jax.Array) -> None:
         if self.config.consumers == 2:
             plgpu.set_max_registers(_PRODUCER_REGISTERS, action="decrease")
-        k_steps, _ = self._schedule.run(refs, jobs, functools.partial(self._load, refs), None)
+        k_steps, _carry = self._schedule.run(refs, jobs, functools.partial(self._load, refs), None)
 
         # A block must outlive its neighbour's last arrivals on its barriers.
         @pl.loop(0, jnp.minimum(k_steps, self.stages))

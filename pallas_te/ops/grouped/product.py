@@ -196,24 +196,25 @@ def _found(made: Sequence[Codes]) -> list[jax.Array]:
 
 def _multiply(ctx: GroupedContext, gemm: Gemm, ragged: Ragged, lhs: Codes, rhs: Codes) -> GroupedAccumulator:
     """With M ragged `rhs` is the weights, and otherwise it has rows as `lhs` has."""
-    groups, scheme, scales = ctx.groups, TENSOR, [None, None]
+    groups, scheme, lhs_scale_inv, rhs_scale_inv = ctx.groups, TENSOR, None, None
     if gemm.how.multiplies_codes:
         scheme = lhs.scheme.of_gemm(rhs.scheme)
         scheme = scheme.as_1d if ragged == "k" else scheme
-        scales = [_scales(ctx, codes, scheme) for codes in (lhs, rhs)]
+        lhs_scale_inv, rhs_scale_inv = _scales(ctx, lhs, scheme), _scales(ctx, rhs, scheme)
     else:
         lhs, rhs = _as_array(ctx, lhs), _as_array(ctx, rhs)
     m, n = _free_size(lhs), _free_size(rhs)
     return GroupedAccumulator(
-        lhs.data[None],
-        rhs.data if rhs.batch else rhs.data[None],
-        *scales,
-        None,
-        (m, n) if ragged == "m" else (groups.count, m, n),
-        gemm.dtype,
-        gemm.how.accumulation,
-        scheme,
-        (not lhs.is_k_major, not rhs.is_k_major),
+        lhs=lhs.data[None],
+        rhs=rhs.data if rhs.batch else rhs.data[None],
+        lhs_scale_inv=lhs_scale_inv,
+        rhs_scale_inv=rhs_scale_inv,
+        bias=None,
+        shape=(m, n) if ragged == "m" else (groups.count, m, n),
+        dtype=gemm.dtype,
+        accumulation=gemm.how.accumulation,
+        scheme=scheme,
+        mn_major=(not lhs.is_k_major, not rhs.is_k_major),
         groups=groups,
         ragged=ragged,
     )

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import gc
 from unittest import mock
 
 import jax
@@ -14,7 +13,6 @@ import pytest
 
 import pallas_te as te
 from pallas_te.kernels import launch
-from pallas_te.kernels.interpret import runner
 from pallas_te.kernels.matmul import fused
 from pallas_te.kernels.target import Target
 from pallas_te.layers import linen
@@ -59,10 +57,6 @@ def interpreted(chip, *, fusing):
         mock.patch.dict(fused.CONFIGS, {} if fusing else {chip: ()}),
     ):
         yield names
-    # Nothing reuses these programs, and each holds some of the 65,530 memory mappings that Linux allows a process.
-    runner._warpgroup_program.cache_clear()
-    jax.clear_caches()
-    gc.collect()
 
 
 def with_and_without_fusion(chip, function, *arguments):
