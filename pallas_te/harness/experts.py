@@ -105,6 +105,11 @@ def kernels(target: Target, sizes: Sizes, int8: bool = True) -> Iterator[Workloa
                 Program(functools.partial(line.then.run, each), arguments) for each in (target, Target("xla"))
             )
             yield Workload(f"{line.name} {rows}x{model.hidden}", "memory", {OURS: ours, TWIN: twin})
+    for gather in grouped.gathers(chip):
+        if gather.recipes:
+            picked = gather.random_inputs(_BF16, sizes.tokens, rows, model.hidden, rows)
+            ours, twin = (Program(functools.partial(gather.run, each), picked) for each in (target, Target("xla")))
+            yield Workload(f"grouped {gather.name} {rows}x{model.hidden}", "memory", {OURS: ours, TWIN: twin})
 
 
 def _matmul(target: Target, rows: int, key: GemmKey, role: str) -> Workload:

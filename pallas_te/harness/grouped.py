@@ -16,6 +16,8 @@ from pallas_te.harness.inputs import Constant, PowersOfTwo, Random
 from pallas_te.harness.recipes import products
 from pallas_te.harness.sizes import BF16, F32
 from pallas_te.harness.variants import CastOperands, CastVariant, MatmulVariant, both_ways, one_way
+from pallas_te.kernels.cast import gather
+from pallas_te.kernels.cast.gather import Picks
 from pallas_te.kernels.cast.spec import CastSpec
 from pallas_te.kernels.expression import Dims, Expression
 from pallas_te.kernels.groups import Groups, Unpadded, alignment_for, room_for
@@ -24,7 +26,7 @@ from pallas_te.kernels.matmul.config import Problem, Ragged
 from pallas_te.kernels.matmul.grouped import GroupedAccumulator
 from pallas_te.kernels.matmul.tuning import GemmKey
 from pallas_te.kernels.memory import round_up
-from pallas_te.kernels.target import Chip
+from pallas_te.kernels.target import Chip, Target
 from pallas_te.numerics.formats import E4M3, E5M2, FORMATS
 from pallas_te.numerics.formulas import ACTIVATIONS, Activation, ActivationGradient, Dequantize, Formula
 from pallas_te.numerics.recipe import Recipe
@@ -220,12 +222,55 @@ def _casts(chip: Chip) -> Iterator[GroupedCast]:
     yield GroupedCast(again("dequantize row cast", specs=over_tokens, given=True), ROW, ("rowwise",))
     yield GroupedCast(again("dequantize block cast", specs=over_tokens), BLOCK, ("block",))
     yield GroupedCast(again("dequantize mx cast", specs=both_ways(MX)[1:]), MX, ("mxfp8",))
+    # For a wgrad that has other scales than the GEMM before it, or none.
+    yield GroupedCast(again("dequantize block wide", specs=over_tokens, job="wide"), BLOCK)
+    yield GroupedCast(again("dequantize block tensor cast", specs=transpose.specs, given=True, find_amax=True), BLOCK)
+    yield GroupedCast(again("dequantize mx wide", specs=both_ways(MX)[1:], job="wide"), MX)
     yield GroupedCast(again("dequantize int8 wide", specs=one_way(ROW, INT), job="wide"), ROW)
 
 
 def casts(chip: Chip) -> list[GroupedCast]:
     """Those that `chip` runs."""
     return [line for line in _casts(chip) if line.then.runs_on(chip)]
+
+
+class Gather(NamedTuple):
+    """One call of the kernel that dispatches tokens, and the presets that make it."""
+
+    name: str
+    spec: CastSpec
+    recipes: tuple[str, ...] = ()
+
+    def random_inputs(self, dtype: np.dtype, tokens: int, rows: int, hidden: int, count: int) -> tuple[Any, ...]:
+        """The arguments of `run`. About one row in `tokens` is padding, and a few values saturate."""
+        blocks, scale = math.ceil(hidden / (self.spec.scheme.block_length or hidden)), self.spec.format.max / 3
+        multipliers = Random((rows, blocks), F32, scale, scale / 10)
+        picks = Picks(_Rows((rows,), jnp.int32, deviation=tokens + 1), multipliers, Constant.of(count, jnp.int32))
+        noise = inputs.noise_for(inputs.array_value(Random((rows, hidden), dtype))) if self.spec.is_stochastic else None
+        return Random((tokens, hidden), dtype), picks, noise
+
+    def run(self, target: Target, x: Any, picks: Picks, noise: Any) -> Any:
+        return gather.cast(target, x, picks, self.spec, noise)
+
+
+class _Rows(inputs.Tokens):
+    """From -1 on."""
+
+    def _from_normal(self, normal: Any) -> Any:
+        return super()._from_normal(normal) - 1
+
+
+def gathers(chip: Chip) -> list[Gather]:
+    """Those that `chip` runs. One scale an expert is one a row here."""
+    lines = [
+        Gather("gather cast", CastSpec(E4M3), ("current", "delayed", "rowwise")),
+        Gather("gather block cast", CastSpec(E4M3, BLOCK), ("block",)),
+        Gather("gather mx cast", CastSpec(E4M3, MX, power_of_two=True), ("mxfp8",)),
+        Gather("gather E5M2 stochastic block cast", CastSpec(E5M2, BLOCK, rounding="stochastic")),
+        Gather("gather int8 cast", CastSpec(INT, ROW), ("int8",)),
+        Gather("gather int8 stochastic cast", CastSpec(INT, ROW, rounding="stochastic")),
+    ]
+    return [line for line in lines if chip == "blackwell" or not line.spec.scheme.is_packed]
 
 
 # Epilogues.

@@ -9,7 +9,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 
 from pallas_te.kernels.target import Chip
 from pallas_te.offline import isolation, stand_in
-from pallas_te.offline.topology import gpu_mesh
+from pallas_te.offline.topology import GPUS_PER_HOST, gpu_mesh
 
 
 def compile_for_gpu(
@@ -68,4 +68,9 @@ def finish(lowered: Any) -> Any:
 def _compile(lowered: Any, options: dict[str, Any]) -> Any:
     with stand_in.for_cudnn():  # Over Auto mesh axes, the compiler has attention traced again for its shards.
         # Timing XLA's own matmuls needs a GPU, so each keeps its first choice.
-        return lowered.compile({"xla_gpu_autotune_level": 0} | options)
+        # Nor can XLA see which GPUs share NVLink, which decides how it runs a ragged all-to-all.
+        offline = {
+            "xla_gpu_autotune_level": 0,
+            "xla_gpu_unsupported_override_fast_interconnect_slice_size": GPUS_PER_HOST,
+        }
+        return lowered.compile(offline | options)

@@ -13,7 +13,7 @@ from jax.sharding import AxisType, Mesh
 from pallas_te.kernels.target import CARDS, REGISTERS_PER_SM, SMEM_PER_SM, SMEM_RESERVED_PER_BLOCK, Chip
 from pallas_te.offline import stand_in
 
-_GPUS_PER_HOST = 8
+GPUS_PER_HOST = 8
 # For the SXM cards: name, compute capability, GiB of memory, bytes of L2, and GB/s.
 _MODELS = {
     "hopper": ("NVIDIA H100 80GB HBM3", 9, 79, 52_428_800, 3_352),
@@ -66,7 +66,7 @@ def _devices(chip: Chip, count: int) -> list[Any]:
     }
     fields = " ".join(f"{field}: {value}" for field, value in device.items())
     config = f'gpu_device_info {{ {fields} }} platform_name: "CUDA" device_description_str: "{name}"'
-    shape = f"1x{math.ceil(count / _GPUS_PER_HOST)}x{min(count, _GPUS_PER_HOST)}"
+    shape = f"1x{math.ceil(count / GPUS_PER_HOST)}x{min(count, GPUS_PER_HOST)}"
     return topologies.get_topology_desc(platform="cuda", target_config=config, topology=shape).devices[:count]
 
 

@@ -14,6 +14,7 @@ _INSTRUCTION = re.compile(
     r"\s*(?:ROOT )?%(?P<name>\S+) = (?P<type>.+?) (?P<opcode>[a-z][a-z-]*)\((?P<operands>[^)]*)\)(?P<rest>.*)"
 )
 _MOVES_NOTHING = {"parameter", "constant", "bitcast", "tuple", "get-tuple-element", "partition-id", "opt-barrier"}
+_MOVES_NOTHING |= {"AllocateBuffer"}
 
 
 class Buffer(NamedTuple):
@@ -107,7 +108,7 @@ def launches(compiled: Any) -> list[Instruction]:
                 called = re.findall(r"%([^\s,}]+)", instruction.attributes.partition("metadata=")[0])
                 branches = [list(walk(name)) for name in called if name in found]
                 yield from min(branches, key=lambda branch: sum(launch.bytes for launch in branch))
-            elif instruction.opcode not in _MOVES_NOTHING and not instruction.opcode.endswith("-done"):
+            elif instruction.kind not in _MOVES_NOTHING and not instruction.opcode.endswith("-done"):
                 yield instruction
 
     return list(walk("ENTRY"))

@@ -6,12 +6,16 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 
 from pallas_te.kernels import devices
 from pallas_te.kernels.groups import Groups, room_for, starts_of, take_rows
 from pallas_te.kernels.memory import round_up
 from pallas_te.sharding import axes as mesh_axes
 from pallas_te.sharding.axes import Axes
+
+# XLA's kernel gives each slice one thread block, so an exchange is cut into about this many to fill the links.
+_SLICES = 512
 
 
 class Slices(NamedTuple):
@@ -21,6 +25,20 @@ class Slices(NamedTuple):
     send_sizes: jax.Array
     output_offsets: jax.Array
     recv_sizes: jax.Array
+
+    def cut(self) -> "Slices":
+        """The same exchange, with each slice in equal pieces. Its arrays come flat."""
+        pieces = jnp.arange(pl.next_power_of_2(pl.cdiv(_SLICES, self.send_sizes.size)), dtype=jnp.int32)[None]
+
+        def offsets_and_sizes(sizes: jax.Array) -> tuple[jax.Array, jax.Array]:
+            sizes = sizes.reshape(-1, 1)
+            length = pl.cdiv(sizes, pieces.size)
+            offsets = jnp.minimum(pieces * length, sizes)
+            return offsets, jnp.minimum(length, sizes - offsets).ravel()
+
+        (offsets, send_sizes), (_, recv_sizes) = map(offsets_and_sizes, (self.send_sizes, self.recv_sizes))
+        inputs, outputs = ((x.reshape(-1, 1) + offsets).ravel() for x in (self.input_offsets, self.output_offsets))
+        return Slices(inputs, send_sizes, outputs, recv_sizes)
 
 
 @jax.tree_util.register_dataclass
@@ -51,16 +69,32 @@ class Exchange:
         outward = Slices(at_source[own], sent[own], at_destination[own], sent[:, own])
         inward = Slices(at_destination[:, own], sent[:, own], at_source[:, own], sent[own])
         groups = Groups(sizes[own], fits, room_for(capacity, sizes.shape[1], alignment), alignment)
-        outward, inward = jax.tree.map(jnp.ravel, (outward, inward))
-        return cls(outward, inward, axes), groups
+        return cls(outward.cut(), inward.cut(), axes), groups
 
-    def send(self, x: jax.Array, rows: int, padding: Any) -> jax.Array:
-        """The padded layout of `rows` rows, with `padding` in those that nothing is sent to."""
-        return ragged_all_to_all(x, jnp.full((rows, *x.shape[1:]), padding, x.dtype), self.outward, self.axes)
+    def send(self, x: jax.Array, groups: Groups, padding: Any) -> jax.Array:
+        """The padded layout, with `padding` in the rest of each group's last tile. The unused bands are not touched."""
+        beyond = (groups.starts + groups.sizes)[:, None] + jnp.arange(groups.alignment, dtype=jnp.int32)[None]
+        is_padding = (beyond < (groups.starts + groups.padded_sizes)[:, None]).ravel()
+        rows = jnp.where(is_padding, beyond.ravel(), groups.rows + jnp.arange(beyond.size, dtype=jnp.int32))
+        padded = _uninitialized(groups.rows, x).at[rows]
+        output = padded.set(jnp.asarray(padding, x.dtype), mode="drop", unique_indices=True)
+        return ragged_all_to_all(x, output, self.outward, self.axes)
 
     def send_back(self, x: jax.Array, rows: int) -> jax.Array:
-        """The inverse of `send`."""
-        return ragged_all_to_all(x, jnp.zeros((rows, *x.shape[1:]), x.dtype), self.inward, self.axes)
+        """The inverse of `send`. Rows that were not sent hold anything."""
+        return ragged_all_to_all(x, _uninitialized(rows, x), self.inward, self.axes)
+
+
+def _is_on_gpu() -> bool:
+    return devices.device(jax.sharding.get_abstract_mesh()).is_gpu
+
+
+def _uninitialized(rows: int, like: jax.Array) -> jax.Array:
+    """Zeroing a buffer would take longer than filling the part that is used. On a CPU it is NaN, so that a read shows."""
+    shape = rows, *like.shape[1:]
+    if _is_on_gpu() or not jnp.issubdtype(like.dtype, jnp.floating):
+        return lax.empty(shape, like.dtype)
+    return jnp.full(shape, jnp.nan, like.dtype)
 
 
 def ragged_all_to_all(x: jax.Array, output: jax.Array, slices: Slices, axes: Axes) -> jax.Array:
@@ -70,7 +104,7 @@ def ragged_all_to_all(x: jax.Array, output: jax.Array, slices: Slices, axes: Axe
         x, output = (lax.bitcast_convert_type(array, jnp.uint8) for array in (x, output))
     varying = mesh_axes.varying((x, slices))
     x, output, slices = mesh_axes.vary((x, output, slices), varying)
-    if devices.device(jax.sharding.get_abstract_mesh()).is_gpu:
+    if _is_on_gpu():
         received = mesh_axes.vary(lax.ragged_all_to_all(x, output, *slices, axis_name=axes), varying)
     else:
         received = _twin(x, output, slices, axes)

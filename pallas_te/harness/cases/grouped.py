@@ -16,7 +16,7 @@ from pallas_te.harness import grouped
 from pallas_te.harness.cases import casts, matmuls
 from pallas_te.harness.cases.case import Case, Outputs, case_name, outputs
 from pallas_te.harness.epilogues import EpilogueVariant
-from pallas_te.harness.grouped import GroupedCast, Split
+from pallas_te.harness.grouped import Gather, GroupedCast, Split
 from pallas_te.harness.sizes import BF16, dtype_in_turn
 from pallas_te.harness.tolerances import exact
 from pallas_te.harness.variants import CastOperands, MatmulVariant
@@ -33,6 +33,7 @@ from pallas_te.numerics.codes import Codes
 from pallas_te.numerics.recipe import Recipe
 
 _SMALL, _LARGE = (131, 0, 1), (3001, 0, 1, 5120, 127, 0, 8000, 129)
+_WIDTHS = 100, 2880, 7168, 8192, 8300  # Of gathered rows: eight to a tile, two, one, the widest, and two segments.
 
 
 def _split(on_gpu: bool, cluster: int) -> Split:
@@ -48,6 +49,10 @@ def cases(on_gpu: bool, chip: Chip, int8: bool) -> Iterator[Case]:
                 yield _matmul(on_gpu, chip, turn + index, ragged, variant, config)
     for turn, line in enumerate(grouped.casts(chip)):
         yield cast_case(line, BF16 if line.recipes else dtype_in_turn(turn), on_gpu)
+    for turn, gather in enumerate(grouped.gathers(chip)):
+        for index, hidden in enumerate(_WIDTHS):
+            if on_gpu or index in (0, 1 + turn % (len(_WIDTHS) - 1)):
+                yield gather_case(gather, BF16 if hidden == 7168 else dtype_in_turn(turn + index), hidden, on_gpu)
     configs = fused.CONFIGS[chip]
     for turn, epilogue in enumerate(grouped.epilogue_variants(chip)):
         for config in configs if on_gpu else [configs[(turn + turn // 8) % len(configs)]]:
@@ -60,6 +65,7 @@ def essential(recipe: Recipe, name: str, on_gpu: bool, chip: Chip) -> list[Case]
     keys = list(grouped.products_of(sizes, "bfloat16", recipe, chip))[:3]
     chosen = [matmul_case(key, None, Split.typical(key), on_gpu, chip) for key in keys]
     chosen += (cast_case(line, BF16, on_gpu) for line in grouped.casts(chip) if name in line.recipes)
+    chosen += (gather_case(line, BF16, 7168, on_gpu) for line in grouped.gathers(chip) if name in line.recipes)
     lines = (line for line in grouped.epilogue_variants(chip) if name in line.recipes and "swiglu" in line.name)
     return chosen + [epilogue_case(line, fused.CONFIGS[chip][0], on_gpu) for line in lines]
 
@@ -115,7 +121,7 @@ def _group_by_group(split: Split, product: GroupedAccumulator) -> Outputs:
 def cast_case(line: GroupedCast, dtype: np.dtype, on_gpu: bool) -> Case:
     """Gated gradients have whole blocks, as in the dense catalogue."""
     split, variant = _split(on_gpu, 1), line.then
-    columns = (4196 if on_gpu else 228) if "backward" not in line.name else 4224 if on_gpu else 128
+    columns = (4150 if on_gpu else 180) if "backward" not in line.name else 4224 if on_gpu else 128
     used = split.starts[-1]
     plain = line.random_value(dtype, used, columns)
 
@@ -131,6 +137,18 @@ def cast_case(line: GroupedCast, dtype: np.dtype, on_gpu: bool) -> Case:
 
     name = case_name(line.name, dtype, (split.rows, columns))
     return Case(name, line.random_inputs(dtype, split, columns), call, casts.tolerances(variant, plain))
+
+
+def gather_case(line: Gather, dtype: np.dtype, hidden: int, on_gpu: bool) -> Case:
+    """The scales are given, so the bytes are the twin's."""
+    tokens, rows = (500, 140_001 if hidden < 1000 else 30_001) if on_gpu else (4, 45 if hidden < 1000 else 21)
+    count = rows - 10
+
+    def call(target: Target, *arguments: Any) -> Outputs:
+        return {"codes": line.run(target, *arguments)[:count]}
+
+    inputs = line.random_inputs(dtype, tokens, rows, hidden, count)
+    return Case(case_name(f"grouped {line.name}", dtype, (rows, hidden)), inputs, call, {"codes": exact})
 
 
 def epilogue_case(variant: EpilogueVariant, config: MatmulConfig, on_gpu: bool) -> Case:

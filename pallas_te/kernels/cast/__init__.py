@@ -1,6 +1,7 @@
 """One pass over an `Expression`: `cast` makes its codes, `measure` its row or block amaxes, and `sweep` the rest.
 
 Behind these functions are three kernels, `per_tensor`, `per_block` and `mx`, and their one `twin` in plain `jnp`.
+A fourth, `gather`, permutes the rows of an array as it casts them.
 """
 
 import functools
@@ -45,6 +46,8 @@ def cast(
     nothing = (None,) * len(specs)
     amaxes, noise = amaxes or nothing, noise or nothing
     _check(specs, amaxes, noise, uses_global_options=scale is not None or find_amax)
+    if value.groups is not None and (column_sums or (specs[0].scheme.is_global and amaxes[0] is not None)):
+        raise ValueError("A value with groups has no column sums, and takes its global scales as `scale`.")
     if _takes_twin(target, value):
         return twin.cast(value, specs, amaxes, scale, noise, find_amax, column_sums)
     if specs[0].scheme.is_global:
@@ -71,6 +74,8 @@ def sweep(
     """
     if known_amax is not None and request != SweepRequest(amax=True):
         raise ValueError(f"known_amax skips the whole pass, so ask for the amax alone. Got {request}.")
+    if value.groups is not None and request.column_sums:
+        raise ValueError("A value with groups has no column sums: its unused bands hold anything.")
     if _takes_twin(target, value):
         return twin.sweep(value, request, known_amax)
     return per_tensor.sweep(target, value, request, known_amax)

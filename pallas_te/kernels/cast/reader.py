@@ -160,7 +160,7 @@ class Reader:
         for name, x in value.per_column.items():
             operands[name] = resize(x.ravel(), (self.padded_columns,))
         for name, x in value.per_block.items():
-            operands[name] = resize(x, (self.padded_columns // value.block_length, rows))
+            operands[name] = resize(x, (pl.cdiv(self.padded_columns, value.block_length), rows))
         return operands if value.groups is None else operands | self._tables(value.groups)
 
     def _tables(self, groups: Groups) -> dict[str, jax.Array]:

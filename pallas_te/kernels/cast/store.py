@@ -10,16 +10,21 @@ from pallas_te.numerics.formats import Int
 from pallas_te.numerics.rounding import Noise, nudge, random_bits
 
 
+def as_codes(spec: CastSpec, scaled: jax.Array, bits: jax.Array | None) -> jax.Array:
+    """32-bit values that a conversion turns into the bytes of `format.encode(nudge(...))`.
+
+    FP8 needs no clip, since its conversion saturates.
+    """
+    value = nudge(spec.format, spec.rounding, scaled, bits)
+    return spec.format.in_low_bits(value) if isinstance(spec.format, Int) else value
+
+
 def store_codes(buffer: Any, scaled: jax.Array, spec: CastSpec, noise: Noise | None) -> None:
-    """Gives the bytes of `format.encode(nudge(...))`. `noise` has the words of the tile's rows and columns."""
-    format, bits = spec.format, None
+    """Rounds and stores a tile. `noise` has the words of its rows and columns."""
+    bits = None
     if noise is not None:
         bits = random_bits(*(memory.spread(words, scaled.shape, axis) for axis, words in enumerate(noise)))
-    value = nudge(format, spec.rounding, scaled, bits)
-    # Integer and FP8 codes both stay 32 bits wide for the transpose's shuffle.
-    # FP8 needs no clip, since its conversion saturates.
-    if isinstance(format, Int):
-        value = format.in_low_bits(value)
+    value = as_codes(spec, scaled, bits)  # The transpose's shuffle needs them 32 bits wide.
     if spec.transposed:
         memory.store_transposed(buffer, value)
     else:

@@ -49,6 +49,7 @@ class Epilogue:
         """Loads tensor scales now, unless each group has its own."""
         lhs, rhs = refs.lhs_scale_inv, refs.rhs_scale_inv
         if self.scheme.is_global and lhs.shape != (1,):
+            assert lhs.shape == rhs.shape
             return lambda job: scaling.safe_factors(lhs[job.batch], rhs[job.batch])
         factors = scaling.safe_factors(lhs[0], rhs[0]) if self.scheme.is_global else ()
         return lambda _: factors

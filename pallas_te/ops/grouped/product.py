@@ -44,6 +44,8 @@ def check_recipe(recipe: Recipe | None) -> None:
     options = {
         "reuse_codes": any(how and how.reuse_codes for how in (recipe.dlhs, recipe.drhs)),
         "clip_gradient": any(quantizer.clip_gradient for quantizer in recipe.quantizers),
+        # Such a format has no zero to pad a group with.
+        "half_shift": any(getattr(quantizer.format, "half_shift", False) for quantizer in recipe.quantizers),
     }
     for option, is_set in options.items():
         if is_set:

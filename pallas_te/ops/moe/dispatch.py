@@ -1,9 +1,9 @@
 """Moves tokens to their experts as codes, and the experts' results back.
 
-An *assignment* is one of a token's `top_k` choices. XLA does the permutation: one fusion reads a token for each
-assignment, scales it and writes its codes in their place, and one more makes each token's weighted sum. Only the codes
-for the first GEMM travel. wgrad's, whose blocks run over tokens, are made from those where they arrive. One device does
-the same, so the mesh changes no code.
+An *assignment* is one of a token's `top_k` choices. The gather kernel reads a token for each assignment, and writes its
+codes in their place. On the way back, one fusion of XLA's makes each token's weighted sum. Only the codes for the first
+GEMM travel. wgrad's, whose blocks run over tokens, are made from those where they arrive. One device does the same, so
+expert parallelism changes no code.
 """
 
 import dataclasses
@@ -18,6 +18,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_te.kernels import cast
+from pallas_te.kernels.cast import gather
+from pallas_te.kernels.cast.gather import Picks
 from pallas_te.kernels.cast.spec import CastSpec
 from pallas_te.kernels.expression import Dims, Expression
 from pallas_te.kernels.groups import BAND, Groups, alignment_for, take_rows
@@ -26,7 +28,6 @@ from pallas_te.numerics import microscaling, scaling
 from pallas_te.numerics.codes import Codes
 from pallas_te.numerics.formats import FORMATS
 from pallas_te.numerics.formulas import Dequantize
-from pallas_te.numerics.rounding import nudge
 from pallas_te.ops.grouped.rows import GroupedContext, LazyRows, expected_amaxes, noise_of
 from pallas_te.ops.moe.routing import MoEConfig
 from pallas_te.ops.product.operand import Operand
@@ -86,9 +87,14 @@ class Dispatch:
     def expert_axes(self) -> Axes:
         return self.exchange.axes if self.exchange else ()
 
+    @property
+    def tokens(self) -> jax.Array:
+        """For each row of the outbox, its token or -1."""
+        return jnp.where(self.is_real, self.assignments // self.experts.shape[1], -1)
+
     def of_tokens(self, x: jax.Array) -> jax.Array:
         """For each row of the outbox, its token's entry of `x`."""
-        return take_rows(x, self.assignments // self.experts.shape[1], self.is_real)
+        return take_rows(x, self.tokens, self.is_real)
 
     def of_assignments(self, x: jax.Array) -> jax.Array:
         """For each row of the outbox, its entry of `x`, which is `(tokens, top_k)`."""
@@ -101,7 +107,7 @@ class Dispatch:
 
     def deliver(self, outbox: jax.Array, padding: Any = 0) -> jax.Array:
         """From the outbox to the padded layout, where the outbox has `padding` already if it is that."""
-        return self.exchange.send(outbox, self.groups.rows, padding) if self.exchange else outbox
+        return self.exchange.send(outbox, self.groups, padding) if self.exchange else outbox
 
     def collect(self, padded: jax.Array) -> jax.Array:
         """The inverse of `deliver`."""
@@ -153,11 +159,14 @@ class DispatchedRows:
         return rows if self.gates is None else rows * self.dispatch.of_assignments(self.gates)[:, None]
 
     def _send_codes(self, operand: Operand, scales: jax.Array, seeds: jax.Array | None) -> jax.Array:
-        """`scales` broadcast against the outbox."""
-        spec = operand.cast_spec
-        noise = noise_of(operand, seeds, self.dispatch.assignments, self.x.shape[1:])
-        scaled = nudge(spec.format, spec.rounding, self._outbox() * scales, noise and noise.bits())
-        return self.dispatch.deliver(spec.format.encode(scaled))
+        """`scales` are `(rows of the outbox, blocks)`."""
+        dispatch = self.dispatch
+        if self.gates is not None:
+            scales *= dispatch.of_assignments(self.gates)[:, None]
+        count = jnp.int32(len(dispatch.tokens)) if dispatch.exchange else dispatch.groups.used_rows
+        noise = noise_of(operand, seeds, dispatch.assignments, self.x.shape[1:])
+        codes = gather.cast(self.ctx.target, self.x, Picks(dispatch.tokens, scales, count), operand.cast_spec, noise)
+        return dispatch.deliver(self.ctx.typed(codes))
 
     def _per_expert(self, operand: Operand, amaxes: jax.Array | None, seeds: jax.Array | None) -> Codes:
         """Every device has all the experts' scales, so none travels."""
@@ -188,7 +197,7 @@ class DispatchedRows:
         scale_inv = scaling.invert(scale, amax)
         if tiling.scheme.needs_power_of_two:
             scale_inv = microscaling.encode(scale_inv)
-        data = self._send_codes(operand, jnp.repeat(scale, length, 1)[:, :hidden], seeds)
+        data = self._send_codes(operand, scale, seeds)
         return Codes(data, tiling.from_natural(self.dispatch.deliver(scale_inv, 1), data.shape), tiling)
 
     def _cast_again(

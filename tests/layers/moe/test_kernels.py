@@ -1,6 +1,6 @@
 """A mixture of experts on the kernels: in the interpreter, on a GPU, and compiled for a cluster."""
 
-import functools
+import dataclasses
 import math
 import re
 
@@ -53,6 +53,18 @@ def test_the_interpreted_kernels_match_the_oracle(chip, name):
         assert_close(*step_and_oracle(name, 384 if chip == "blackwell" else 150, 128, 256), TIPPED)
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    "wgrad", [None, te.CurrentScaling().drhs, te.RowwiseScaling().drhs], ids=["wide", "tensor", "row"]
+)
+def test_a_wgrad_with_other_scales_reads_the_last_short_block(wgrad):
+    recipe = dataclasses.replace(RECIPES["block"], drhs=wgrad)
+    parameters, x, dy = experts.problem(CONFIG, (40,), 192, 64)
+    with te.backend("interpret"):
+        results = experts.step(experts.layer_for(CONFIG, parameters, recipe), parameters, x, dy)
+    assert_close(results[:3], experts.moe(recipe, CONFIG, parameters, x, dy), 2e-3)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["current", "delayed", "rowwise", "block"])
 def test_the_gpu_matches_the_oracle(name):
@@ -73,14 +85,13 @@ def test_a_block_scaled_ragged_dot_moves_at_most_1300_mib(chip):
     assert not re.search(r"\b(while|conditional|outfeed|send)\(", compiled.as_text())  # Each would involve the host.
 
 
-@functools.cache
-def deepseek_on_64_h100s(recipe):
-    """One layer's forward and backward pass, with 4,096 tokens and 4 of the 256 experts on each GPU."""
+def deepseek_on_64_h100s(recipe, expert):
+    """One layer's forward and backward pass, with 4,096 tokens on each GPU. FSDP takes what `expert` leaves."""
     routing = {"scores": "sigmoid", "selection_bias": True, "num_groups": 8, "top_groups": 4, "gate_scale": 2.5}
     config = MoEConfig(256, 8, **routing, capacity_factor=2)
-    layer = linen.MoE(2048, config, dtype=jnp.bfloat16, expert_axes="expert", recipe=recipe)
-    mesh = gpu_mesh(AxisType.Explicit, expert=64)
-    x = jax.ShapeDtypeStruct((64, 4096, 7168), jnp.bfloat16, sharding=NamedSharding(mesh, jax.P("expert")))
+    layer = linen.MoE(2048, config, dtype=jnp.bfloat16, expert_axes="expert", fsdp_axes="fsdp", recipe=recipe)
+    mesh = gpu_mesh(AxisType.Explicit, fsdp=64 // expert, expert=expert)
+    x = jax.ShapeDtypeStruct((64, 4096, 7168), jnp.bfloat16, sharding=NamedSharding(mesh, jax.P(("fsdp", "expert"))))
     boxed = jax.eval_shape(layer.init, jax.random.key(0), shaped(1, 7168))
     variables = jax.tree.map(
         lambda spec, leaf: leaf.update(sharding=NamedSharding(mesh, spec)),
@@ -98,16 +109,18 @@ def deepseek_on_64_h100s(recipe):
 @pytest.mark.offline
 @pytest.mark.exhaustive(unless="block")
 @pytest.mark.parametrize("name", ["block", "current"])
-def test_tokens_cross_the_wire_as_codes_and_nothing_else_is_large(name):
-    found = wire.collectives(deepseek_on_64_h100s(RECIPES[name]))
-    large = sorted((each.kind, str(each.operand)) for each in found if each.bytes_sent > 16 * traffic.MIB)
-    assert large == [("ragged-all-to-all", f"{dtype}[32768,7168]") for dtype in ("bf16", "bf16", "u8", "u8")]
+def test_tokens_and_weights_cross_the_wire_as_codes(name):
+    found = wire.collectives(deepseek_on_64_h100s(RECIPES[name], expert=8))
+    large = sorted((each.kind, each.operand.dtype) for each in found if each.bytes_sent > 32 * traffic.MIB)
+    there, back = ("ragged-all-to-all", "u8"), ("ragged-all-to-all", "bf16")
+    assert large == [("all-gather", "u8")] * 4 + [back] * 2 + [there] * 2 + [("reduce-scatter", "bf16")] * 2
 
 
 @pytest.mark.offline
 @pytest.mark.exhaustive
-def test_block_scaling_sends_under_four_fifths_of_bf16s_bytes():
-    fp8, bf16 = (wire.collectives(deepseek_on_64_h100s(recipe)) for recipe in (RECIPES["block"], None))
+@pytest.mark.parametrize("expert", [8, 64])
+def test_block_scaling_sends_under_four_fifths_of_bf16s_bytes(expert):
+    fp8, bf16 = (wire.collectives(deepseek_on_64_h100s(recipe, expert)) for recipe in (RECIPES["block"], None))
     assert sum(each.bytes_sent for each in fp8) < 0.8 * sum(each.bytes_sent for each in bf16)
 
 
@@ -123,7 +136,7 @@ def test_the_permutation_is_one_pass_with_the_cast_and_so_is_the_sum_and_the_act
 
     passes = [(each.kernel, dispatched(each.inputs), dispatched(each.outputs)) for each in traffic.launches(compiled)]
     assert [each for each in passes if any(each[1:])] == [
-        (None, [], ["f8e4m3fn"]),
+        ("te_gather_block_cast", [], ["f8e4m3fn"]),
         ("te_matmul_ragged_m_square_precise_128x256_swiglu_block_cast", ["f8e4m3fn"], ["f8e4m3fn"]),
         ("te_matmul_ragged_m_square_precise_128x256", ["f8e4m3fn"], ["bf16"]),
         (None, ["bf16"], []),

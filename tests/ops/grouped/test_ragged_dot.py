@@ -185,6 +185,7 @@ def test_frozen_weights_give_the_same(name):
         ({"precision": "highest"}, ValueError, "contradicts quantization"),
         ({"recipe": te.DelayedScaling()}, ValueError, "nowhere to keep one"),
         ({"recipe": experts.with_quantizers(te.CurrentScaling(), clip_gradient=True)}, ValueError, "no clip_gradient"),
+        ({"recipe": te.CurrentScaling(forward_format=te.Int(4, half_shift=True))}, ValueError, "no half_shift"),
     ],
 )
 def test_bad_arguments_are_named(changes, error, message):

@@ -5,7 +5,7 @@ from jax import lax
 
 from pallas_te.harness import inputs
 from pallas_te.kernels import matmul, norm
-from pallas_te.kernels.cast import mx, per_block, per_tensor
+from pallas_te.kernels.cast import gather, mx, per_block, per_tensor
 from pallas_te.offline import stand_in
 
 
@@ -17,7 +17,7 @@ def record_launches(monkeypatch):
         launched.append(kernel)
         return {name: lax.full(x.shape, 0, x.dtype) for name, x in kernel.outputs().items()}
 
-    for module in (per_tensor, per_block, mx, norm, matmul):
+    for module in (per_tensor, per_block, mx, gather, norm, matmul):
         monkeypatch.setattr(module, "launch", launch)
     return launched
 
