@@ -28,6 +28,7 @@ from pallas_te.ops import context
 from pallas_te.ops.grouped.ragged_dot import ragged_dot as quantized_ragged_dot
 
 DENSE, JAXS = "dense, same work", "jax.lax.ragged_dot in bf16"
+UNQUANTIZED = f"{OURS}, bf16"
 GROUPS, TOP_K = 8, 2
 _BF16 = np.dtype(jnp.bfloat16)
 _SUM_OVER_GROUPS = lax.RaggedDotDimensionNumbers((((0,), (0,)), ((), ())), (0,), ())
@@ -65,7 +66,7 @@ def ragged_dot(target: Target, sizes: Sizes, int8: bool = True) -> Workload:
 def layer(target: Target, sizes: Sizes, int8: bool = True) -> Workload:
     """Mixtral's: a token goes to two of eight experts. Together those are as wide as the model's MLP."""
     hidden, width, programs = sizes.models[0].hidden, sizes.models[0].intermediate // TOP_K, {}
-    for name, recipe in _recipes(target, int8).items():
+    for name, recipe in (_recipes(target, int8) | {UNQUANTIZED: None}).items():
         moe = linen.MoE(width, linen.MoEConfig(GROUPS, TOP_K), norm="rms", dtype=_BF16, recipe=recipe)
         with context.backend("xla"):  # Only the shapes are wanted.
             arguments = models.step_inputs(moe, sizes.tokens, hidden)

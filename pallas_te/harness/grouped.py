@@ -71,12 +71,20 @@ class Split(NamedTuple):
 # Matmuls.
 
 
+# fprop, dgrad and wgrad with no quantization.
+_WIDE = [
+    (ragged, MatmulVariant("fast", mn_major=mn_major, is_wide=True))
+    for ragged, mn_major in (("m", (False, True)), ("m", (False, False)), ("k", (True, True)))
+]
+
+
 def matmul_variants(chip: Chip, int8: bool = True) -> list[tuple[Ragged, MatmulVariant]]:
     """Each has a kernel of its own in every grouped configuration. Over tokens, squares are read as 1 x 128 blocks."""
     tensor, tiled, integer = catalogue.MATMULS[chip]
     variants = *tensor, *tiled, *(integer if int8 else ())
     ragged_rows = [("m", variant) for variant in variants if not variant.mn_major[0]]
-    return ragged_rows + [("k", variant) for variant in variants if not variant.scheme.is_2d]
+    ragged_sums = [("k", variant) for variant in variants if not variant.scheme.is_2d]
+    return ragged_rows + ragged_sums + list(_WIDE)
 
 
 def grouped_key(dense: GemmKey, ragged: Ragged, rows: int, groups: int, alignment: int) -> GemmKey:
@@ -103,8 +111,11 @@ def products_of(sizes: tuple[int, ...], dtype: str, recipe: Recipe, chip: Chip) 
 def random_dense_product(key: GemmKey) -> Accumulator:
     """One of the key's batches, with `Random` for its arrays."""
     variant, (_, m, n, k) = MatmulVariant.of(key), key.problem
-    formats = (FORMATS[np.dtype(name)] for name in (key.lhs, key.rhs))
-    lhs, rhs = map(Random.codes, [(1, *shape) for shape in variant.shapes(m, n, k)], formats)
+
+    def operand(shape: tuple[int, int], dtype: np.dtype) -> Random:
+        return Random((1, *shape), dtype) if variant.is_wide else Random.codes((1, *shape), FORMATS[dtype])
+
+    lhs, rhs = map(operand, variant.shapes(m, n, k), map(np.dtype, (key.lhs, key.rhs)))
     scales = inputs.matmul_scales(Problem(1, m, n, k), key.scheme, [1 / lhs.deviation, 1 / rhs.deviation])
     arrays: Any = lhs, rhs, *scales, None, (m, n), np.dtype(key.out), variant.accumulation, key.scheme, key.mn_major
     return Accumulator(*arrays)

@@ -192,11 +192,12 @@ class MatmulVariant(NamedTuple):
     scheme: ScaleScheme = TENSOR
     int8: bool = False
     mn_major: MnMajor = (False, False)
+    is_wide: bool = False
 
     @classmethod
     def of(cls, key: GemmKey) -> "MatmulVariant":
         accumulation: Accumulation = "fast" if key.accumulation == "fast" else "precise"
-        return cls(accumulation, key.scheme, key.lhs == INT8.name, key.mn_major)
+        return cls(accumulation, key.scheme, key.lhs == INT8.name, key.mn_major, np.dtype(key.lhs) not in FORMATS)
 
     @property
     def is_extra(self) -> bool:
@@ -210,6 +211,8 @@ class MatmulVariant(NamedTuple):
     def __str__(self) -> str:
         if self.int8:
             words = ["int8", self.scheme.name]
+        elif self.is_wide:
+            words = ["16-bit"]
         elif self.scheme.is_global:
             words = [self.accumulation]
         else:

@@ -90,7 +90,7 @@ def _is_on_gpu() -> bool:
 
 
 def _uninitialized(rows: int, like: jax.Array) -> jax.Array:
-    """Zeroing a buffer would take longer than filling the part that is used. On a CPU it is NaN, so that a read shows."""
+    """Zeroing would take longer than filling the part that is used. On a CPU it is NaN, so that a read shows."""
     shape = rows, *like.shape[1:]
     if _is_on_gpu() or not jnp.issubdtype(like.dtype, jnp.floating):
         return lax.empty(shape, like.dtype)

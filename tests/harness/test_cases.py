@@ -70,7 +70,7 @@ def test_the_default_cases_reach_each_family_and_presets_matmuls_and_first_all_t
 
     def kinds_in(function, specs):
         return {
-            (type(kernel), kernel.scheme, kernel.dtypes, getattr(kernel, "mn_major", None) or kernel.accumulation)
+            (type(kernel), kernel.scheme, kernel.dtypes, kernel.mn_major, getattr(kernel, "accumulation", None))
             if isinstance(kernel, matmul.MatmulKernel)
             else (type(kernel), kernel.name.removesuffix("_column_sums"))
             for kernel in kernels_of(monkeypatch, [(function, specs)])

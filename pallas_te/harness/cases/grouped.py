@@ -24,7 +24,7 @@ from pallas_te.kernels.cast.spec import CastSpec
 from pallas_te.kernels.expression import Expression
 from pallas_te.kernels.groups import BAND
 from pallas_te.kernels.matmul import fused
-from pallas_te.kernels.matmul.config import GROUPED_CONFIGS, MatmulConfig, Problem
+from pallas_te.kernels.matmul.config import GROUPED_CONFIGS, TILE_K, MatmulConfig, Problem
 from pallas_te.kernels.matmul.grouped import GroupedAccumulator
 from pallas_te.kernels.matmul.tuning import GemmKey
 from pallas_te.kernels.memory import round_up
@@ -96,7 +96,7 @@ def matmul_case(key: GemmKey, config: MatmulConfig | None, split: Split, on_gpu:
 
 
 def _group_by_group(split: Split, product: GroupedAccumulator) -> Outputs:
-    """The padding holds random codes here, so a sum runs to the end of its group's last band."""
+    """The padding holds random codes here, so a sum runs to the end of its group's last k-step."""
     scheme, results = product.scheme, []
     lhs, rhs = (x.mT if mn_major else x for x, mn_major in zip(product.operands, product.mn_major, strict=False))
     for group, size in enumerate(split.sizes):
@@ -107,7 +107,7 @@ def _group_by_group(split: Split, product: GroupedAccumulator) -> Outputs:
             codes = lhs[:, rows], rhs[group][None]
             scales[0] = scales[0] if scheme.is_global else product.lhs_scale_inv[..., rows]
         else:
-            end = start + round_up(size, BAND)
+            end = start + round_up(size, TILE_K // lhs.dtype.itemsize)
             codes = lhs[..., start:end], rhs[..., start:end]
             if scheme.has_blocks:
                 scales = [x[:, start // BAND : end // BAND] for x in (product.lhs_scale_inv, product.rhs_scale_inv)]

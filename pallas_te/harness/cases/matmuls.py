@@ -59,6 +59,8 @@ def key_in_turn(turn: int, problem: Problem, variant: MatmulVariant) -> tuning.G
     """Formats, result dtype and bias follow `turn`, with periods that share no factor."""
     pairs = [(E4M3, E4M3), (E5M2, E4M3), (E4M3, E5M2), (E5M2, E4M3), (E5M2, E5M2)]
     lhs, rhs = (format.dtype.name for format in ((INT, INT) if variant.int8 else pairs[turn % len(pairs)]))
+    if variant.is_wide:
+        lhs = rhs = ("bfloat16", "float16")[turn % 2]
     out = dtype_in_turn(turn).name
     has_bias = turn % 2 == 1
     return tuning.GemmKey(
@@ -68,7 +70,7 @@ def key_in_turn(turn: int, problem: Problem, variant: MatmulVariant) -> tuning.G
 
 def formats_of(key: tuning.GemmKey) -> str:
     """How a case's name gives FP8 formats."""
-    lhs, rhs = (FORMATS[np.dtype(name)] for name in (key.lhs, key.rhs))
+    lhs, rhs = (FORMATS.get(np.dtype(name), name) for name in (key.lhs, key.rhs))
     return "" if MatmulVariant.of(key).int8 else f" {lhs}.{rhs}"
 
 
@@ -76,6 +78,7 @@ def tolerance(key: tuning.GemmKey, on_gpu: bool, chip: Chip) -> Close:
     """Against `reference`. On Blackwell the sum leaves the tensor cores only to take float32 block scales."""
     variant = MatmulVariant.of(key)
     summed = "fast" if chip == "blackwell" and not key.scheme.needs_promotion else variant.accumulation
+    chip = "blackwell" if variant.is_wide else chip  # On either chip, 16-bit products are summed in float32.
     return Close(FLOAT32_NOISE + (accumulator_noise(key.k, summed, chip) if on_gpu and not variant.int8 else 0))
 
 

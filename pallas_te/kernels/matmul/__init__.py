@@ -201,16 +201,18 @@ def launch_kernel(
     """The padded outputs of the target's kernel. `operands` are the fused epilogue's. A split K takes no bias."""
     lhs, rhs, lhs_scale_inv, rhs_scale_inv = scaled_codes
     problem, scheme, is_unsplit = key.problem, key.scheme, config.split_k == 1
-    _check_codes(lhs, rhs)
+    if not (key.ragged and lhs.dtype.itemsize == 2):
+        _check_codes(lhs, rhs)
     if scheme.is_packed and (target.chip != "blackwell" or lhs.dtype == INT8):
         raise ValueError(f"Tensor cores apply MX scales only to FP8 on Blackwell, got {lhs.dtype} on {target.chip}.")
     if (key.ragged or target.chip == "blackwell") and not key.allows(config, target.chip):
         raise ValueError(f"{target.chip.title()}'s kernel cannot run {config} on {key if key.ragged else problem}.")
-    if groups is not None:
-        operands |= SCHEDULES[key.ragged].tables(groups)
     if is_unsplit and bias is not None:
         operands["bias"] = resize(bias, (round_up(problem.n, config.tile_n),))
     has_bias, stored = "bias" in operands, Dtypes(lhs.dtype, rhs.dtype, np.dtype(key.out if is_unsplit else "float32"))
+    if groups is not None:
+        operands |= SCHEDULES[key.ragged].tables(groups, stored.tile_k)
+    problem = problem._replace(k=problem.k * lhs.dtype.itemsize)
     promotes = _must_promote(problem, config, scheme, lhs.dtype)
     kernel: MatmulKernel
     if target.chip == "blackwell":
@@ -220,7 +222,9 @@ def launch_kernel(
     else:
         is_precise = promotes if lhs.dtype == INT8 else key.accumulation == "precise"
         accumulation: Accumulation = "precise" if is_precise else "fast"
-        kernel = HopperMatmul(problem, config, stored, accumulation, has_bias, target.sms, scheme, fused, key.ragged)
+        kernel = HopperMatmul(
+            problem, config, stored, accumulation, has_bias, target.sms, scheme, fused, key.ragged, key.mn_major
+        )
         if scheme.is_2d:
             squares = rhs_scale_inv[..., :: scheme.block_rows]  # Each is stored once for every row.
             in_use = (

@@ -34,7 +34,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_te.kernels import memory
 from pallas_te.kernels.cast.reader import COLUMNS
 from pallas_te.kernels.launch import CLUSTER_AXIS, WARPGROUP_AXIS, Grid, LoopCost, Refs, Shapes
-from pallas_te.kernels.matmul.config import TILE_K, Dtypes, MatmulConfig, MnMajor, Problem, Ragged, blackwell_stages
+from pallas_te.kernels.matmul.config import Dtypes, MatmulConfig, MnMajor, Problem, Ragged, blackwell_stages
 from pallas_te.kernels.matmul.epilogue import Epilogue, Factors
 from pallas_te.kernels.matmul.fused_epilogue import FusedEpilogue, Share
 from pallas_te.kernels.matmul.schedule import SCHEDULES, Job, Schedule
@@ -74,7 +74,7 @@ class BlackwellMatmul:
 
     @property
     def name(self) -> str:
-        parts = ["int8"] if self.dtypes.lhs == INT8 else []
+        parts = [self.dtypes.kind] if self.dtypes.kind else []
         if not self.scheme.is_global:
             parts.append(self.scheme.name)
         parts += [f"{side}t" for side, mn_major in zip(_SIDES, self.mn_major, strict=True) if mn_major]
@@ -146,7 +146,7 @@ class BlackwellMatmul:
         held = config.tile_m, config.tile_n // config.cluster
         codes = self.dtypes.lhs, self.dtypes.rhs
         scratch = {
-            f"{side}_smem": memory.swizzled((stages, TILE_K, size) if mn_major else (stages, size, TILE_K), dtype)
+            f"{side}_smem": memory.swizzled((stages, *memory.oriented(size, self.dtypes.tile_k, mn_major)), dtype)
             for side, size, mn_major, dtype in zip(_SIDES, held, self.mn_major, codes, strict=True)
         }
         scratch |= self.fused.scratch() if self.fused else self._epilogue.scratch(self.consumers)
@@ -230,7 +230,7 @@ class BlackwellMatmul:
             plgpu.barrier_wait(refs.empty.at[slot])
 
     def _load_codes(self, refs: Refs, job: Job, k_step: jax.Array, slot: jax.Array, rank: jax.Array) -> None:
-        config, schedule, k = self.config, self._schedule, pl.ds(k_step * TILE_K, TILE_K)
+        config, schedule, k = self.config, self._schedule, pl.ds(k_step * self.dtypes.tile_k, self.dtypes.tile_k)
         lhs_mn_major, rhs_mn_major = self.mn_major
 
         def fetch(codes: Any, window: Any, destination: Any, mn_major: bool) -> None:

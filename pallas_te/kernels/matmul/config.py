@@ -9,9 +9,10 @@ import numpy as np
 from jax.experimental import pallas as pl
 
 from pallas_te.kernels.target import CARDS, SMEM_PER_SM, SMEM_RESERVED_PER_BLOCK, Chip
+from pallas_te.numerics.formats import are_float8
 from pallas_te.numerics.scheme import TENSOR, ScaleScheme
 
-# A *k-step* multiplies this much of K: one 128-byte swizzle span, and the interval of precise accumulation.
+# A *k-step* multiplies this many bytes of K: one swizzle span, and the interval of precise accumulation.
 TILE_K = 128
 WARPGROUP_ROWS = 64
 # Each consumer stores through two buffers of its rows by 128 bytes.
@@ -45,9 +46,19 @@ class Dtypes(NamedTuple):
     rhs: np.dtype
     out: np.dtype
 
+    @property
+    def tile_k(self) -> int:
+        """The terms in a k-step. Only a grouped matmul takes 16-bit operands, for which XLA has no kernel."""
+        return TILE_K // self.lhs.itemsize
+
+    @property
+    def kind(self) -> str:
+        """How a kernel's name gives operands other than FP8."""
+        return "" if are_float8(self.lhs) else self.lhs.name
+
 
 class Problem(NamedTuple):
-    """`batch` products of `(m, k)` by `(n, k)`."""
+    """`batch` products of `(m, k)` by `(n, k)`. For a kernel, `k` counts bytes."""
 
     batch: int
     m: int

@@ -10,6 +10,8 @@ ragged a row ends with its group, so row scales are `(groups, m or n)`.
 """
 
 import dataclasses
+import functools
+import warnings
 from typing import Any
 
 import jax
@@ -29,7 +31,7 @@ from pallas_te.kernels.target import Target
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class GroupedAccumulator(Accumulator):
-    """A grouped matmul that has not run. It has no bias. Operands without scales are wide, and take the twin."""
+    """A grouped matmul that has not run. It has no bias. Wide operands need no scales."""
 
     groups: Groups = dataclasses.field(kw_only=True)
     ragged: Ragged = dataclasses.field(kw_only=True, metadata={"static": True})
@@ -47,13 +49,29 @@ class GroupedAccumulator(Accumulator):
 
 @jax.jit(static_argnums=(0, 1), inline=True)
 def _compute(target: Target, config: MatmulConfig | None, product: GroupedAccumulator) -> jax.Array:
-    if target.backend == "xla" or product.lhs_scale_inv is None or not product.lhs.size * product.rhs.size:
+    if target.backend == "xla" or not product.lhs.size * product.rhs.size:
         return twin(product).reshape(product.shape)
+    if product.lhs.dtype == jnp.float32:
+        if target.backend == "pallas":
+            _warn_of_float32()
+        return twin(product).reshape(product.shape)
+    if product.lhs_scale_inv is None:  # With 16-bit operands the tensor cores' accumulator is float32.
+        one = jnp.ones((), jnp.float32)
+        product = dataclasses.replace(product, lhs_scale_inv=one, rhs_scale_inv=one, accumulation="fast")
     key = product.key
     chosen = config or matmul.choose(target, key)
     assert isinstance(chosen, MatmulConfig)
     y = matmul.launch_kernel(target, key, chosen, product.operands, None, groups=product.groups)["out"]
     return resize(y, (key.batch, key.m, key.n)).reshape(product.shape)
+
+
+@functools.cache
+def _warn_of_float32() -> None:
+    warnings.warn(
+        "pallas_te has no kernel for a grouped GEMM in float32, so it runs as a slow loop of XLA's. Compute in "
+        "bfloat16 or float16, or quantize all three GEMMs.",
+        stacklevel=2,
+    )
 
 
 def twin(product: GroupedAccumulator) -> jax.Array:

@@ -11,6 +11,7 @@ consumer applies the two scales in turn, for values near the ends of float32's r
 A `FusedEpilogue` takes the finished tile in place of the plain one. Both consumers run it at once, while the
 tensor cores wait: registers have no room for a second tile.
 int8 differs only in its accumulator, an int32 that is converted as it is read, and a grouped matmul in its schedule.
+Only 16-bit operands may be MN-major.
 
 Barriers:
   * `full[slot]` completes when the slot's operands and scales have landed.
@@ -32,10 +33,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_te.kernels import memory
 from pallas_te.kernels.cast.reader import COLUMNS
 from pallas_te.kernels.launch import CLUSTER_AXIS, WARPGROUP_AXIS, Grid, LoopCost, Refs, Shapes
-from pallas_te.kernels.matmul.config import TILE_K, WARPGROUP_ROWS, Dtypes, MatmulConfig, Problem, Ragged
+from pallas_te.kernels.matmul.config import WARPGROUP_ROWS, Dtypes, MatmulConfig, MnMajor, Problem, Ragged
 from pallas_te.kernels.matmul.epilogue import Epilogue
 from pallas_te.kernels.matmul.fused_epilogue import FusedEpilogue, Share
 from pallas_te.kernels.matmul.schedule import SCHEDULES, Job, Schedule
+from pallas_te.kernels.memory import oriented
 from pallas_te.numerics import scaling
 from pallas_te.numerics.formats import INT8
 from pallas_te.numerics.recipe import Accumulation
@@ -71,12 +73,13 @@ class HopperMatmul:
     scheme: ScaleScheme = TENSOR
     fused: FusedEpilogue | None = None
     ragged: Ragged = ""
+    mn_major: MnMajor = (False, False)
 
     @property
     def name(self) -> str:
-        scales = "" if self.scheme.is_global else f"{self.scheme.name}_"
-        codes = "int8_" if self.dtypes.lhs == INT8 else ""
-        name = f"{self._schedule.name}_{codes}{scales}{self.accumulation}_{self.config.tile_m}x{self.config.tile_n}"
+        parts = [self._schedule.name, self.dtypes.kind, "" if self.scheme.is_global else self.scheme.name]
+        parts += [f"{side}t" for side, mn_major in zip(("lhs", "rhs"), self.mn_major, strict=True) if mn_major]
+        name = "_".join(filter(None, [*parts, self.accumulation, f"{self.config.tile_m}x{self.config.tile_n}"]))
         return f"{name}_{self.fused.name}" if self.fused else name
 
     def _accumulator(self, shape: tuple[int, int]) -> Any:
@@ -120,9 +123,10 @@ class HopperMatmul:
 
     def scratch(self) -> dict[str, Any]:
         config, stages = self.config, self.stages
+        (lhs_mn_major, rhs_mn_major), tile_k = self.mn_major, self.dtypes.tile_k
         scratch = {
-            "lhs_smem": memory.swizzled((stages, config.tile_m, TILE_K), self.dtypes.lhs),
-            "rhs_smem": memory.swizzled((stages, config.tile_n, TILE_K), self.dtypes.rhs),
+            "lhs_smem": memory.swizzled((stages, *oriented(config.tile_m, tile_k, lhs_mn_major)), self.dtypes.lhs),
+            "rhs_smem": memory.swizzled((stages, *oriented(config.tile_n, tile_k, rhs_mn_major)), self.dtypes.rhs),
             **(self.fused.scratch() if self.fused else self._epilogue.scratch(config.consumers)),
         }
         for side, count in self._staged_scales.items():
@@ -165,23 +169,26 @@ class HopperMatmul:
         """Puts one job through the ring, which has taken `start` k-steps before."""
         config, schedule = self.config, self._schedule
         job, k_steps = schedule.job(refs, index), schedule.k_steps_of(refs, index)
+        (lhs_mn_major, rhs_mn_major), tile_k = self.mn_major, self.dtypes.tile_k
 
         @pl.loop(0, k_steps)
         def _load_k_step(k_step: jax.Array) -> None:
             count = start + k_step
-            slot, k = lax.rem(count, self.stages), pl.ds((job.first_k_step + k_step) * TILE_K, TILE_K)
+            slot, k = lax.rem(count, self.stages), pl.ds((job.first_k_step + k_step) * tile_k, tile_k)
             pl.when(count >= self.stages)(lambda: plgpu.barrier_wait(refs.empty.at[slot]))
             rows, columns = pl.ds(job.row, config.tile_m), pl.ds(job.column, config.tile_n)
             if fused := self.fused:
                 is_time = k_step == max(k_steps - _PREFETCH_K_STEPS, 0)
                 pl.when(is_time)(lambda: fused.prefetch(refs, rows, pl.ds(job.column, schedule.part_columns)))
             full = refs.full.at[slot]
-            plgpu.copy_gmem_to_smem(refs.lhs.at[job.batch_in(refs.lhs), rows, k], refs.lhs_smem.at[slot], full)
+            lhs = refs.lhs.at[job.batch_in(refs.lhs), *oriented(rows, k, lhs_mn_major)]
+            plgpu.copy_gmem_to_smem(lhs, refs.lhs_smem.at[slot], full)
             for part in range(schedule.parts):
                 width = schedule.part_columns
+                own, buffered = pl.ds(schedule.rhs_column(job, part), width), pl.ds(part * width, width)
                 plgpu.copy_gmem_to_smem(
-                    refs.rhs.at[job.batch_in(refs.rhs), pl.ds(schedule.rhs_column(job, part), width), k],
-                    refs.rhs_smem.at[slot, pl.ds(part * width, width)],
+                    refs.rhs.at[job.batch_in(refs.rhs), *oriented(own, k, rhs_mn_major)],
+                    refs.rhs_smem.at[slot, *oriented(buffered, slice(None), rhs_mn_major)],
                     full,
                     collective_axes=CLUSTER_AXIS if config.cluster > 1 else None,
                 )
@@ -252,8 +259,11 @@ class HopperMatmul:
         return self.fused.store(refs, Share(consumer, job.row, job.column), read, strips, row_amaxes)
 
     def _multiply(self, refs: Refs, acc: Any, consumer: jax.Array, slot: jax.Array, column: int = 0) -> None:
-        lhs = refs.lhs_smem.at[slot, pl.ds(consumer * WARPGROUP_ROWS, WARPGROUP_ROWS)]
-        plgpu.wgmma(acc, lhs, refs.rhs_smem.at[slot, pl.ds(column, acc.shape[1])].transpose((1, 0)))
+        lhs_mn_major, rhs_mn_major = self.mn_major
+        rows, columns = pl.ds(consumer * WARPGROUP_ROWS, WARPGROUP_ROWS), pl.ds(column, acc.shape[1])
+        lhs = refs.lhs_smem.at[slot, *oriented(rows, slice(None), lhs_mn_major)]
+        rhs = refs.rhs_smem.at[slot, *oriented(columns, slice(None), rhs_mn_major)]
+        plgpu.wgmma(acc, lhs.transpose((1, 0)) if lhs_mn_major else lhs, rhs if rhs_mn_major else rhs.transpose((1, 0)))
 
     def _accumulate_fast(self, refs: Refs, consumer: jax.Array, start: jax.Array, k_steps: Any) -> list[jax.Array]:
         stages = self.stages

@@ -16,7 +16,7 @@ from jax.experimental import pallas as pl
 from pallas_te.kernels import stream
 from pallas_te.kernels.groups import BAND, Groups
 from pallas_te.kernels.launch import BLOCK_AXIS, CLUSTER_AXIS, Refs
-from pallas_te.kernels.matmul.config import TILE_K, MatmulConfig, Problem, Ragged
+from pallas_te.kernels.matmul.config import MatmulConfig, Problem, Ragged
 
 # Tiles are walked down swaths of this many rows. A wave of 132 or 148 tiles of 128 x 256 then covers
 # a near-square patch of the output, which reads the fewest distinct operand bytes into L2.
@@ -54,8 +54,8 @@ class Schedule:
     name: ClassVar[str] = "matmul"
 
     @staticmethod
-    def tables(groups: Groups) -> dict[str, jax.Array]:
-        """The operands that the schedule reads."""
+    def tables(groups: Groups, tile_k: int) -> dict[str, jax.Array]:
+        """The operands that the schedule reads, for k-steps of `tile_k` terms."""
         return {}
 
     @property
@@ -135,7 +135,7 @@ class RaggedRows(Schedule):
     name = "matmul_ragged_m"
 
     @staticmethod
-    def tables(groups: Groups) -> dict[str, jax.Array]:
+    def tables(groups: Groups, tile_k: int) -> dict[str, jax.Array]:
         return {"used_rows": groups.used_rows[None], "band_groups": groups.band_groups}
 
     def _m_tiles(self, refs: Refs) -> jax.Array:
@@ -159,13 +159,13 @@ class RaggedSum(Schedule):
     name = "matmul_ragged_k"
 
     @staticmethod
-    def tables(groups: Groups) -> dict[str, jax.Array]:
+    def tables(groups: Groups, tile_k: int) -> dict[str, jax.Array]:
         order = jnp.argsort(groups.sizes == 0, stable=True).astype(jnp.int32)
         return {
             "busy_groups": jnp.count_nonzero(groups.sizes).astype(jnp.int32)[None],
             "turn_groups": order,
-            "turn_first_k_steps": groups.starts[order] // TILE_K,
-            "turn_k_steps": pl.cdiv(groups.sizes[order], TILE_K),
+            "turn_first_k_steps": groups.starts[order] // tile_k,
+            "turn_k_steps": pl.cdiv(groups.sizes[order], tile_k),
             "fill": groups.fill[None],
         }
 

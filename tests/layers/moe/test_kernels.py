@@ -23,7 +23,7 @@ CONFIG = MoEConfig(3, 2)
 ON_EACH_CHIP = [
     pytest.param(chip, name, id=f"{chip}-{name}")
     for chip in ("hopper", "blackwell")
-    for name in RECIPES
+    for name in (*RECIPES, "none")
     if (chip, name) != ("hopper", "mxfp8")
 ]
 # A tipped rounding to bf16 moves a value by 2^-8, which tips one in sixteen of the roundings to FP8 after it.
@@ -32,7 +32,7 @@ TIPPED = 0.01
 
 def step_and_oracle(name, tokens, hidden, width):
     parameters, x, dy = experts.problem(CONFIG, (tokens,), hidden, width, dtype=jnp.bfloat16)
-    layer = experts.layer_for(CONFIG, parameters, RECIPES[name], dtype=jnp.bfloat16)
+    layer = experts.layer_for(CONFIG, parameters, RECIPES.get(name), dtype=jnp.bfloat16)
     state = {key: value for key, value in jax.eval_shape(layer.init, jax.random.key(0), x).items() if key != "params"}
     state = jax.tree.map(lambda x: jnp.zeros(x.shape), state)
 
@@ -42,7 +42,9 @@ def step_and_oracle(name, tokens, hidden, width):
         return y, dx, gradients["params"]
 
     # With an empty history, delayed scaling is current scaling.
-    expected = experts.moe(RECIPES[name.replace("delayed", "current")], CONFIG, parameters, x, dy, dtype=jnp.bfloat16)
+    expected = experts.moe(
+        RECIPES.get(name.replace("delayed", "current")), CONFIG, parameters, x, dy, dtype=jnp.bfloat16
+    )
     return jax.jit(step)(parameters, x, dy), expected
 
 
@@ -66,7 +68,7 @@ def test_a_wgrad_with_other_scales_reads_the_last_short_block(wgrad):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["current", "delayed", "rowwise", "block"])
+@pytest.mark.parametrize("name", ["current", "delayed", "rowwise", "block", "none"])
 def test_the_gpu_matches_the_oracle(name):
     assert_close(*step_and_oracle(name, 4000, 512, 768), 0.05)  # Hopper's short accumulator tips far more.
 
