@@ -10,7 +10,7 @@ from pallas_te.cli import machine, timed, tune
 from pallas_te.cli.main import main
 from pallas_te.harness.recipes import RECIPES
 from pallas_te.kernels import matmul
-from pallas_te.kernels.matmul import tuning
+from pallas_te.kernels.matmul import grouped, tuning
 from pallas_te.kernels.matmul.config import MatmulConfig, pick
 from pallas_te.kernels.matmul.tuning import CUBLASLT
 from pallas_te.kernels.target import INTERPRETER, Target
@@ -26,8 +26,8 @@ SMALL, WIDE = MatmulConfig(64, 128), MatmulConfig(128, 128)
 def tuner(monkeypatch, tmp_path, capsys):
     """Tunes one product over two configurations and cuBLASLt, which take the given times in that order."""
     monkeypatch.setattr(machine, "gpu", lambda: Target("xla"))
-    monkeypatch.setattr(tune.config, "candidates", lambda *_: [SMALL, WIDE])
-    monkeypatch.setattr(tune.config, "pick", lambda *_: SMALL)
+    monkeypatch.setattr(tuning, "candidates", lambda *_: [SMALL, WIDE])
+    monkeypatch.setattr(tuning, "pick", lambda *_: SMALL)
     products = tune.products
     monkeypatch.setattr(tune, "products", lambda *args: [next(products(*args))])
 
@@ -194,3 +194,30 @@ def test_bad_arguments_are_refused_before_anything_is_timed(monkeypatch, tmp_pat
     errors = capsys.readouterr().err
     assert "cannot write" in errors
     assert "must be TOKENS,INPUTS,OUTPUTS" in errors
+
+
+@pytest.mark.parametrize(("gpu", "recipe"), [("H100", "block"), ("B200", "current")])
+def test_a_ragged_dot_finds_what_was_tuned_for_it(monkeypatch, tmp_path, gpu, recipe):
+    path, winner = tmp_path / "tuning.json", WIDE
+    pretend(monkeypatch, gpu)
+    monkeypatch.setattr(tune, "try_choice", lambda *args: tune.Trial(args[-1], 1 if args[-1] == winner else 2))
+    assert main(["tune", "--grouped", "32768,8,4096,2048", "--recipe", recipe, "--file", str(path)]) == 0
+
+    def configs(**options):
+        ran = record_launches(monkeypatch)
+        step = with_gradients(lambda x, w: te.ragged_dot(x, w, [4096] * 8, recipe=RECIPES[recipe]))
+        with te.backend("pallas", **options), jax.make_user_context()(object()):
+            jax.eval_shape(step, shaped(32768, 2048), shaped(32768, 4096), shaped(8, 4096, 2048))
+        return {(kernel.ragged, kernel.config) for kernel in ran if isinstance(kernel, matmul.MatmulKernel)}
+
+    assert configs(tuning_file=path) == {("m", winner), ("k", winner)}
+    assert winner not in dict(configs()).values()
+
+
+def test_each_grouped_configuration_is_checked_before_it_is_timed(monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(machine, "gpu", lambda: Target("xla"))
+    monkeypatch.setattr(timed, "time_program", lambda *_: timed.Timing(1, 0))
+    monkeypatch.setattr(grouped, "twin", lambda product, twin=grouped.twin: 1.05 * twin(product))
+    with jax.make_user_context()(object()):
+        assert main(["tune", "--grouped", "20,2,16,16", "--dtype", "float32", "--file", str(tmp_path / "f")]) == 1
+    assert "ragged k in 2 groups, 128x128 cluster 1 split 1: y differs" in capsys.readouterr().out

@@ -200,3 +200,17 @@ def test_a_bad_option_is_explained_before_any_training(options, message, tmp_pat
     monkeypatch.chdir(tmp_path)
     Path("short.txt").write_text("hello")
     assert message in refusal(f"--size tiny --backend interpret {options}", capsys)
+
+
+@pytest.mark.parametrize("mesh", ["data=1", "fsdp=2,expert=2,tensor=2"])
+@pytest.mark.exhaustive(unless="expert")
+def test_experts_train_on_a_mesh(mesh, tmp_path, capsys, quick_compiles):
+    train_lm.main(f"--size tiny --steps 12 --experts 4 --only FP8 --mesh {mesh} --plot {tmp_path}/plot.png".split())
+    output = capsys.readouterr().out
+    assert "with 4 experts" in output
+    assert float(re.search(r"Held-out loss: FP8 ([\d.]+)", output)[1]) < 4  # Guessing gives 5.5.
+
+
+def test_the_expert_axis_has_to_divide_the_experts(capsys):
+    assert "expert axis needs --experts" in refusal("--size tiny --mesh expert=2", capsys)
+    assert "expert=2 must divide --experts, which is 3" in refusal("--size tiny --mesh expert=2 --experts 3", capsys)
