@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from pallas_te.layers import _shared, _transformer
 from pallas_te.layers._shared import Parameter, Parameters, Values
@@ -40,7 +41,7 @@ def parameters(layer: Any, hidden: int, annotate: _transformer.Annotate) -> Para
 
     def stacked(shape: tuple[int, ...], split: tuple[Any, ...]) -> Parameter:
         def init_each(key: jax.Array, flat: tuple[int, ...], dtype: Any) -> jax.Array:
-            return jax.vmap(lambda key: init(key, flat[1:], dtype))(jax.random.split(key, flat[0]))
+            return jax.vmap(lambda key: _plain(init(key, flat[1:], dtype)))(jax.random.split(key, flat[0]))
 
         return Parameter(
             stack + shape, annotate(init_each, (by_expert, *split)) if experts or fsdp else init_each, 1, 1
@@ -55,6 +56,16 @@ def parameters(layer: Any, hidden: int, annotate: _transformer.Annotate) -> Para
         found["shared_wi_kernel"] = Parameter((hidden, parts, shared_width), inits["wi"], 1)
         found["shared_wo_kernel"] = Parameter((shared_width, hidden), inits["wo"], 1)
     return found
+
+
+def _plain(kernel: Any) -> Any:
+    """One list of axis names cannot suit kernels of different ranks."""
+    if not isinstance(kernel, jax.Array | np.ndarray):
+        raise TypeError(
+            f"The experts' kernel_init must return an array, got a {type(kernel).__name__}. In place of "
+            "with_partitioning, give the layer expert_axes and fsdp_axes."
+        )
+    return kernel
 
 
 def apply(
@@ -111,6 +122,4 @@ def _parallelism(
         shared = tuple(axis for axis in manual if axis in experts + fsdp or axis not in mesh_axes.varying(router))
     else:
         shared = manual_axes("amax_axes", amax_axes)
-        if missing := [axis for axis in experts + fsdp if axis in manual and axis not in shared]:
-            raise ValueError(f"Devices along {missing} share experts or their weights. Add them to amax_axes.")
     return mesh.Parallelism(experts, fsdp, tuple(axis for axis in shared if axis in mesh_axes.may_differ(x)))

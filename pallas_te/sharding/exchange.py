@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental import pallas as pl
 
 from pallas_te.kernels import devices
 from pallas_te.kernels.groups import Groups, room_for, starts_of, take_rows
@@ -15,7 +14,8 @@ from pallas_te.sharding import axes as mesh_axes
 from pallas_te.sharding.axes import Axes
 
 # XLA's kernel gives each slice one thread block, so an exchange is cut into about this many to fill the links.
-_SLICES = 512
+# Through NCCL each slice is a message, so a small exchange is cut less.
+_SLICES, _MIN_SLICE_BYTES = 512, 2**18
 
 
 class Slices(NamedTuple):
@@ -26,13 +26,14 @@ class Slices(NamedTuple):
     output_offsets: jax.Array
     recv_sizes: jax.Array
 
-    def cut(self) -> "Slices":
-        """The same exchange, with each slice in equal pieces. Its arrays come flat."""
-        pieces = jnp.arange(pl.next_power_of_2(pl.cdiv(_SLICES, self.send_sizes.size)), dtype=jnp.int32)[None]
+    def cut(self, moved: jax.Array) -> "Slices":
+        """The same exchange, of about the array `moved`, with each slice in equal pieces."""
+        wanted = min(moved.size * moved.dtype.itemsize // _MIN_SLICE_BYTES, _SLICES)
+        pieces = jnp.arange(max(wanted // self.send_sizes.size, 1), dtype=jnp.int32)[None]
 
         def offsets_and_sizes(sizes: jax.Array) -> tuple[jax.Array, jax.Array]:
             sizes = sizes.reshape(-1, 1)
-            length = pl.cdiv(sizes, pieces.size)
+            length = -(-sizes // pieces.size)
             offsets = jnp.minimum(pieces * length, sizes)
             return offsets, jnp.minimum(length, sizes - offsets).ravel()
 
@@ -69,7 +70,8 @@ class Exchange:
         outward = Slices(at_source[own], sent[own], at_destination[own], sent[:, own])
         inward = Slices(at_destination[:, own], sent[:, own], at_source[:, own], sent[own])
         groups = Groups(sizes[own], fits, room_for(capacity, sizes.shape[1], alignment), alignment)
-        return cls(outward.cut(), inward.cut(), axes), groups
+        outward, inward = jax.tree.map(jnp.ravel, (outward, inward))
+        return cls(outward, inward, axes), groups
 
     def send(self, x: jax.Array, groups: Groups, padding: Any) -> jax.Array:
         """The padded layout, with `padding` in the rest of each group's last tile. The unused bands are not touched."""
@@ -78,11 +80,12 @@ class Exchange:
         rows = jnp.where(is_padding, beyond.ravel(), groups.rows + jnp.arange(beyond.size, dtype=jnp.int32))
         padded = _uninitialized(groups.rows, x).at[rows]
         output = padded.set(jnp.asarray(padding, x.dtype), mode="drop", unique_indices=True)
-        return ragged_all_to_all(x, output, self.outward, self.axes)
+        return ragged_all_to_all(x, output, self.outward.cut(x), self.axes)
 
     def send_back(self, x: jax.Array, rows: int) -> jax.Array:
         """The inverse of `send`. Rows that were not sent hold anything."""
-        return ragged_all_to_all(x, _uninitialized(rows, x), self.inward, self.axes)
+        output = _uninitialized(rows, x)
+        return ragged_all_to_all(x, output, self.inward.cut(output), self.axes)
 
 
 def _is_on_gpu() -> bool:

@@ -37,12 +37,12 @@ _LAYOUTS = {
 
 
 class Picks(NamedTuple):
-    """The rows to make.
+    """The rows to make. The kernel checks no bounds.
 
     Attributes:
       rows: Int32: the row of the matrix that each is, or -1 for one of zeros.
       multipliers: Float32 `(rows, blocks)`: the scale of each block of the spec's scheme, or of the whole row.
-      count: Int32. Rows from this one on need not be written.
+      count: Int32. At most the number of rows. Those from this one on need not be written.
     """
 
     rows: Any
@@ -71,7 +71,7 @@ def cast(target: Target, x: jax.Array, picks: Picks, spec: CastSpec, noise: Nois
     operands = {
         "x": by_segment(x, width).reshape(-1, blocks, length),
         "sources": resize(sources.ravel(), (kernel.padded_rows,)),
-        "tiles": pl.cdiv(picks.count * segments, kernel.rows_per_tile)[None],
+        "tiles": round_up(picks.count * segments, kernel.rows_per_tile)[None] // kernel.rows_per_tile,
     }
     if spec.scheme.has_blocks:
         multipliers = by_segment(picks.multipliers, blocks)

@@ -252,7 +252,7 @@ def _must_promote(problem: Problem, config: MatmulConfig, scheme: ScaleScheme, c
 def _padded_codes(codes: jax.Array) -> jax.Array:
     """Pads to whole swizzled groups of rows, whichever dimension is last. TMA fills the rest of a tile with zeros."""
     batch, rows, columns = codes.shape
-    return resize(codes, (batch, round_up(rows, TMA_ROWS), round_up(columns, TILE_K)))
+    return resize(codes, (batch, round_up(rows, TMA_ROWS), round_up(columns, TILE_K // codes.dtype.itemsize)))
 
 
 def _padded_scales(scales: jax.Array, scheme: ScaleScheme, tile: int) -> jax.Array:

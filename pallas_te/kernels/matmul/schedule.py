@@ -17,6 +17,7 @@ from pallas_te.kernels import stream
 from pallas_te.kernels.groups import BAND, Groups
 from pallas_te.kernels.launch import BLOCK_AXIS, CLUSTER_AXIS, Refs
 from pallas_te.kernels.matmul.config import MatmulConfig, Problem, Ragged
+from pallas_te.kernels.memory import round_up
 
 # Tiles are walked down swaths of this many rows. A wave of 132 or 148 tiles of 128 x 256 then covers
 # a near-square patch of the output, which reads the fewest distinct operand bytes into L2.
@@ -165,7 +166,7 @@ class RaggedSum(Schedule):
             "busy_groups": jnp.count_nonzero(groups.sizes).astype(jnp.int32)[None],
             "turn_groups": order,
             "turn_first_k_steps": groups.starts[order] // tile_k,
-            "turn_k_steps": pl.cdiv(groups.sizes[order], tile_k),
+            "turn_k_steps": round_up(groups.sizes[order], tile_k) // tile_k,
             "fill": groups.fill[None],
         }
 

@@ -109,7 +109,8 @@ class GemmKey(NamedTuple):
         """The configuration with the lowest estimated time, for groups of equal sizes."""
         if not self.ragged:
             return pick(self.problem, sms, chip)
-        problem = self.problem._replace(k=self.k // self.groups) if self.ragged == "k" else self.problem
+        terms = self.k // self.groups if self.ragged == "k" else self.k
+        problem = self.problem._replace(k=terms * np.dtype(self.lhs).itemsize)
         return min(self.candidates(sms, chip), key=lambda config: estimate_clocks(config, problem, sms, chip))
 
 

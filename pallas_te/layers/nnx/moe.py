@@ -42,7 +42,7 @@ class MoE(Layer):
       param_dtype: The stored dtype.
       scale_init: The norm's.
       ln_bias_init: The norm's.
-      kernel_init: The initializer of each expert's kernels.
+      kernel_init: The initializer of each expert's kernels, with no sharding annotation.
       router_init: The router's.
       expert_axes: The mesh axes that split the experts, of any kind. Tokens travel along them as codes.
       fsdp_axes: Explicit or Auto mesh axes that split each kernel's hidden dimension.

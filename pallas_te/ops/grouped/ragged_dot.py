@@ -21,12 +21,13 @@ from pallas_te.numerics.recipe import Recipe
 from pallas_te.ops import arguments, checkpoint, context
 from pallas_te.ops.context import INHERIT, RecipeLike, resolve_recipe
 from pallas_te.ops.dense import TensorLike
-from pallas_te.ops.dot import check_quantizable, result_dtype
+from pallas_te.ops.dot import check_quantizable, is_default_precision, result_dtype
 from pallas_te.ops.grouped import vjp
 from pallas_te.ops.grouped.product import GroupedProduct, check_recipe
 from pallas_te.ops.grouped.rows import GroupedContext, LazyRows
 from pallas_te.ops.grouped.weights import GroupWeights
 from pallas_te.ops.product import checks, observe
+from pallas_te.ops.product.stage import UNQUANTIZED
 from pallas_te.ops.weights.weight import Weight, unquantized
 from pallas_te.sharding import axes as mesh_axes
 from pallas_te.sharding import nesting, tensors
@@ -60,7 +61,7 @@ def ragged_dot(
       preferred_element_type: The result's dtype. The default is the operands' common one, as in JAX.
       group_offset: Must be `None`, as in JAX, which does not implement it.
       out_sharding: Over Explicit mesh axes, the result's sharding. By default its rows are split as lhs's are.
-      recipe: As in `dense`. With `None` this is JAX's own function.
+      recipe: As in `dense`. With `None` this is JAX's own function, except over Explicit mesh axes.
       key: As in `dense`.
       amax_axes: Inside `shard_map`, the axes along which devices have parts of the same groups, and so share their
         amaxes. The default is those that `rhs` does not vary over, and under `check_vma=False` none.
@@ -79,14 +80,16 @@ def ragged_dot(
         raise ValueError("group_offset must be None, as for jax.lax.ragged_dot. Slice group_sizes and lhs instead.")
     common = jnp.result_type(x.dtype, weight.dtype)
     dtype = result_dtype(preferred_element_type, common)
-    if recipe is None:
+    mesh = mesh_axes.mesh_to_run_on((x, weight, sizes))
+    if recipe is None and not (mesh.explicit_axes and is_default_precision(precision)):
         master = unquantized("rhs", weight.as_given)
         y = lax.ragged_dot(x.astype(common), master.astype(common), sizes, precision, dtype, None, out_sharding)
         return y * (1 + Groups.of(sizes, len(x), 1).fill).astype(dtype)
+    if recipe is None:  # JAX's own cannot be differentiated over Explicit axes.
+        x, recipe = x.astype(common), UNQUANTIZED
     check_quantizable(precision, None)
     check_recipe(recipe)
     weights = GroupWeights.of("rhs", weight, x, recipe, key)
-    mesh = mesh_axes.mesh_to_run_on((x, weights, sizes))
     if amax_axes is not None:
         shared = mesh_axes.manual_axes("amax_axes", amax_axes)
     else:
@@ -131,6 +134,8 @@ def _over_mesh(
 ) -> jax.Array:
     """Each device takes some of the rows, and gathers the weights as codes. Auto axes all split the rows."""
     rows, axes = len(x), nesting.axes_to_map(mesh)
+    if mesh.explicit_axes:
+        sizes = jax.reshard(sizes, jax.NamedSharding(mesh, jax.P()))
     groups = Groups.of(sizes, rows, 1)
     if not axes:
         return _on_shards(settings, (), ((), ()), x, weights, groups)

@@ -165,11 +165,11 @@ def _token_spec(x: jax.Array, mesh: AbstractMesh, mapped_axes: Axes) -> Spec:
 def _on_shards(
     settings: _Settings, axes: Parallelism, x: jax.Array, is_real: jax.Array, parameters: Parameters
 ) -> tuple[jax.Array, Routing]:
-    """Devices that share experts or gather weights need different tokens. If they have the same, each takes a part."""
+    """If devices that share experts or gather weights are known to have the same tokens, each takes a part."""
     nesting.check_not_vmapped()
     shape, count = x.shape, math.prod(x.shape[:-1])
     x, is_real = x.reshape(count, shape[-1]), is_real.ravel()
-    spare = tuple(axis for axis in axes.experts + axes.fsdp if axis not in axes.tokens)
+    spare = tuple(axis for axis in axes.experts + axes.fsdp if axis not in mesh_axes.may_differ(x))
     share = max(-(-count // lax.axis_size(spare)), 1)
 
     def own_part(array: jax.Array) -> jax.Array:
@@ -178,7 +178,7 @@ def _on_shards(
 
     y, routing = _run(settings, axes._replace(tokens=axes.tokens + spare), own_part(x), own_part(is_real), parameters)
     if spare:
-        y = lax.all_gather(y, spare, tiled=True, to="invarying" if mesh_axes.types_are_tracked() else "varying")
+        y = lax.all_gather(y, spare, tiled=True, to="invarying")
     return y[:count].reshape(shape), routing
 
 

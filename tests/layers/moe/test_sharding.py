@@ -77,7 +77,8 @@ def test_experts_data_and_fsdp_together_give_one_devices_results(way, name):
 
 @pytest.mark.exhaustive(unless="block")
 @pytest.mark.parametrize("name", RECIPES)
-def test_expert_parallelism_alone_changes_no_code(name):
+def test_expert_parallelism_alone_changes_no_code(name, monkeypatch):
+    monkeypatch.setattr(exchange, "_MIN_SLICE_BYTES", 1024)  # So that slices are cut, as large ones are.
     problem = experts.problem(CONFIG, (8, 70), 136, 40)
     got = on_mesh("explicit", CONFIG, RECIPES[name], *problem, sizes=(1, 1, 4))
     assert_close(got, on_one_device(CONFIG, RECIPES[name], *problem), 1e-6)
@@ -89,6 +90,23 @@ def test_tokens_that_the_mesh_cannot_split_are_routed_once(way):
     problem = experts.problem(CONFIG, (1, 3), 24, 16)
     got = on_mesh(way, CONFIG, RECIPES["current"], *problem, tokens=P())
     assert_close(got, on_one_device(CONFIG, RECIPES["current"], *problem), 1e-5)
+
+
+def test_without_types_amax_axes_say_which_devices_have_the_same_tokens():
+    parameters, x, dy = experts.problem(CONFIG, (8,), 24, 16)
+    layer = experts.layer_for(CONFIG, parameters, RECIPES["current"], expert_axes="expert")
+    options = {"in_specs": ({"params": specs_for(None)}, P("data")), "out_specs": (P("data"), P()), "check_vma": False}
+    apply = jax.shard_map(functools.partial(layer.apply, return_routing=True, amax_axes="data"), **options)
+    with jax.set_mesh(mesh_for("auto", (2, 1, 2))):
+        got = jax.jit(apply)({"params": parameters}, x)
+    y, *_, routing = on_one_device(CONFIG, RECIPES["current"], parameters, x, dy)
+    assert_close(got, (y, routing), 1e-5)
+
+
+def test_an_annotated_initializer_is_refused():
+    init = nnx.with_partitioning(nnx.initializers.normal(), ("fsdp", None))
+    with pytest.raises(TypeError, match="give the layer expert_axes and fsdp_axes"):
+        layers.nnx.MoE(16, 8, CONFIG, kernel_init=init, rngs=nnx.Rngs(0))
 
 
 def test_every_token_can_go_to_one_device_and_a_smaller_capacity_gives_nan():
@@ -164,7 +182,7 @@ def test_the_twin_of_ragged_all_to_all_gives_the_result_in_jaxs_documentation():
 
 
 @pytest.mark.exhaustive(unless="explicit-current")
-@pytest.mark.parametrize("name", ["current", "rowwise", "block"])
+@pytest.mark.parametrize("name", ["current", "rowwise", "block", "none"])
 @pytest.mark.parametrize("way", ["explicit", "auto"])
 def test_ragged_dot_splits_its_rows_through_the_groups(way, name):
     x, w, dy = (
@@ -174,13 +192,13 @@ def test_ragged_dot_splits_its_rows_through_the_groups(way, name):
     )
     sizes, rows = np.array([30, 0, 3, 60]), P(("data", "fsdp"))
 
-    def step(x, w, dy):
-        y, pullback = jax.vjp(lambda x, w: te.ragged_dot(x, w, sizes, recipe=RECIPES[name]), x, w)
+    def step(x, w, dy, sizes):
+        y, pullback = jax.vjp(lambda x, w: te.ragged_dot(x, w, sizes, recipe=RECIPES.get(name)), x, w)
         return y, *pullback(dy)
 
     with jax.set_mesh(mesh_for(way)):
-        got = jax.jit(step)(*jax.device_put((x, w, dy), (rows, P("expert", "fsdp"), rows)))
-    *expected, dw = experts.ragged_dot(RECIPES[name], x, w, sizes, dy)
+        got = jax.jit(step)(*jax.device_put((x, w, dy, sizes), (rows, P("expert", "fsdp"), rows, P("expert"))))
+    *expected, dw = experts.ragged_dot(RECIPES.get(name, experts.WIDE), x, w, sizes, dy)
     assert_close(got[:2], expected, 1e-5)
     assert_close(got[2], dw, OTHER_BLOCKS if name == "block" else 1e-5)
 
