@@ -256,3 +256,52 @@ def test_the_numerics_report():
     with under("strict"):
         report = te.numerics_report(lambda w, x: total(te.dense(x, w["kernel"], V)), {"kernel": jnp.asarray(W)}, X)
     assert report.rows
+
+
+@pytest.mark.exhaustive(unless="x64-block")
+@pytest.mark.parametrize("recipe", ["current", "block", "delayed", "int8", "none"])
+@pytest.mark.parametrize("mode", ["strict", "x64"])
+def test_experts(mode, recipe):
+    config = linen.MoEConfig(4, 2, selection_bias=True, num_groups=2, shared_experts=1)
+    layer = linen.MoE(8, config, norm="rms", dtype=X.dtype, expert_axes="t", recipe=ALL_RECIPES[recipe])
+    variables = nn.unbox(jax.jit(layer.init)(jax.random.key(0), X))
+
+    def loss(variables, x):
+        rngs = {"rounding": jax.random.key(1)}
+        y, routing = layer.apply(variables, x, padding_mask=EXTRAS["padding_mask"], return_routing=True, rngs=rngs)
+        return total(y) + routing.balance_loss
+
+    def run():
+        # JAX finds a leak of its own in the gradient of any shard_map that has a collective.
+        with jax.set_mesh(cpu_mesh("explicit")), jax.check_tracer_leaks(False):
+            return jax.jit(jax.value_and_grad(loss))(variables, X)
+
+    assert_works_under(mode, run)
+
+
+@pytest.mark.exhaustive
+def test_experts_on_one_device_leak_nothing():
+    layer = linen.MoE(8, linen.MoEConfig(4, 2), dtype=X.dtype)
+    variables = jax.jit(layer.init)(jax.random.key(0), X)
+    assert_works_under("strict", lambda: jax.jit(jax.grad(lambda *args: total(layer.apply(*args))))(variables, X))
+
+
+@pytest.mark.exhaustive(unless="x64-block")
+@pytest.mark.parametrize("recipe", ["current", "block", "none"])
+@pytest.mark.parametrize("mode", MODES)
+def test_ragged_dot(mode, recipe):
+    def product(x, w, sizes):
+        return te.ragged_dot(x, w, sizes, recipe=ALL_RECIPES[recipe])
+
+    weights = jnp.stack([W, -W])
+    assert_works_under(mode, lambda: step(product)(X[0], weights, np.array([3, 4]))[1][:2])
+
+
+@pytest.mark.exhaustive
+@pytest.mark.offline
+def test_the_experts_kernels():
+    layer, x = linen.MoE(128, linen.MoEConfig(4, 2), dtype=X.dtype), jax.ShapeDtypeStruct((64, 128), X.dtype)
+    variables = jax.eval_shape(layer.init, jax.random.key(0), x)
+    with jax.enable_x64():
+        compiled = offline.compile_for_gpu(jax.grad(lambda *args: total(layer.apply(*args))), variables, x)
+    assert "te_matmul_ragged_k" in compiled.as_text()

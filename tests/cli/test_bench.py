@@ -105,12 +105,12 @@ def test_a_run_that_is_cut_short_has_printed_and_written_the_rows_before(monkeyp
 
 
 def test_a_workload_that_fails_is_reported_and_the_rest_are_timed(monkeypatch, run_bench):
-    times = iter([1e-3, 1e-3])
-    pretend_gpu(monkeypatch, lambda *_: next(times))
+    runs = iter([1, 1, 0, 1, 1])
+    pretend_gpu(monkeypatch, lambda *_: 1e-3 / next(runs))
     status, out, _, rows = run_bench(TINY, "--only", "transpose 64")
     assert status == 1
-    assert ["error" in row for row in rows.values()] == [False, False, True]
-    assert "FAILED: transpose 64x32, device copy: StopIteration" in out
+    assert ["error" in row for row in rows.values()] == [False, False, True, False, False]
+    assert "FAILED: transpose 64x32, device copy: ZeroDivisionError" in out
 
 
 def test_a_missing_compiler_is_explained(monkeypatch, capsys):

@@ -121,7 +121,7 @@ def _group_by_group(split: Split, product: GroupedAccumulator) -> Outputs:
 def cast_case(line: GroupedCast, dtype: np.dtype, on_gpu: bool) -> Case:
     """Gated gradients have whole blocks, as in the dense catalogue."""
     split, variant = _split(on_gpu, 1), line.then
-    columns = (4150 if on_gpu else 180) if "backward" not in line.name else 4224 if on_gpu else 128
+    columns = (6198 if on_gpu else 180) if "backward" not in line.name else 4224 if on_gpu else 128
     used = split.starts[-1]
     plain = line.random_value(dtype, used, columns)
 
