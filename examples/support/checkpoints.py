@@ -128,6 +128,7 @@ def _check_manifest(folder: Path, settings: Settings) -> None:
         saved = _DEFAULTS | dict(manifest["settings"])
     except (ValueError, KeyError, TypeError) as error:
         raise UsageError(f"{folder / MANIFEST} is damaged: it must be JSON with a format and settings") from error
+    settings = _DEFAULTS | dict(settings)
     changes = [
         f"{name} was {saved.get(name)} and is now {settings.get(name)}"
         for name in {**saved, **settings}

@@ -13,8 +13,8 @@ pytestmark = pytest.mark.offline
 
 
 def inspected(pattern, chip="hopper"):
-    """The kernel, which must pass the command's checks."""
-    (subject,) = terminal.select(list(report.subjects(chip)), [pattern])
+    """The dense kernel, which must pass the command's checks."""
+    (subject,) = terminal.select([each for each in report.subjects(chip) if "grouped" not in each.name], [pattern])
     found = report.inspect(subject)
     assert report.problems(subject.name, found) == []
     return found

@@ -300,14 +300,22 @@ class BlackwellMatmul:
 
             plgpu.tcgen05_commit_arrive(refs.ready.at[lax.rem(fill, self._buffers)], collective_axis=self._pair)
 
+        def promote_each(start: Any, k_steps: Any) -> None:
+            pl.loop(start, start + k_steps)(lambda fill: issue(fill, fill, 1))
+
         def issue_job(index: jax.Array, start: jax.Array, carry: None) -> None:
             k_steps = self._schedule.k_steps_of(refs, index)
             if self.promotes:
-                pl.loop(start, start + k_steps)(lambda fill: issue(fill, fill, 1))
+                promote_each(start, k_steps)
             else:
                 issue(index, start, k_steps)
 
-        all_k_steps, _carry = self._schedule.run(refs, jobs, issue_job, None)
+        if self.promotes and not self.ragged:
+            # With a loop for each job here, ptxas adds moves to a dense kernel's main loop.
+            all_k_steps = jobs * self._schedule.k_steps
+            promote_each(0, all_k_steps)
+        else:
+            all_k_steps, _carry = self._schedule.run(refs, jobs, issue_job, None)
         fills = all_k_steps if self.promotes else jobs
         pl.loop(jnp.maximum(fills - lead, 0), fills)(await_reading)
 
