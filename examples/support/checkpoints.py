@@ -30,7 +30,8 @@ FORMAT = 2
 _READABLE = (1, FORMAT)
 _STEPS_KEPT = 2  # If the last one is damaged, there is another to go back to.
 _STEP_FILES = "default/_METADATA", "default/manifest.ocdbt"  # Without these, Orbax fails obscurely.
-_DEFAULTS: dict[str, int | float | str] = {"recipe": "current", "experts": 0}  # The settings that a manifest may leave out.
+# The settings that a manifest may leave out.
+_DEFAULTS: dict[str, int | float | str] = {"recipe": "current", "experts": 0}
 
 type Settings = Mapping[str, int | float | str]
 
