@@ -177,7 +177,7 @@ def test_without_matplotlib_the_curves_become_a_table(tmp_path, monkeypatch, cap
         ("--devices 3", "data=3 must divide the batch size of --size tiny, which is 4"),
         ("--mesh data=2,fsdp=4", "data=2 x fsdp=4 must divide the batch size"),
         ("--mesh tensor=4", "tensor=4 must divide the number of heads of --size tiny, which is 2"),
-        ("--mesh data=2,model=2", "unknown axis 'model'; the axes are data, fsdp, tensor"),
+        ("--mesh data=2,model=2", "unknown axis 'model'; the axes are data, fsdp, expert, tensor"),
         ("--mesh data=2,data=2", "axis 'data' is given twice"),
         ("--mesh fsdp=0", "axis 'fsdp' needs a size of 1 or more"),
         ("--mesh data=4,fsdp=4", "--mesh needs 16 devices, but JAX finds only 8"),
