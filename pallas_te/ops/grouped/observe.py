@@ -23,7 +23,13 @@ def of_rows(ctx: GroupedContext, x: Rows, operands: Sequence[Operand], made: Seq
     def real(rows: jax.Array) -> jax.Array:
         return jnp.where(is_real[:, None], rows, 0)
 
-    return _measures(real(x.evaluate()), operands, made, lambda _, codes: real(dequantize(codes, ctx.groups)))
+    def values(_: Operand, codes: Codes) -> jax.Array:
+        return real(dequantize(codes, ctx.groups))
+
+    # A second cast can clip only what it reads, which are the first one's values.
+    value, (first, *others) = real(x.evaluate()), operands
+    read = [value, *(values(first, made[0]) if x.rounds_twice(first, other) else value for other in others)]
+    return _measures(value, read, operands, made, values)
 
 
 def of_weights(weights: GroupWeights, operands: Sequence[Operand], made: Sequence[Codes]) -> list[Measures]:
@@ -33,16 +39,20 @@ def of_weights(weights: GroupWeights, operands: Sequence[Operand], made: Sequenc
         return jax.vmap(lambda shard: operand.gather(shard).untransposed().dequantize())(shards)
 
     whole = collectives.gather(weights.matrices.astype(jnp.float32), ((), *operands[0].layout.gather))
-    return _measures(whole, operands, made, values)
+    return _measures(whole, [whole] * len(operands), operands, made, values)
 
 
 def _measures(
-    x: jax.Array, operands: Sequence[Operand], made: Sequence[Codes], values: Callable[[Operand, Codes], jax.Array]
+    x: jax.Array,
+    read: Sequence[jax.Array],
+    operands: Sequence[Operand],
+    made: Sequence[Codes],
+    values: Callable[[Operand, Codes], jax.Array],
 ) -> list[Measures]:
     found = []
-    for operand, codes in zip(operands, made, strict=True):
+    for source, operand, codes in zip(read, operands, made, strict=True):
         if operand.quantizer is not None:
             scale_inv = values(operand, dataclasses.replace(codes, data=jnp.ones_like(codes.data)))
-            clipped = fake.is_clipped(x, operand.quantizer.format, scale_inv)
+            clipped = fake.is_clipped(source, operand.quantizer.format, scale_inv)
             found.append(observe.compare(x, values(operand, codes), clipped))
     return found

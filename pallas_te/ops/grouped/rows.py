@@ -67,6 +67,9 @@ class Rows(Protocol):
     def evaluate(self) -> jax.Array:
         """Its float32 value, as a matrix."""
 
+    def rounds_twice(self, first: Operand, later: Operand) -> bool:
+        """Whether `cast` makes the codes of a `later` operand by casting those of the first again."""
+
 
 def expected_amaxes(amaxes: jax.Array | None, quantizer: Quantizer) -> jax.Array:
     """What each group's history says to scale for."""
@@ -119,6 +122,9 @@ class LazyRows:
 
     def evaluate(self) -> jax.Array:
         return lax.collapse(self.computed().evaluate(), 1)
+
+    def rounds_twice(self, first: Operand, later: Operand) -> bool:
+        return False
 
     def cast(self, operands: Sequence[Operand], amaxes: jax.Array | None, seeds: jax.Array | None) -> list[Codes]:
         made = {operand: operand.wide(self._wide()) for operand in operands if operand.quantizer is None}

@@ -143,6 +143,11 @@ class DispatchedRows:
     def evaluate(self) -> jax.Array:
         return self.dispatch.deliver(self._outbox())
 
+    def rounds_twice(self, first: Operand, later: Operand) -> bool:
+        if first.quantizer is None or first.quantizer.scheme.is_2d:
+            return False
+        return not first.quantizer.scheme.is_global or later.quantizer != first.quantizer
+
     def cast(self, operands: Sequence[Operand], amaxes: jax.Array | None, seeds: jax.Array | None) -> list[Codes]:
         first, *others = operands
         if first.quantizer is None or first.quantizer.scheme.is_2d:  # A square's amax needs all its tokens first.
@@ -205,7 +210,7 @@ class DispatchedRows:
     ) -> Codes:
         """Makes wgrad's operand of the codes that arrived. With one scale an expert, it is those same codes."""
         groups, scheme = self.ctx.groups, codes.scheme
-        if scheme.is_global and operand.quantizer == first.quantizer:
+        if not self.rounds_twice(first, operand):
             codes = codes.contracting(operand.contracts_rows)
             return self._transposed(codes) if operand.cast_spec.transposed else codes
         value = Expression({"codes": codes.data}, {}, {}, Dequantize(), _MATRIX)

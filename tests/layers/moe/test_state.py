@@ -117,7 +117,7 @@ def test_frozen_experts_are_served_from_a_mesh():
         assert_close(apply(te.freeze(apply, layer, x), x), apply(layer, x), 1e-6)
 
 
-@pytest.mark.parametrize("name", ["current", "block"])
+@pytest.mark.parametrize("name", ["current", "rowwise", "block", "mxfp8"])
 def test_the_numerics_report_covers_both_products_and_leaves_the_padding_out(name):
     parameters, x, dy = experts.problem(CONFIG, (40,), 24, 16)
     layer = experts.layer_for(CONFIG, parameters, RECIPES[name])
