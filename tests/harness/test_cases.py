@@ -49,7 +49,8 @@ def test_the_gpu_cases_trace_and_reach_every_kind_of_kernel(monkeypatch):
     long_runs = [kernel for kernel in streams if kernel.tile_count >= 3 * kernel.ring.stages * kernel.grid.clusters]
     assert {kernel.name for kernel in long_runs} == {kernel.name for kernel in streams}
     assert {"norm_moment2_row_sums", "norm_parameters_column_sums"} <= {kernel.name for kernel in long_runs}
-    fused = {(kernel.formula.name, kernel.name) for kernel in long_runs if isinstance(kernel, per_block.BlockKernel)}
+    dense = [kernel for kernel in long_runs if not kernel.name.startswith("grouped_")]
+    fused = {(kernel.formula.name, kernel.name) for kernel in dense if isinstance(kernel, per_block.BlockKernel)}
     formulas = [*map(Activation, ACTIVATIONS), *(ActivationGradient(Activation(name)) for name in ACTIVATIONS)]
     for formula in (*formulas, Norm(centred=False), Norm(centred=True)):
         passes = {
