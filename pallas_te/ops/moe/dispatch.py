@@ -131,6 +131,11 @@ class Dispatch:
         return take_rows(outbox, self.places[:, choice], is_real).astype(jnp.float32)
 
 
+def _travels_wide(operand: Operand) -> bool:
+    """A square's amax needs all its tokens first."""
+    return operand.quantizer is None or operand.quantizer.scheme.is_2d
+
+
 @dataclasses.dataclass(frozen=True)
 class DispatchedRows:
     """`Rows` that are tokens `x`, once for each assignment and times any `gates`."""
@@ -144,16 +149,15 @@ class DispatchedRows:
         return self.dispatch.deliver(self._outbox())
 
     def rounds_twice(self, first: Operand, later: Operand) -> bool:
-        if first.quantizer is None or first.quantizer.scheme.is_2d:
-            return False
-        return not first.quantizer.scheme.is_global or later.quantizer != first.quantizer
+        shares_codes = first.tiling.scheme.is_global and later.quantizer == first.quantizer
+        return not (_travels_wide(first) or shares_codes)
 
     def cast(self, operands: Sequence[Operand], amaxes: jax.Array | None, seeds: jax.Array | None) -> list[Codes]:
         first, *others = operands
-        if first.quantizer is None or first.quantizer.scheme.is_2d:  # A square's amax needs all its tokens first.
+        if _travels_wide(first):
             wide = self.dispatch.deliver(self._outbox().astype(self.ctx.dtype))
             return LazyRows(self.ctx, Expression.of(wide, _MATRIX)).cast(operands, amaxes, seeds)
-        if first.quantizer.scheme.is_global:
+        if first.tiling.scheme.is_global:
             codes = self._per_expert(first, amaxes, seeds)
         else:
             codes = self._per_token(first, seeds)
