@@ -19,7 +19,7 @@ from pallas_te.harness.variants import CastOperands, CastVariant, MatmulVariant,
 from pallas_te.kernels.cast import gather
 from pallas_te.kernels.cast.gather import Picks
 from pallas_te.kernels.cast.spec import CastSpec
-from pallas_te.kernels.expression import Dims, Expression
+from pallas_te.kernels.expression import MATRIX, Expression
 from pallas_te.kernels.groups import Groups, Unpadded, alignment_for, room_for
 from pallas_te.kernels.matmul.accumulator import Accumulator
 from pallas_te.kernels.matmul.config import Problem, Ragged
@@ -168,11 +168,11 @@ class GroupedCast:
         scales: Any
         if not scheme.has_blocks:
             scales = {"scale_inv": Random((rows,), F32, 1 / codes.deviation, 0.1 / codes.deviation)}
-            return Expression({"codes": codes}, scales, {}, Dequantize(), Dims(0, 1, 1))
+            return Expression({"codes": codes}, scales, {}, Dequantize(), MATRIX)
         shape = math.ceil(columns / scheme.block_length), rows
         kind, scale_dtype = (PowersOfTwo, BF16) if scheme.needs_power_of_two else (Random, F32)
         scales = {"scale_inv": kind(shape, scale_dtype, 1 / codes.deviation, 0.1 / codes.deviation)}
-        return Expression({"codes": codes}, {}, {}, Dequantize(), Dims(0, 1, 1), None, scales, scheme.block_length)
+        return Expression({"codes": codes}, {}, {}, Dequantize(), MATRIX, None, scales, scheme.block_length)
 
     def random_inputs(self, dtype: np.dtype, split: Split, columns: int) -> tuple[Expression, CastOperands]:
         """The arguments of `then.run`."""

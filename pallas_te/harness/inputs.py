@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from pallas_te.kernels.expression import Dims, Expression
+from pallas_te.kernels.expression import MATRIX, Dims, Expression
 from pallas_te.kernels.heads import HEAD_MULTIPLE, Heads
 from pallas_te.kernels.matmul.config import TILE_K, Problem
 from pallas_te.numerics import microscaling
@@ -184,7 +184,7 @@ def value_of(formula: Formula, dtype: np.dtype, shape: Shape, with_ties: bool = 
             matrices = value_of(formula.activation, dtype, shape).matrices | {"dy": Random(shape, dtype)}
         case _:
             raise TypeError(f"No random inputs are described for {formula}. Add them to value_of.")
-    return Expression(matrices, per_row, per_column, formula, Dims(0, 1, 1))
+    return Expression(matrices, per_row, per_column, formula, MATRIX)
 
 
 def _rotary_gradient(dtype: np.dtype, rows: int, columns: int) -> Expression:

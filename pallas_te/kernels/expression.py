@@ -26,6 +26,9 @@ class Dims(NamedTuple):
         return dims[: self.batch], dims[self.batch : body], dims[body:tail], dims[tail:]
 
 
+MATRIX = Dims(batch=0, rows=1, columns=1)
+
+
 class Extents(NamedTuple):
     """A value's size, with each group of dimensions flattened. `parts` is 1 if it has no parts axis."""
 

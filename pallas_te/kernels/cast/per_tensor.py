@@ -18,7 +18,7 @@ from pallas_te.kernels import memory, stream
 from pallas_te.kernels.cast.reader import COLUMNS, LAYOUT, MAX_BLOCKS_PER_SM, ROWS, Position, Reader
 from pallas_te.kernels.cast.spec import CastResult, CastSpec, CastSpecs, Noises
 from pallas_te.kernels.cast.store import store_codes
-from pallas_te.kernels.expression import Dims, Expression, SweepRequest, SweepResults
+from pallas_te.kernels.expression import MATRIX, Expression, SweepRequest, SweepResults
 from pallas_te.kernels.groups import BAND, Groups
 from pallas_te.kernels.launch import BLOCK_AXIS, Grid, LoopCost, Refs, Shapes, launch
 from pallas_te.kernels.memory import TMA_ROWS, oriented, resize, round_up
@@ -86,7 +86,7 @@ def _run(
     # Reshaped to rows of one tile's width, an array has contiguous tiles, and none is half empty.
     x, width = value.array, 2 * COLUMNS
     folded = resize(x.ravel(), (round_up(x.size, TMA_ROWS * width),)).reshape(-1, width)
-    out = _launch(target, Expression.of(folded, Dims(0, 1, 1)), request, specs, scalars, noise)
+    out = _launch(target, Expression.of(folded, MATRIX), request, specs, scalars, noise)
     for name in ("wide", "plain"):
         if name in out:
             out[name] = resize(out[name].ravel(), (x.size,)).reshape(x.shape)

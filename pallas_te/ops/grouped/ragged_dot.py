@@ -13,7 +13,7 @@ from jax.sharding import AbstractMesh
 from jax.typing import ArrayLike, DTypeLike
 
 from pallas_te._modes import default_modes
-from pallas_te.kernels.expression import Dims, Expression
+from pallas_te.kernels.expression import MATRIX, Expression
 from pallas_te.kernels.groups import Groups, Unpadded, alignment_for, starts_of
 from pallas_te.kernels.memory import resize, round_up
 from pallas_te.kernels.target import Target
@@ -187,7 +187,7 @@ class _Passes:
     def _start(self, target: Target, groups: Groups, x: jax.Array) -> tuple[GroupedContext, LazyRows]:
         ctx = GroupedContext(target, groups, self.compute_dtype, self.amax_axes, self.varying)
         x = resize(x, (max(self.rows, 1), x.shape[1]))  # A gather needs a row to clip its indices to.
-        return ctx, LazyRows(ctx, Expression.of(Unpadded(x, groups.rows), Dims(0, 1, 1)))
+        return ctx, LazyRows(ctx, Expression.of(Unpadded(x, groups.rows), MATRIX))
 
     def forward(self, operands: Any, wanted: Any) -> tuple[jax.Array, Any]:
         x, weights, groups = operands

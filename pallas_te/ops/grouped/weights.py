@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_te.kernels.expression import Dims, Expression
+from pallas_te.kernels.expression import MATRIX, Expression
 from pallas_te.kernels.target import Target
 from pallas_te.numerics.codes import Codes
 from pallas_te.numerics.delayed import history
@@ -113,7 +113,7 @@ class GroupWeights:
             return [jax.vmap(functools.partial(self._served, operand))(self.frozen) for operand in operands]
 
         def cast_one(weight: jax.Array, amaxes: jax.Array | None) -> list[Codes]:
-            lazy = LazyTensor(Expression.of(weight, Dims(0, 1, 1)), history=amaxes, seeds=self.seeds)
+            lazy = LazyTensor(Expression.of(weight, MATRIX), history=amaxes, seeds=self.seeds)
             return list(
                 cast_for(TraceContext(_share_of(target, self.shape[0]), amax_axes), lazy, operands, dtype).codes
             )

@@ -21,7 +21,7 @@ from pallas_te.kernels import cast
 from pallas_te.kernels.cast import gather
 from pallas_te.kernels.cast.gather import Picks
 from pallas_te.kernels.cast.spec import CastSpec
-from pallas_te.kernels.expression import Dims, Expression
+from pallas_te.kernels.expression import MATRIX, Expression
 from pallas_te.kernels.groups import BAND, Groups, alignment_for, take_rows
 from pallas_te.kernels.target import Chip
 from pallas_te.numerics import microscaling, scaling
@@ -35,8 +35,6 @@ from pallas_te.sharding import collectives
 from pallas_te.sharding.amax import each_across
 from pallas_te.sharding.axes import Axes
 from pallas_te.sharding.exchange import Exchange
-
-_MATRIX = Dims(0, 1, 1)
 
 
 @jax.tree_util.register_dataclass
@@ -156,7 +154,7 @@ class DispatchedRows:
         first, *others = operands
         if _travels_wide(first):
             wide = self.dispatch.deliver(self._outbox().astype(self.ctx.dtype))
-            return LazyRows(self.ctx, Expression.of(wide, _MATRIX)).cast(operands, amaxes, seeds)
+            return LazyRows(self.ctx, Expression.of(wide, MATRIX)).cast(operands, amaxes, seeds)
         if first.tiling.scheme.is_global:
             codes = self._per_expert(first, amaxes, seeds)
         else:
@@ -217,7 +215,7 @@ class DispatchedRows:
         if not self.rounds_twice(first, operand):
             codes = codes.contracting(operand.contracts_rows)
             return self._transposed(codes) if operand.cast_spec.transposed else codes
-        value = Expression({"codes": codes.data}, {}, {}, Dequantize(), _MATRIX)
+        value = Expression({"codes": codes.data}, {}, {}, Dequantize(), MATRIX)
         if scheme.has_blocks:
             # bf16 holds any power of two.
             natural = codes.tiling.to_natural(codes.scale_inv, codes.data.shape)
@@ -233,5 +231,5 @@ class DispatchedRows:
         if codes.data.dtype not in FORMATS:  # An emulated format, which only the twins run.
             return dataclasses.replace(codes, data=codes.data.T, transposed=True)
         spec = CastSpec(FORMATS[codes.data.dtype], transposed=True)
-        (transpose,) = cast.cast(self.ctx.target, Expression.of(codes.data, _MATRIX, self.ctx.groups), (spec,)).codes
+        (transpose,) = cast.cast(self.ctx.target, Expression.of(codes.data, MATRIX, self.ctx.groups), (spec,)).codes
         return dataclasses.replace(codes, data=transpose.data, transposed=True)

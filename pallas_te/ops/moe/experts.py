@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
-from pallas_te.kernels.expression import Dims, Expression
+from pallas_te.kernels.expression import MATRIX, Expression
 from pallas_te.kernels.target import Target
 from pallas_te.numerics.formulas import Activation, ActivationGradient
 from pallas_te.ops import checkpoint
@@ -16,8 +16,6 @@ from pallas_te.ops.grouped.product import GroupedProduct, Saved
 from pallas_te.ops.grouped.rows import GroupedContext, LazyRows
 from pallas_te.ops.moe.dispatch import Dispatch, DispatchedRows
 from pallas_te.sharding.axes import Axes
-
-_MATRIX = Dims(0, 1, 1)
 
 
 class Inputs(NamedTuple):
@@ -58,7 +56,7 @@ class Experts:
         return GroupedContext(target, dispatch.groups, self.dtype, self.amax_axes, self.varying)
 
     def _activated(self, z: Any) -> Expression:
-        return Expression({"z": z}, {}, {}, self.activation, _MATRIX)
+        return Expression({"z": z}, {}, {}, self.activation, MATRIX)
 
     def forward(self, operands: tuple[Inputs, Dispatch], wanted: Inputs | None) -> tuple[jax.Array, _Residuals | None]:
         (x, gates, wi, wo), dispatch = operands
@@ -82,7 +80,7 @@ class Experts:
             z, dy = lax.optimization_barrier((z, dy))
         gated, hidden = DispatchedRows(ctx, dispatch, dy, saved.gates), LazyRows(ctx, self._activated(z))
         dhidden, dwo = self.down.backward(ctx, saved.down, gated, wanted.wo, hidden)
-        dz = LazyRows(ctx, Expression({"z": z, "dy": dhidden}, {}, {}, ActivationGradient(self.activation), _MATRIX))
+        dz = LazyRows(ctx, Expression({"z": z, "dy": dhidden}, {}, {}, ActivationGradient(self.activation), MATRIX))
         drows, dwi = self.up.backward(ctx, saved.up, dz, wanted.wi)
         dx = dispatch.combine(dispatch.collect(ctx.typed(drows.compute(ctx.target)))).astype(self.input_dtype)
         dgates = None if saved.results is None else dispatch.gate_gradients(saved.results, dy)
