@@ -1,6 +1,7 @@
 """FP8 training for JAX, on Pallas GPU kernels. The Flax layers are in `pallas_te.layers`."""
 
 from pallas_te import emulated, sharding
+from pallas_te.conversion.function import convert_function
 from pallas_te.diagnostics.collect import numerics_report
 from pallas_te.numerics.formats import E4M3, E5M2, Int, MiniFloat
 from pallas_te.numerics.frozen import FrozenWeight
@@ -25,9 +26,10 @@ from pallas_te.ops.emulation.fake_quantize import fake_quantize
 from pallas_te.ops.grouped.ragged_dot import ragged_dot
 from pallas_te.ops.loss.head import linear_cross_entropy
 from pallas_te.ops.norms import layer_norm, rms_norm
-from pallas_te.ops.optimizer import amax_histories, with_scaling_state
+from pallas_te.ops.optimizer import amax_histories, scaling_state_mask, with_scaling_state
 from pallas_te.ops.parallel import column_parallel_dense, parallel_mlp, row_parallel_dense
 from pallas_te.ops.quantize import quantize
+from pallas_te.ops.weights.delayed import init_scaling_state, with_history
 from pallas_te.ops.weights.precast import cast_weights, with_cast_weights
 from pallas_te.serving.folders import load_frozen, save_frozen
 from pallas_te.serving.freezing import freeze
@@ -57,6 +59,7 @@ __all__ = [
     "backend",
     "cast_weights",
     "column_parallel_dense",
+    "convert_function",
     "dense",
     "dot_general",
     "dots_saveable",
@@ -66,6 +69,7 @@ __all__ = [
     "fake_quantize",
     "freeze",
     "frozen_specs",
+    "init_scaling_state",
     "layer_norm",
     "linear_cross_entropy",
     "load_frozen",
@@ -80,7 +84,9 @@ __all__ = [
     "rms_norm",
     "row_parallel_dense",
     "save_frozen",
+    "scaling_state_mask",
     "sharding",
     "with_cast_weights",
+    "with_history",
     "with_scaling_state",
 ]

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import Primitive, unmapped_aval
+from jax.extend.core import JaxprEqn, Primitive, unmapped_aval
 from jax.interpreters import ad, batching, mlir
 
 type Arrays = list[jax.Array]
@@ -54,6 +54,14 @@ def selective_vjp(
     selective = jax.custom_jvp(unselective)
     selective.defjvp(jvp, symbolic_zeros=True)
     return selective
+
+
+def is_selective(equation: JaxprEqn) -> bool:
+    """Whether the equation is a call of a `selective_vjp`, as the core of each of this package's ops is."""
+    if equation.primitive.name != "custom_jvp_call":
+        return False
+    calls = [inner for inner in equation.params["call_jaxpr"].eqns if inner.primitive.name == "custom_vjp_call"]
+    return any(inner.primitive is _mapped_with_p for call in calls for inner in call.params["call_jaxpr"].eqns)
 
 
 def _mapped_with(x: jax.Array, arguments: Any) -> jax.Array:

@@ -73,7 +73,7 @@ def numerics_report(loss: Callable[..., jax.Array], parameters: Any, *batch: Any
 
     rows: list[Row] = []
     uses = collections.Counter[str]()
-    for number, site in [*enumerate(found, 1), (0, Site(None, None, (), ""))]:
+    for number, site in [*enumerate(found, 1), (0, Site(None, None, {}, ""))]:
         if number in calls:
             name = _name(site)
             uses[name] += 1
@@ -97,7 +97,7 @@ def _name(site: Site) -> str:
 def _rows(name: str, site: Site, recipe: Recipe, shards: list[list[Call]]) -> Iterator[Row]:
     """A row for each tensor of each of the layers that `scan` stacks here."""
     weight = _weight(site)
-    by_layer = _by_layer(site.loops, sorted(weight.depths) if weight else [], shards)
+    by_layer = _by_layer(site.loops, weight.depths if weight else frozenset(), shards)
     activation, kernel, gradient = TENSORS
     lhs, rhs = (kernel if origin is not None and origin is weight else activation for origin in (site.lhs, site.rhs))
     for index, calls in sorted(by_layer.items()):
@@ -107,9 +107,11 @@ def _rows(name: str, site: Site, recipe: Recipe, shards: list[list[Call]]) -> It
                 yield Row(layer, tensor, formats, *map(float, np.max(casts, axis=0)))
 
 
-def _by_layer(loops: Sequence[Loop], depths: list[int], shards: list[list[Call]]) -> dict[tuple[int, ...], list[Call]]:
+def _by_layer(
+    loops: dict[int, Loop], depths: frozenset[int], shards: list[list[Call]]
+) -> dict[tuple[int, ...], list[Call]]:
     """Groups the calls by their iteration of the loops at `depths`."""
-    lengths = [loop.length or 0 for loop in loops]
+    lengths = [loop.length or 0 for loop in loops.values()]
     if not depths or not all(lengths):  # Under a `cond`, the calls do not show which iterations made them.
         return {(): [call for calls in shards for call in calls]}
     groups = collections.defaultdict(list)
@@ -117,9 +119,9 @@ def _by_layer(loops: Sequence[Loop], depths: list[int], shards: list[list[Call]]
         for count, call in enumerate(reversed(calls)):  # The backward pass comes to the last iteration first.
             iterations = np.unravel_index(count * math.prod(lengths) // len(calls), lengths)
             index = []
-            for depth in depths:
-                iteration = int(iterations[depth])
-                index.append(lengths[depth] - 1 - iteration if loops[depth].reverse else iteration)
+            for (depth, loop), length, iteration in zip(loops.items(), lengths, map(int, iterations), strict=True):
+                if depth in depths:
+                    index.append(length - 1 - iteration if loop.reverse else iteration)
             groups[tuple(index)].append(call)
     return groups
 

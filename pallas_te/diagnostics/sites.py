@@ -5,10 +5,11 @@ Following the data needs no help from the layers, so it serves NNX, Linen and pl
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from jax.extend import core
+from jax.extend.core import Jaxpr, JaxprEqn
 
+from pallas_te._walker import Scope, Walker
 from pallas_te.ops.product.observe import site_p
 
 
@@ -32,65 +33,48 @@ class Site:
 
     lhs: Origin | None
     rhs: Origin | None
-    loops: tuple[Loop, ...]
+    loops: dict[int, Loop]  # By their depth.
     scope: str
 
 
-type Origins = Sequence[Origin | None]
+def numbered(program: Jaxpr, origins: Sequence[Origin | None]) -> tuple[Jaxpr, list[Site]]:
+    """`program` with its products numbered from 1, and those products."""
+    walker = _Sites()
+    program, _ = walker.walk(program, origins)
+    return program, walker.found
 
 
-def numbered(program: Any, origins: Origins) -> tuple[Any, list[Site]]:
-    """`program`, a closed jaxpr, with its products numbered from 1; and those products."""
-    sites: list[Site] = []
-    return _rewritten(program, origins, (), sites)[0], sites
+class _Sites(Walker[Origin, Site]):
+    literal = Origin()
+
+    def visit(
+        self, equation: JaxprEqn, operands: list[Origin | None], scope: Scope
+    ) -> tuple[JaxprEqn, Sequence[Origin | None]]:
+        if equation.primitive is site_p:
+            self.found.append(Site(operands[0], operands[1], _loops(scope), str(equation.source_info.name_stack)))
+            equation = equation.replace(params={"site": len(self.found)})
+        return equation, [_joined(operands)] * len(equation.outvars)
+
+    def merged(self, first: Origin | None, second: Origin | None) -> Origin | None:
+        return _joined([first, second])
+
+    def sliced(self, fact: Origin, depth: int) -> Origin:
+        return fact._replace(depths=fact.depths | {depth})
+
+    def stacked(self, fact: Origin, depth: int) -> Origin:
+        return fact._replace(depths=fact.depths - {depth})
 
 
-def _joined(origins: Origins) -> Origin | None:
+def _loops(scope: Scope) -> dict[int, Loop]:
+    loops = {}
+    for depth, level in enumerate(scope):
+        if level.name in ("scan", "cond"):
+            loops[depth] = Loop(level.equation.params.get("length"), level.equation.params.get("reverse", False))
+    return loops
+
+
+def _joined(origins: Sequence[Origin | None]) -> Origin | None:
     known = [origin for origin in origins if origin is not None]
     if len(known) < len(origins):
         return None
     return Origin(frozenset().union(*(o.names for o in known)), frozenset().union(*(o.depths for o in known)))
-
-
-def _open(program: Any) -> Any:
-    return getattr(program, "jaxpr", program)
-
-
-def _rewritten(program: Any, inputs: Origins, loops: tuple[Loop, ...], sites: list[Site]) -> tuple[Any, Origins]:
-    jaxpr, equations = _open(program), []
-    found: dict[Any, Origin | None] = dict(zip(jaxpr.invars, inputs, strict=True))
-
-    def read(variables: Sequence[Any]) -> Origins:
-        return [Origin() if isinstance(variable, core.Literal) else found.get(variable) for variable in variables]
-
-    for equation in jaxpr.eqns:
-        operands, params = read(equation.invars), dict(equation.params)
-        results: Origins = [_joined(operands)] * len(equation.outvars)
-        if equation.primitive is site_p:
-            sites.append(Site(operands[0], operands[1], loops, str(equation.source_info.name_stack)))
-            params["site"] = len(sites)
-        elif equation.primitive.name == "cond":
-            inside = *loops, Loop(None)
-            params["branches"] = tuple(_rewritten(b, operands[1:], inside, sites)[0] for b in params["branches"])
-        elif equation.primitive.name == "scan":
-            sliced = []
-            for origin, outer, inner in zip(operands, equation.invars, _open(params["jaxpr"]).invars, strict=True):
-                if origin is not None and inner.aval.shape != outer.aval.shape:
-                    origin = origin._replace(depths=origin.depths | {len(loops)})
-                sliced.append(origin)
-            inside = *loops, Loop(params["length"], params["reverse"])
-            params["jaxpr"] = _rewritten(params["jaxpr"], sliced, inside, sites)[0]
-        elif key := next((key for key in ("jaxpr", "call_jaxpr") if _is_call(equation, params.get(key))), None):
-            params[key], results = _rewritten(params[key], operands, loops, sites)
-        found |= zip(equation.outvars, results, strict=True)
-        equations.append(equation.replace(params=params))
-    rewritten = jaxpr.replace(eqns=equations)
-    return (rewritten if jaxpr is program else program.replace(jaxpr=rewritten)), read(jaxpr.outvars)
-
-
-def _is_call(equation: Any, program: Any) -> bool:
-    """Whether the equation just passes its operands to `program`, as `jit`, `checkpoint` and `shard_map` do."""
-    jaxpr = _open(program)
-    if not isinstance(jaxpr, core.Jaxpr):
-        return False
-    return (len(jaxpr.invars), len(jaxpr.outvars)) == (len(equation.invars), len(equation.outvars))

@@ -1,18 +1,16 @@
 """The table of what `convert` did to each layer."""
 
 import dataclasses
-import io
 import math
 from collections.abc import Mapping
 from typing import Any
 
 from flax import linen as nn
 from flax import nnx
-from rich.console import Console
 from rich.table import Table
-from rich.text import Text
 
-from pallas_te.layers._rules import LayerRecipe, Path
+from pallas_te.conversion.rules import LayerRecipe, Path
+from pallas_te.conversion.table import add_row, as_text
 from pallas_te.numerics.recipe import Recipe
 from pallas_te.ops.context import resolve_recipe
 
@@ -57,24 +55,11 @@ class ConversionTable:
         for heading in ("Path", "Layer", "Weights", "Quantized", "Why"):
             table.add_column(heading, justify="right" if heading == "Weights" else "left", overflow="fold")
         for row in self.rows:
-            cells = row.path, row.layer, f"{row.weights:,}", _describe(row.recipe), row.reason
-            # As `Text`, since a pattern's brackets would be read as markup.
-            table.add_row(*map(Text, cells), style=None if row.recipe else "yellow")
+            add_row(table, row.recipe, row.path, row.layer, f"{row.weights:,}", reason=row.reason)
         return table
 
     def __repr__(self) -> str:
-        console = Console(file=(text := io.StringIO()), width=120, force_jupyter=False, color_system=None)
-        console.print(self)
-        return text.getvalue().rstrip()
-
-
-def _describe(recipe: Recipe | None) -> str:
-    if recipe is None:
-        return "no"
-    if recipe.forward is None or (quantizer := recipe.forward.rhs or recipe.forward.lhs) is None:
-        return "backward only"
-    scales = "delayed" if recipe.history else quantizer.scheme.description
-    return f"{quantizer.format!r}, {scales}"
+        return as_text(self)
 
 
 def rows_of(path: Path, layer: Any, parameters: Mapping[str, Any], verdict: LayerRecipe | str | None) -> list[Row]:

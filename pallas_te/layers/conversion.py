@@ -1,13 +1,15 @@
 """`convert` and `conversion_table`, for models of either Flax API."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, overload
 
 from flax import linen as nn
 from flax import nnx
 
+from pallas_te.conversion.function import ConvertedFunction, table_of
+from pallas_te.conversion.rules import Plan
+from pallas_te.conversion.table import ProductTable
 from pallas_te.layers._conversion_table import ConversionTable
-from pallas_te.layers._rules import Plan
 from pallas_te.layers.linen import conversion as linen_conversion
 from pallas_te.layers.nnx import conversion as nnx_conversion
 from pallas_te.ops.context import INHERIT, RecipeLike
@@ -38,18 +40,25 @@ def convert[Model](
     return _api_of(model).convert(model, Plan.of(recipe, rules))
 
 
-def conversion_table(model: nnx.Module | nn.Module, /, *args: Any, **kwargs: Any) -> ConversionTable:
-    """Which of a model's layers run quantized under the present `autocast`, which do not, and why.
+@overload
+def conversion_table(model: ConvertedFunction, /, *args: Any, **kwargs: Any) -> ProductTable: ...
+@overload
+def conversion_table(model: nnx.Module | nn.Module, /, *args: Any, **kwargs: Any) -> ConversionTable: ...
+def conversion_table(model: Any, /, *args: Any, **kwargs: Any) -> ConversionTable | ProductTable:
+    """Which layers or products run quantized under the present `autocast`, which do not, and why.
 
     Args:
-      model: A result of `convert`, or a model that holds one.
-      *args: For Linen, whose layers exist only during a call: the arguments of `init` after the
-        key. Arrays may be `jax.ShapeDtypeStruct`s, and nothing is computed. NNX needs none.
-      **kwargs: Likewise, with `method` among them.
+      model: A result of `convert`, a model that holds one, or a result of `pallas_te.convert_function`.
+      *args: For a function, the arguments of a call. For Linen, whose layers exist only during a call, the arguments
+        of `init` after the key. Arrays may be `jax.ShapeDtypeStruct`s, and nothing is computed. NNX needs none.
+      **kwargs: Likewise, in Linen with `method` among them.
 
     Returns:
-      A table to print. Its `rows` have `path`, `layer`, `weights`, `recipe` and `reason`.
+      A table to print. A model's `rows` have `path`, `layer`, `weights`, `recipe` and `reason`. A function's have
+      `path`, `operands`, `work`, `recipe` and `reason`, and its `share` is that of the work which is quantized.
     """
+    if isinstance(model, ConvertedFunction):
+        return table_of(model, args, kwargs)
     return ConversionTable(tuple(_api_of(model).survey(model, args, kwargs)))
 
 
@@ -59,4 +68,7 @@ def _api_of(model: Any) -> Any:
     if isinstance(model, nn.Module):
         return linen_conversion
     got = f"the class {model.__name__}" if isinstance(model, type) else f"a {type(model).__name__}"
-    raise TypeError(f"model must be an instance of nnx.Module or of linen.Module, got {got}.")
+    raise TypeError(
+        f"model must be an instance of nnx.Module or of linen.Module, got {got}. "
+        "For any other model or function, use pallas_te.convert_function."
+    )

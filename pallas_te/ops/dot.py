@@ -1,5 +1,6 @@
 """`dot_general`, with JAX's signature."""
 
+import dataclasses
 import functools
 import warnings
 from collections.abc import Callable
@@ -23,7 +24,7 @@ from pallas_te.ops.product import build
 from pallas_te.ops.product.bounds import Bounds
 from pallas_te.ops.product.placement import Placement
 from pallas_te.ops.product.stage import ArgumentNames
-from pallas_te.ops.weights.weight import Weight, check_is_no_weight, is_only_codes, unquantized
+from pallas_te.ops.weights.weight import Weight, check_is_no_weight, is_only_codes, unquantized, without_state
 from pallas_te.sharding import collectives
 from pallas_te.sharding.axes import AxesLike, manual_axes
 from pallas_te.sharding.planning import GemmDims
@@ -151,6 +152,7 @@ def _bound(recipe: RecipeLike) -> Callable[..., jax.Array]:
 
 def quantizable_dtype(*operands: Any) -> np.dtype | None:
     """The dtype that a product's operands are promoted to, or `None` if there is no quantizing that."""
+    operands = tuple(map(without_state, operands))
     for x in operands:
         if not is_only_codes(x):
             check_is_no_weight("An operand", x)
@@ -182,7 +184,12 @@ def operands_in(dtype: np.dtype, lhs: Any, rhs: Any) -> tuple[Tensor, Weight]:
             )
         return x
 
-    return arguments.tensor("lhs", promoted("lhs", lhs)), Weight.of("rhs", promoted("rhs", rhs))
+    if not is_only_codes(lhs):
+        check_is_no_weight("lhs", lhs)
+    weight = Weight.of("rhs", promoted("rhs", without_state(rhs)))
+    if isinstance(rhs, Weight):
+        weight = dataclasses.replace(weight, state=rhs.state, keeps_state=rhs.keeps_state)
+    return arguments.tensor("lhs", promoted("lhs", lhs)), weight
 
 
 def check_quantizable(precision: lax.PrecisionLike, reduction_order: Any) -> None:

@@ -65,11 +65,24 @@ def _lost(gradients: Any, reported: dict[str, jax.Array]) -> dict[str, jax.Array
     return lost
 
 
+def scaling_state_mask(tree: Any) -> Any:
+    """A pytree like `tree`, with `True` for each array that is delayed scaling's state and `False` for other leaves.
+
+    Use it to leave the state out of a cast to bf16, an average of checkpoints or a sharding rule, or as a filter
+    for `equinox.partition`.
+
+    >>> import pallas_te as te
+    >>> scaling_state_mask({"kernel": jnp.ones((2, 2)), "seen": te.init_scaling_state(te.DelayedScaling())})
+    {'kernel': False, 'seen': {'scaling_state': True}}
+    """
+    return jax.tree.map_with_path(lambda path, _: _is_state(path), tree)
+
+
 def amax_histories(variables: Any) -> dict[Path, jax.Array]:
     """What the layers under delayed scaling have recorded.
 
     Args:
-      variables: Linen variables, or an NNX module or state.
+      variables: Linen variables, an NNX module or state, or any pytree with results of `init_scaling_state`.
 
     Returns:
       By the path of each scaling state, an array `(3, steps)`: the amaxes of the product's input,

@@ -139,7 +139,8 @@ def parallel_mlp(
 
 
 def _call(op: Callable[..., jax.Array], operands: dict[str, Weight], key: Any) -> jax.Array:
-    return op(**{name: operand.as_given for name, operand in operands.items()}, key=key)
+    given = {name: operand if operand.keeps_state else operand.as_given for name, operand in operands.items()}
+    return op(**given, key=key)
 
 
 def _matrices(**operands: Any) -> list[Any]:

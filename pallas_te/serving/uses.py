@@ -2,19 +2,14 @@
 
 import collections
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from jax.extend import core
+from jax.extend.core import Jaxpr, JaxprEqn
 
+from pallas_te._walker import IDENTITIES, Scope, Walker
 from pallas_te.numerics.frozen import Layout
 from pallas_te.numerics.recipe import Quantizer
 from pallas_te.ops.weights.frozen import weight_p
-
-# Primitives that return their operands unchanged, except perhaps for their sharding.
-_IDENTITIES = {"sharding_constraint", "reshard", "pvary", "stop_gradient", "name", "optimization_barrier"}
-_CALLS = {"jit", "closed_call", "checkpoint", "remat2", "shard_map", "scan", "custom_jvp_call", "custom_vjp_call"}
-
-type Inputs = Sequence[int | None]  # For each variable, the input that it is, or is one layer of.
 
 
 class WeightUse(NamedTuple):
@@ -25,11 +20,13 @@ class WeightUse(NamedTuple):
     state: tuple[int | None, ...]
 
 
-def weights(program: Any) -> dict[int, WeightUse]:
+def weights(program: Jaxpr) -> dict[int, WeightUse]:
     """The inputs that have just one kind of use, by position. Constants are numbered after the arguments."""
-    uses: dict[int | None, set[WeightUse | None]] = collections.defaultdict(set)
-    variables = [*program.jaxpr.invars, *program.jaxpr.constvars]
-    _follow(program.jaxpr, dict(zip(variables, range(len(variables)), strict=True)), uses)
+    arguments, walker = len(program.invars), _Uses()
+    walker.walk(program, range(arguments), constants=range(arguments, arguments + len(program.constvars)))
+    uses = collections.defaultdict(set)
+    for index, use in walker.found:
+        uses[index].add(use)
     found = {}
     for index, (use, *other_uses) in uses.items():
         if index is not None and use is not None and not other_uses:
@@ -37,34 +34,22 @@ def weights(program: Any) -> dict[int, WeightUse]:
     return found
 
 
-def _follow(jaxpr: Any, found: dict[Any, int | None], uses: dict[int | None, set[WeightUse | None]]) -> Inputs:
-    def read(variables: Sequence[Any]) -> Inputs:
-        return [None if isinstance(variable, core.Literal) else found.get(variable) for variable in variables]
+class _Uses(Walker[int, tuple[int | None, WeightUse | None]]):
+    """A value's fact is the input that it is, or is one layer of. A finding is a read: as a weight, or otherwise."""
 
-    def enter(program: Any, operands: Inputs) -> Inputs:
-        inner = getattr(program, "jaxpr", program)
-        return _follow(inner, dict(zip(inner.invars, operands, strict=True)), uses)
-
-    for equation in jaxpr.eqns:
-        name, params, operands = equation.primitive.name, equation.params, list(read(equation.invars))
-        results: Inputs = []
-        other_reads: Inputs = []
+    def visit(
+        self, equation: JaxprEqn, operands: list[int | None], scope: Scope
+    ) -> tuple[JaxprEqn, Sequence[int | None]]:
+        if equation.primitive.name in IDENTITIES:
+            return equation, operands
         if equation.primitive is weight_p:
             weight, *state = operands
-            uses[weight].add(WeightUse(params["quantizer"], params["layout"], tuple(state)))
-        elif name in _IDENTITIES:
-            results = operands
-        elif name in _CALLS:
-            results = enter(params["jaxpr"] if "jaxpr" in params else params["call_jaxpr"], operands)
-        elif name == "cond":
-            other_reads = [result for branch in params["branches"] for result in enter(branch, operands[1:])]
-        elif name == "while":
-            start, carried = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
-            enter(params["cond_jaxpr"], operands[:start] + operands[carried:])
-            other_reads = [*enter(params["body_jaxpr"], operands[start:]), *operands[carried:]]
+            self.found.append(
+                (weight, WeightUse(equation.params["quantizer"], equation.params["layout"], tuple(state)))
+            )
         else:
-            other_reads = operands
-        for index in other_reads:
-            uses[index].add(None)
-        found |= zip(equation.outvars, results, strict=False)
-    return read(jaxpr.outvars)
+            self.found += [(index, None) for index in operands]
+        return equation, [None] * len(equation.outvars)
+
+    def merged(self, first: int | None, second: int | None) -> None:
+        self.found += [(first, None), (second, None)]

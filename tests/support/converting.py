@@ -1,4 +1,4 @@
-"""Tools for the tests of `convert`."""
+"""Tools for the tests of `convert` and `convert_function`."""
 
 import jax
 import jax.extend.core
@@ -47,3 +47,30 @@ def quantized(function, *args):
 
 def verdicts(model, *args, **kwargs):
     return {row.path: row.recipe or row.reason for row in conversion_table(model, *args, **kwargs).rows}
+
+
+def reasons(converted, *args, **kwargs):
+    """For a converted function: why each weight's product has the recipe that it has."""
+    return {row.path: row.reason for row in conversion_table(converted, *args, **kwargs).rows if row.path}
+
+
+def normal(seed, *shape, dtype=jnp.float32):
+    return jnp.asarray(np.random.default_rng(seed).normal(size=shape), dtype)
+
+
+def step(function, *args):
+    """The result and all gradients, for a fixed cotangent."""
+
+    def run(*args):
+        y, pullback = jax.vjp(function, *args)
+        return y, pullback(jax.tree.map(lambda y: normal(7, *y.shape, dtype=y.dtype), y))
+
+    return jax.jit(run)(*args)
+
+
+def assert_same_step(function, expected, *args):
+    """Equal up to the rounding of the results, which is far below what another set of codes would change."""
+    for got, wanted in zip(*(jax.tree.leaves(step(f, *args)) for f in (function, expected)), strict=True):
+        assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
+        got, wanted = np.asarray(got, np.float64), np.asarray(wanted, np.float64)
+        assert np.linalg.norm(got - wanted) <= 2e-3 * np.linalg.norm(wanted)

@@ -17,9 +17,9 @@ from flax import linen as nn
 from flax import traverse_util
 from flax.core import FrozenDict
 
+from pallas_te.conversion.rules import Path, Plan
 from pallas_te.layers import _conversion_table
 from pallas_te.layers._conversion_table import Row
-from pallas_te.layers._rules import Path, Plan
 from pallas_te.layers.linen import interceptor
 from pallas_te.layers.linen.interceptor import MARK, SEEN, Mark
 

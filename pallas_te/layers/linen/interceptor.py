@@ -14,8 +14,8 @@ import jax
 import jax.numpy as jnp
 from flax import linen as nn
 
+from pallas_te.conversion.rules import LayerRecipe, Path, Plan
 from pallas_te.layers import _conversion_table, _rules, _shared, _stock
-from pallas_te.layers._rules import LayerRecipe, Path, Plan
 from pallas_te.layers.linen import basic
 from pallas_te.numerics.frozen import refuse
 from pallas_te.numerics.recipe import Recipe

@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from pallas_te.conversion.rules import LayerRecipe, Path, Plan
 from pallas_te.layers import _conversion_table, _rules, _shared, _stock
 from pallas_te.layers._conversion_table import Row
-from pallas_te.layers._rules import LayerRecipe, Path, Plan
 from pallas_te.layers._shared import ROUNDING
 from pallas_te.layers.nnx import basic
 from pallas_te.numerics.delayed import history

@@ -21,9 +21,14 @@ INPUT, WEIGHT, GRADIENT = range(TENSORS)  # The rows of a state.
 SINK_SIZE = reports.SIZE
 
 
+def shape(steps: int, stack: tuple[int, ...] = ()) -> tuple[int, ...]:
+    """That of a history with room for `steps` steps, or of a `stack` of those."""
+    return *stack, TENSORS, 2 * (1 + steps) + SINK_SIZE
+
+
 def initial(steps: int, stack: tuple[int, ...] = ()) -> jax.Array:
-    """An empty history with room for `steps` steps, or a `stack` of those."""
-    return jnp.zeros((*stack, TENSORS, 2 * (1 + steps) + SINK_SIZE), jnp.float32)
+    """Empty histories."""
+    return jnp.zeros(shape(steps, stack), jnp.float32)
 
 
 def length(name: str, state: jax.Array) -> int:

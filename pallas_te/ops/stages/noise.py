@@ -15,8 +15,9 @@ from pallas_te.sharding.axes import Axes, Spec
 
 STREAMS = 6  # One for each operand of each of a layer's three products.
 NO_KEY = (
-    "Stochastic rounding needs random numbers. Pass key= to an op, or give a layer a 'rounding' stream: "
-    "in Linen apply(..., rngs={'rounding': key}), and in NNX by building or converting it with the recipe."
+    "Stochastic rounding needs random numbers. Pass key= to an op or rounding_key= to a converted function, or give a "
+    "layer a 'rounding' stream: in Linen apply(..., rngs={'rounding': key}), and in NNX by building or converting it "
+    "with the recipe."
 )
 
 
@@ -26,7 +27,8 @@ class NoKeyYet:
     """A layer's key when it has none. A forward pass may well need none, so only a cast that does will object."""
 
 
-def _checked(key: Any) -> jax.Array:
+def checked(key: Any) -> jax.Array:
+    """`key`, if it is one key."""
     if key is None:
         raise ValueError(NO_KEY)
     dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", ())
@@ -38,7 +40,7 @@ def _checked(key: Any) -> jax.Array:
 
 def split(key: Any, count: int) -> tuple[jax.Array, ...]:
     """A key for each of several products."""
-    return tuple(jax.random.split(_checked(key), count))
+    return tuple(jax.random.split(checked(key), count))
 
 
 def seeds_for(how: Quantizer | Recipe | None, key: Any) -> jax.Array | None:
@@ -50,7 +52,7 @@ def seeds_for(how: Quantizer | Recipe | None, key: Any) -> jax.Array | None:
 
 def seeds_from(key: Any) -> jax.Array:
     """Int32 `(STREAMS, 4)`."""
-    return lax.bitcast_convert_type(jax.random.bits(_checked(key), (STREAMS, 4), jnp.uint32), jnp.int32)
+    return lax.bitcast_convert_type(jax.random.bits(checked(key), (STREAMS, 4), jnp.uint32), jnp.int32)
 
 
 def of_shard(seeds: jax.Array, shape: tuple[int, ...], rows: int, split: Spec) -> Noise:

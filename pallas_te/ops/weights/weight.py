@@ -62,12 +62,20 @@ def check_is_no_weight(name: str, x: Any) -> None:
     """Raises `TypeError` if argument `name`, which has to be an array, is in a form that only a weight may have."""
     if isinstance(x, FrozenWeight):
         refuse(name)
+    if isinstance(x, Weight):
+        raise TypeError(f"{name} must be an array, got a weight from with_history, which must be the right operand.")
     if x is None or isinstance(x, CastWeight):
         raise TypeError(f"{name} must be an array, got {'None' if x is None else 'a weight from with_cast_weights'}.")
 
 
+def without_state(x: Any) -> Any:
+    """An operand as it was before any `with_history`."""
+    return x.as_given if isinstance(x, Weight) else x
+
+
 def unquantized(name: str, x: Any) -> Any:
     """What JAX's or Flax's own code can use in place of an operand that may come with codes."""
+    x = without_state(x)
     if isinstance(x, FrozenWeight):
         refuse(name)
     if isinstance(x, QuantizedTensor):
@@ -91,7 +99,7 @@ class Weight:
       master: The wide array.
       codes: Codes that were made ahead of the product.
       frozen: A weight from `freeze`, whose codes are transposed.
-      state: Delayed scaling's state, if a layer has one for this weight.
+      state: Delayed scaling's state, from a layer or from `with_history`.
       key: A layer's key for stochastic rounding.
       keeps_state: Whether a layer has a place for `state`, which a checkpoint may yet have left empty.
       is_served: Whether `codes` came from a frozen weight. Its scales are those of the whole weight, however
@@ -135,7 +143,7 @@ class Weight:
 
     @property
     def as_given(self) -> Any:
-        """The inverse of `of`."""
+        """The inverse of `of`, without any state or key."""
         return self._form if self.master is None or self.codes is None else CastWeight(self.master, self.codes)
 
     @property
@@ -227,10 +235,11 @@ class Weight:
         return tensors.spec_of(self._form) if self.frozen is None else frozen_weights.spec_of(self.frozen)
 
     def partitions(self, spec: Spec) -> "Weight":
-        """A `PartitionSpec` for each array of a weight that has no state or key."""
+        """A `PartitionSpec` for each array of a weight that has no key. A state is replicated."""
         master, codes = (None if x is None else tensors.partitions(x, spec) for x in (self.master, self.codes))
         frozen = None if self.frozen is None else frozen_weights.partitions(self.frozen, spec)
-        return dataclasses.replace(self, master=master, codes=codes, frozen=frozen)
+        state: Any = None if self.state is None else jax.P()
+        return dataclasses.replace(self, master=master, codes=codes, frozen=frozen, state=state)
 
     def splittable(self, spec: Spec, mesh: Any) -> "Weight":
         """Itself or, if `spec` cuts through the blocks of its codes, the array that they stand for."""

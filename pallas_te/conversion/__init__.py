@@ -1,0 +1,1 @@
+"""`convert_function`, and the rules that it shares with `layers.convert`."""
