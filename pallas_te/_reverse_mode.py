@@ -6,6 +6,7 @@ trained, one pullback then gets the other's residuals. So this is a `jax.custom_
 can only be transposed.
 """
 
+import warnings
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -18,6 +19,9 @@ from jax.interpreters import ad, batching, mlir
 
 type Arrays = list[jax.Array]
 type FlatPullback = Callable[[Arrays, Arrays], list[Any]]
+
+WEIGHT = "weight"  # In a dict among the arguments, the key of an array that receives a product's weight gradient.
+_TOLERATED_BYTES = 2**23  # Of weight gradients that `vmap` builds only to sum them.
 
 
 def selective_vjp(
@@ -92,28 +96,48 @@ def _tangent(result: Any, tangents: Any, pullback: jax.tree_util.Partial, marker
         return list(map(dict(jax.tree.leaves_with_path(gradients)).get, paths))
 
     avals = tuple(jax.typeof(x).to_tangent_aval() for x in results)
-    flat = _tangent_p.bind(*residuals, *nonzero.values(), saved=len(residuals), avals=avals, pullback=flat_pullback)
+    weights = tuple(index for index, path in enumerate(paths) if path[-1] == jax.tree_util.DictKey(WEIGHT))
+    options = {"saved": len(residuals), "weights": weights, "avals": avals, "pullback": flat_pullback}
+    flat = _tangent_p.bind(*residuals, *nonzero.values(), **options)
     return jax.tree.unflatten(result_tree, flat)
 
 
-def _transpose(cotangents: Any, *operands: Any, saved: int, avals: Any, pullback: FlatPullback) -> list[Any]:
+def _transpose(cotangents: Any, *operands: Any, saved: int, pullback: FlatPullback, **_: Any) -> list[Any]:
     gradients = pullback(list(operands[:saved]), list(map(ad.instantiate_zeros, cotangents)))
     # JAX may have turned a tangent that it knows to be zero into a constant.
     wanted = map(ad.is_undefined_primal, operands[saved:])
     return [None] * saved + [gradient if on else None for gradient, on in zip(gradients, wanted, strict=True)]
 
 
-def _batch(axis: Any, operands: Any, dims: Any, *, saved: int, avals: Any, pullback: FlatPullback) -> tuple[Any, Any]:
+def _batch(
+    axis: Any, operands: Any, dims: Any, *, avals: Any, pullback: FlatPullback, **params: Any
+) -> tuple[Any, Any]:
     if all(dim is None for dim in dims):
-        return _tangent_p.bind(*operands, saved=saved, avals=avals, pullback=pullback), [None] * len(avals)
+        return _tangent_p.bind(*operands, avals=avals, pullback=pullback, **params), [None] * len(avals)
     options = {"axis_name": axis.name, "axis_size": axis.size, "spmd_axis_name": axis.spmd_name}
+    residual_dims, tangent_dims = list(dims[: params["saved"]]), dims[params["saved"] :]
 
     def batched_pullback(residuals: Arrays, cotangents: Arrays) -> list[Any]:
-        gradients = jax.vmap(pullback, (list(dims[:saved]), 0), **options)(residuals, cotangents)
-        return list(map(_for_operand, gradients, dims[saved:]))
+        gradients = jax.vmap(pullback, (residual_dims, 0), **options)(residuals, cotangents)
+        for index in params["weights"]:
+            if tangent_dims[index] is None and gradients[index] is not None:
+                _warn_of_shared_weight(gradients[index])
+        return list(map(_for_operand, gradients, tangent_dims))
 
     batched = tuple(unmapped_aval(axis.size, 0, aval, axis.explicit_mesh_axis) for aval in avals)
-    return _tangent_p.bind(*operands, saved=saved, avals=batched, pullback=batched_pullback), [0] * len(avals)
+    return _tangent_p.bind(*operands, avals=batched, pullback=batched_pullback, **params), [0] * len(avals)
+
+
+def _warn_of_shared_weight(gradients: jax.Array) -> None:
+    examples, *shape = gradients.shape
+    if examples > 1 and (size := gradients.size * gradients.dtype.itemsize) > _TOLERATED_BYTES:
+        warnings.warn(
+            f"Under vmap each example has its own scales, so the {examples} examples that share a weight of shape "
+            f"{tuple(shape)} get a GEMM each, and {size / 2**20:,.0f} MiB of weight gradients. For one GEMM, give the "
+            "op the whole batch: it takes any leading dimensions. Or write the product with jnp, and apply "
+            "pallas_te.convert_function to the function that has the vmap inside it.",
+            stacklevel=2,
+        )
 
 
 def _for_operand(gradients: jax.Array | None, dim: int | None) -> jax.Array | None:

@@ -41,7 +41,7 @@ def convert_function(
     >>> import jax.numpy as jnp
     >>> def model(parameters, x):
     ...     return x @ parameters["kernel"]
-    >>> convert_function(model)({"kernel": jnp.array([[448.0, 17.2]])}, jnp.ones(1)).round(3).tolist()
+    >>> convert_function(model)({"kernel": jnp.array([[448.0, 17.2]])}, jnp.ones(1, jnp.bfloat16)).round().tolist()
     [448.0, 18.0]
     """
     if not callable(function):

@@ -13,6 +13,9 @@ type AxesLike = str | Sequence[str] | None
 # The mesh axes of each dimension of an array: a `PartitionSpec` in one spelling.
 type Spec = tuple[Axes, ...]
 
+# Manual axes that only tell the examples of a `vmap` apart. See `vmapped`.
+example_axes = jax.make_user_context(())
+
 
 def as_axes(axes: AxesLike) -> Axes:
     """One name, several or `None`, as a tuple."""
@@ -145,5 +148,6 @@ def types_are_tracked() -> bool:
 
 
 def may_differ(tree: Any) -> Axes:
-    """The manual axes along which devices may hold different values of these arrays."""
-    return varying(tree) if types_are_tracked() else jax.sharding.get_abstract_mesh().manual_axes
+    """The manual axes along which devices may hold different values of these arrays, for one example."""
+    axes = varying(tree) if types_are_tracked() else jax.sharding.get_abstract_mesh().manual_axes
+    return tuple(axis for axis in axes if axis not in example_axes.value)

@@ -1,5 +1,6 @@
 """A `shard_map` that stays right, and can be differentiated, inside another `shard_map`."""
 
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ from jax.tree_util import Partial
 
 from pallas_te._reverse_mode import selective_vjp
 from pallas_te.sharding import axes as mesh_axes
+from pallas_te.sharding import vmapped
 from pallas_te.sharding.axes import Axes
 
 type _Residuals = dict[Axes, list[jax.Array]]
@@ -49,25 +51,21 @@ def placed(arguments: Any, specs: Any) -> Any:
     )
 
 
-def check_not_vmapped() -> None:
-    """Inside a `shard_map` over all Explicit axes, one that remains is one that an enclosing `vmap` has taken."""
-    if mapped_over := jax.sharding.get_abstract_mesh().explicit_axes:
-        raise ValueError(
-            f"pallas_te cannot be vmapped over a dimension that Explicit mesh axes {mapped_over} split. "
-            "Pass the whole batch instead, or put the vmap inside a shard_map."
-        )
-
-
 def shard_map(
     function: Callable[..., Any], in_specs: tuple[Any, ...], out_specs: Any, axes: Axes, mesh: Any = None
 ) -> Callable[..., Any]:
     """`jax.shard_map` over `axes` of `mesh`, or, inside another `shard_map`, of the mesh in force."""
+    if set(axes) & set(vmapped.axes()):
+        later = functools.partial(shard_map, axes=axes, mesh=mesh)
+        return functools.partial(vmapped.call, later, function, in_specs, out_specs)
     outer = jax.sharding.get_abstract_mesh()
     # Types that the enclosing `shard_map` does not track cannot be trusted inside it either.
     check_vma = not outer.manual_axes or mesh_axes.types_are_tracked()
-    # The default, all axes, leaves out an axis that an enclosing `vmap` has mapped over.
-    names = set() if set(axes) == set(outer.axis_names) else set(axes)
-    options: dict[str, Any] = {"mesh": None if outer.manual_axes else mesh, "axis_names": names, "check_vma": check_vma}
+    options: dict[str, Any] = {
+        "mesh": None if outer.manual_axes else mesh,
+        "axis_names": set(axes),
+        "check_vma": check_vma,
+    }
 
     def mapped(local: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
         return jax.shard_map(local, in_specs=in_specs, out_specs=out_specs, **options)

@@ -27,7 +27,7 @@ def test_it_runs_on_the_kernels():
     x, w = normal(0, 8, 128, dtype=jnp.bfloat16), normal(1, 64, 128)
     with te.backend("interpret"):
         y = te.convert_function(lambda w, x: x @ w.astype(x.dtype).T)(w, x)
-    assert oracle.relative_error(y, te.dense(x, w.T)) < 2e-3
+    assert oracle.error(y, te.dense(x, w.T)) < 2e-3
 
 
 # For each way to multiply: the parameter's shape, the function, and the same with the op.

@@ -146,7 +146,9 @@ def test_a_plain_op_keeps_a_history(op):
     parameters = after_a_step(loss, {"w": W, "seen": te.init_scaling_state(DELAYED)})
     x_amax, w_amax, dy_amax = te.amax_histories(parameters)["seen", "scaling_state"][:, 0]
     assert w_amax == amax(W) and x_amax > 0 and dy_amax > 0
-    np.testing.assert_allclose(jax.jit(loss, static_argnums=1)(parameters, None), OPS[op](X, W, recipe=None).sum(), 1e-5)
+    np.testing.assert_allclose(
+        jax.jit(loss, static_argnums=1)(parameters, None), OPS[op](X, W, recipe=None).sum(), 1e-5
+    )
 
 
 def test_a_plain_ragged_dot_keeps_a_history_for_each_group():

@@ -171,8 +171,8 @@ ERRORS = {
     ),
     "its shard's fan-in": lambda: inside(lambda x, _: layers.linen.Dense(4).init(jax.random.key(0), x, fsdp_axes="f")),
     "without reduced or unreduced": lambda: te.dense(X, jax.device_put(W, P(reduced={"d"}))),
-    r"vmapped over a dimension that Explicit mesh axes \('d',\)": lambda: jax.vmap(te.dense, (0, None))(
-        jax.device_put(X, P("d")), W
+    r"axes \('d',\) split the examples of a vmap": lambda: jax.vmap(lambda x: te.dense(x, jax.device_put(W, P("d"))))(
+        jax.device_put(X, P("d"))
     ),
     "tensor_axes names mesh axis 'model'": lambda: te.column_parallel_dense(X, W, tensor_axes="model"),
     "must not share an axis": lambda: te.row_parallel_dense(X, W, tensor_axes="t", fsdp_axes="t"),

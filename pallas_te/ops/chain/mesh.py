@@ -76,16 +76,11 @@ def _run(
     in_specs = tensors.partitions(x, x_spec), stage_specs, end_specs
     out_specs = y_specs, partition(x_spec) if inner.returns_input else None
     with jax.sharding.use_abstract_mesh(mesh):
-        local = functools.partial(_run_on_explicit_shards, settings)
+        local = functools.partial(vjp.run_on_shards, settings)
         mapped = nesting.shard_map(local, in_specs, out_specs, mesh.explicit_axes)
         y, returned = mapped(*jax.reshard((x, stages, inner), in_specs))
         y = outer.finish(y if wanted is None else jax.reshard(y, partition(wanted)))
         return y, x if ends.returns_input and not inner.returns_input else returned
-
-
-def _run_on_explicit_shards(settings: Settings, x: Tensor, stages: Stages, ends: Ends) -> tuple[Any, Any]:
-    nesting.check_not_vmapped()
-    return vjp.run_on_shards(settings, x, stages, ends)
 
 
 def _plan(

@@ -158,7 +158,6 @@ def _on_shards(
     settings: _Settings, row_axes: Axes, gather: Spec, x: jax.Array, weights: GroupWeights, whole: Groups
 ) -> jax.Array:
     """`whole` has the sizes over all the devices along `row_axes`."""
-    nesting.check_not_vmapped()
     rows, sizes = len(x), whole.sizes
     if row_axes:
         starts = starts_of(sizes) - lax.axis_index(row_axes) * rows

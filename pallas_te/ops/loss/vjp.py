@@ -9,7 +9,7 @@ from jax import lax
 from jax.tree_util import Partial
 
 from pallas_te._modes import default_modes
-from pallas_te._reverse_mode import selective_vjp
+from pallas_te._reverse_mode import WEIGHT, selective_vjp
 from pallas_te.ops import first_order
 from pallas_te.ops.loss import chunks
 from pallas_te.ops.loss.chunks import Head
@@ -38,7 +38,7 @@ def weighted_losses(
     `weight` is in x's dtype, and its gradient goes to `weight_sink`, which is never read.
     """
     head = Head(x, weight, own_classes(weight.shape[1], loss.axes), labels, coefficients)
-    sinks = x, weight_sink, coefficients
+    sinks = x, {WEIGHT: weight_sink}, coefficients
     # The gradient of an operand is summed over the axes that this adds.
     head, sinks = mesh_axes.vary((lax.stop_gradient(head), sinks), mesh_axes.varying((head, sinks)))
     options = loss, is_summed
@@ -70,7 +70,7 @@ def _training(
 ) -> tuple[jax.Array, None, Partial]:
     """A sum's cotangent is a scalar, which can be applied afterwards. Otherwise the logits are computed again."""
     (_, (wants_dx, wants_dw, _)), (_, weight_sink, _) = wanted, sinks
-    dw_dtype = weight_sink.dtype if wants_dw else None
+    dw_dtype = weight_sink[WEIGHT].dtype if wants_dw[WEIGHT] else None
     # In float16, gradients that are computed without the loss scale underflow.
     is_early = is_summed and head.x.dtype != jnp.float16
     results = chunks.run(loss, head, wants_dx, dw_dtype) if is_early else chunks.run(loss, head)
@@ -84,7 +84,7 @@ def _training(
         else:
             _, dx, dw = chunks.run(loss, head._replace(cotangents=head.cotangents * cotangent), wants_dx, dw_dtype)
         dcoefficients = _on_first_device(results.losses * cotangent, loss.axes)
-        return None, first_order.guarded((dx, dw, dcoefficients), (witness, given))
+        return None, first_order.guarded((dx, {WEIGHT: dw}, dcoefficients), (witness, given))
 
     share = first_order.guarded(_share(loss, is_summed, head, results.losses), witness)
     return share, None, Partial(pullback, results, None if is_early else head, witness)

@@ -166,7 +166,6 @@ def _on_shards(
     settings: _Settings, axes: Parallelism, x: jax.Array, is_real: jax.Array, parameters: Parameters
 ) -> tuple[jax.Array, Routing]:
     """If devices that share experts or gather weights are known to have the same tokens, each takes a part."""
-    nesting.check_not_vmapped()
     shape, count = x.shape, math.prod(x.shape[:-1])
     x, is_real = x.reshape(count, shape[-1]), is_real.ravel()
     spare = tuple(axis for axis in axes.experts + axes.fsdp if axis not in mesh_axes.may_differ(x))
