@@ -88,7 +88,7 @@ class Groups:
     @property
     def fill(self) -> jax.Array:
         """The float32 value of results that no row contributes to."""
-        return jnp.where(self.is_valid, jnp.float32(0), jnp.float32(jnp.nan))
+        return jnp.where(self.is_valid, np.float32(0), np.float32(np.nan))
 
     # For each band.
 
