@@ -43,9 +43,12 @@ class Block(eqx.Module):
         self.mlp = eqx.nn.MLP(WIDTH, WIDTH, MLP_WIDTH, depth=1, activation=jax.nn.gelu, key=mlp_key)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        rotate = jax.vmap(self.rotary, 1, 1)
+        def rotate_heads(q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+            rotate = jax.vmap(self.rotary, 1, 1)
+            return rotate(q), rotate(k), v
+
         normalized, causal = jax.vmap(self.attention_norm)(x), jnp.tri(len(x), dtype=bool)
-        x += self.attention(*[normalized] * 3, causal, process_heads=lambda q, k, v: (rotate(q), rotate(k), v))
+        x += self.attention(normalized, normalized, normalized, causal, process_heads=rotate_heads)
         return x + jax.vmap(self.mlp)(jax.vmap(self.mlp_norm)(x))
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 from flax import linen as nn
 
 import pallas_te as te
@@ -40,7 +41,7 @@ def plain_model(parameters: Any, x: jax.Array) -> jax.Array:
     def norm(x: jax.Array) -> jax.Array:
         return x * jax.lax.rsqrt(jnp.mean(jnp.square(x), -1, keepdims=True) + 1e-6)
 
-    for layer in jax.tree.map(lambda w: w.astype(x.dtype), parameters):
+    for layer in jax.tree.map(lambda w: w.astype(jnp.bfloat16), parameters):
         normalized = norm(x)
         q, k, v = ((normalized @ layer[name]).reshape(1, TOKENS, HEADS, -1) for name in "qkv")
         x += jax.nn.dot_product_attention(q, k, v, is_causal=True).reshape(x.shape) @ layer["out"]
@@ -55,43 +56,45 @@ def plain_parameters() -> Any:
     return [{name: jax.ShapeDtypeStruct(shape, jnp.float32) for name, shape in shapes.items()}] * LAYERS
 
 
-def seconds_to_trace(function: Callable[..., Any], parameters: Any, with_gradient: bool) -> float:
-    """The median of five traces of a first call, each with JAX's caches empty."""
+def forward(model: Callable[..., Any], parameters: Any, x: jax.Array) -> jax.Array:
+    return model(parameters, x).sum()
 
-    def loss(parameters: Any, x: jax.Array) -> jax.Array:
-        return function(parameters, x).sum()
 
+def gradient(model: Callable[..., Any], parameters: Any, x: jax.Array) -> Any:
+    return jax.grad(forward, 1)(model, parameters, x)
+
+
+def training_step(model: Callable[..., Any], parameters: Any, x: jax.Array) -> Any:
+    optimizer = optax.adamw(1e-3)
+    updates, state = optimizer.update(gradient(model, parameters, x), optimizer.init(parameters), parameters)
+    return optax.apply_updates(parameters, updates), state
+
+
+def seconds_to_trace(program: Callable[..., Any], model: Callable[..., Any], parameters: Any) -> float:
+    """The median CPU time of five traces, each with JAX's caches empty."""
     times = []
     for _ in range(5):
         jax.clear_caches()
         gc.collect()
         start = time.process_time()
-        jax.jit(jax.grad(loss) if with_gradient else loss).trace(parameters, X)
+        jax.jit(functools.partial(program, model)).trace(parameters, X)
         times.append(time.process_time() - start)
     return statistics.median(times)
 
 
 def print_tracing_times(chip: Chip) -> None:
-    """Under "pallas" the kernels' bodies are traced too, as they are on a GPU."""
+    """For a GPU, so the kernels' bodies are traced too."""
     flax_model, mesh = FlaxModel(), offline.gpu_mesh(jax.sharding.AxisType.Auto, chip).abstract_mesh
-    cases = {
+    cases: dict[str, tuple[Callable[..., Any], Any]] = {
         "Flax": (flax_model.apply, jax.eval_shape(flax_model.init, KEY, X)),
         "plain jnp": (plain_model, plain_parameters()),
     }
-    for name, (function, parameters) in cases.items():
-        for with_gradient in (True, False):
+    for name, (model, parameters) in cases.items():
+        for program in (training_step, gradient, forward):
             with jax.sharding.use_abstract_mesh(mesh):
-                before = seconds_to_trace(function, parameters, with_gradient)
-                after = {}
-                for backend in ("xla", "pallas"):
-                    with te.backend(backend):  # type: ignore[arg-type]
-                        after[backend] = seconds_to_trace(te.convert_function(function), parameters, with_gradient)
-            ratios = ", ".join(
-                f"{seconds:.2f} s on {backend} ({seconds / before:.1f}x)" for backend, seconds in after.items()
-            )
-            print(
-                f"{name}, {'gradient' if with_gradient else 'forward'}: {before:.2f} s, converted {ratios}", flush=True
-            )
+                before = seconds_to_trace(program, model, parameters)
+                after = seconds_to_trace(program, te.convert_function(model), parameters)
+            print(f"{name}, {program.__name__}: {before:.2f} s, converted {after:.2f} s, ratio {after / before:.1f}")
 
 
 def print_traffic(chip: Chip) -> None:

@@ -53,8 +53,7 @@ def _is_input(leaf: Any, is_parameter: bool) -> bool:
 
 
 def _are_same(first: Any, second: Any) -> bool:
-    (firsts, first_structure), (seconds, second_structure) = map(jax.tree.flatten, (first, second))
-    return first_structure == second_structure and all(a is b for a, b in zip(firsts, seconds, strict=True))
+    return list(map(id, jax.tree.leaves(first))) == list(map(id, jax.tree.leaves(second)))
 
 
 def trace(function: Callable[..., Any], parameters: Any, args: Any, kwargs: Any) -> TracedCall:

@@ -104,7 +104,7 @@ def table_of(converted: ConvertedFunction, args: tuple[Any, ...], kwargs: dict[s
 
 def _states(quantized: list[Decision], given: Any) -> list[Any]:
     """Each product's array of `scaling_state`, or `None`."""
-    states = []
+    states: list[Any] = []
     for name, decision in zip(decisions.state_names(quantized), quantized, strict=True):
         if name is None:
             states.append(None)

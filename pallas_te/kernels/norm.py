@@ -6,14 +6,12 @@ instead: see `sharding.norms`.
 
 import dataclasses
 import functools
-import math
 from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.custom_batching import custom_vmap
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_te.kernels import memory, stream
@@ -29,8 +27,6 @@ type Arrays = dict[str, jax.Array]
 type Output = np.dtype | Literal["amax", "statistics"]
 
 _OWN = "x", "dy"  # The backward kernel's inputs that the norm's own formulas take.
-# From here on, an example's own grid and partial sums cost less than a second pass for the parameters' gradients.
-_ROWS_THAT_FILL_A_CHIP = 1024
 
 
 class Normalized(NamedTuple):
@@ -93,25 +89,6 @@ def forward(target: Target, norm: Norm, x: jax.Array, parameters: Arrays, output
     """
     if target.backend == "xla" or not x.size:
         return forward_twin(norm, x, parameters, output)
-    launched = custom_vmap(functools.partial(_launch_forward, target, norm, output))
-
-    @launched.def_vmap
-    def _(size: int, batched: Any, x: jax.Array, parameters: Arrays) -> tuple[Normalized, Any]:
-        """Examples that share the parameters are just more rows, unless each needs its own amax."""
-        if any(batched[1].values()) or (isinstance(output, str) and output == "amax"):
-            result = jax.vmap(launched.fun, _in_axes(batched))(x, parameters)
-        else:
-            result = forward(target, norm, x, parameters, output)
-        return result, jax.tree.map(lambda _: True, result)
-
-    return launched(x, parameters)
-
-
-def _in_axes(batched: Any) -> Any:
-    return tuple(jax.tree.map(lambda is_batched: 0 if is_batched else None, batched))
-
-
-def _launch_forward(target: Target, norm: Norm, output: Output, x: jax.Array, parameters: Arrays) -> Normalized:
     kernel = ForwardKernel.plan(target, norm, x, parameters, output)
     out = launch(kernel, target, **kernel.rows.pad({"x": x}, {}, parameters if kernel.vectors else {}))
     stats = {name: kernel.rows.unpad(out[name], x.shape[:-1]) for name in kernel.statistics}
@@ -135,29 +112,6 @@ def backward(
     if target.backend == "xla" or not x.size:
         dx, gradients = backward_twin(norm, x, dy, parameters, statistics)
         return dx if skipped is None else dx + skipped, gradients
-    launched, count = custom_vmap(functools.partial(_launch_backward, target, norm)), math.prod(x.shape[:-1])
-
-    @launched.def_vmap
-    def _(size: int, batched: Any, parameters: Arrays, rows: Any) -> tuple[Any, Any]:
-        """Small examples that share the parameters are just more rows.
-
-        Each example needs its own gradients of the parameters. Those are left to XLA, which fuses their sum with them.
-        """
-        if any(batched[0].values()) or count >= _ROWS_THAT_FILL_A_CHIP:
-            result = jax.vmap(launched.fun, _in_axes(batched))(parameters, rows)
-        else:
-            stacks = jax.tree.map(lambda a, is_stack: a if is_stack else lax.broadcast(a, (size,)), rows, batched[1])
-            xs, dys, all_statistics, all_skipped = stacks
-            dx, _ = backward(target, norm, xs, dys, parameters, all_statistics, all_skipped)
-            _, gradients = jax.vmap(backward_twin, (None, 0, 0, None, 0))(norm, xs, dys, parameters, all_statistics)
-            result = dx, gradients
-        return result, jax.tree.map(lambda _: True, result)
-
-    return launched(parameters, (x, dy, statistics, skipped))
-
-
-def _launch_backward(target: Target, norm: Norm, parameters: Arrays, rows: Any) -> tuple[jax.Array, Arrays]:
-    x, dy, statistics, skipped = rows
     matrices = _backward_inputs(x, dy, skipped)
     kernel = BackwardKernel.plan(target, norm, matrices, parameters)
     out = launch(kernel, target, **kernel.rows.pad(matrices, statistics, scale_only(parameters)))

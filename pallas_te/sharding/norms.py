@@ -4,6 +4,7 @@ Whole rows take the row kernels. Otherwise each statistic is a `sweep`, summed
 across devices, so the result equals what one device would compute.
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -16,7 +17,7 @@ from pallas_te.kernels.norm import Arrays, Normalized, Output
 from pallas_te.kernels.target import Target
 from pallas_te.numerics.formulas import Moment, Norm, NormGradient, NormParameterTerms, NormProjections
 from pallas_te.sharding import amax as amaxes
-from pallas_te.sharding import auto, cast, collectives
+from pallas_te.sharding import auto, cast, collectives, norm_examples
 from pallas_te.sharding.axes import Axes
 
 
@@ -29,18 +30,18 @@ def forward(
     target: Target, norm: Norm, x: jax.Array, parameters: Arrays, wanted: Output, feature_axes: Axes
 ) -> Normalized:
     """`kernels.norm.forward`, where the manual `feature_axes` split the last dimension."""
+
+    def on_shards(axes: Axes, x: jax.Array, parameters: Arrays) -> Normalized:
+        run = functools.partial(_forward_on_shards, target, norm, wanted, axes)
+        can_fold = target.backend != "xla" and not (isinstance(wanted, str) and wanted == "amax")
+        return (norm_examples.forward(run) if can_fold else run)(x, parameters)
+
     if feature_axes:
-        return _forward_in_passes(target, norm, x, parameters, wanted, feature_axes)
-
-    def on_shards(split: auto.Split, x: jax.Array, parameters: Arrays) -> Normalized:
-        if split.axes("f") or not row_kernels.forward_fits(target, norm, x, parameters, wanted):
-            return _forward_in_passes(target, norm, x, parameters, wanted, split.axes("f"))
-        return row_kernels.forward(target, norm, x, parameters, wanted)
-
-    shapes = jax.eval_shape(lambda *args: on_shards(auto.Split(), *args), x, parameters)
+        return on_shards(feature_axes, x, parameters)
+    shapes = jax.eval_shape(functools.partial(_forward_on_shards, target, norm, wanted, ()), x, parameters)
 
     def local(split: auto.Split, x: jax.Array, parameters: Arrays) -> Normalized:
-        result = on_shards(split, x, parameters)
+        result = on_shards(split.axes("f"), x, parameters)
         return result._replace(amax=amaxes.of_whole_tensor(result.amax, split.axes(), shapes.amax))
 
     rows = " ".join(auto.names("r", x.ndim - 1))
@@ -65,14 +66,9 @@ def backward(
 ) -> tuple[jax.Array, Arrays]:
     """`kernels.norm.backward`, where the manual `feature_axes` split the last dimension."""
 
-    def on_shards(axes: Axes, x: jax.Array, dy: jax.Array, parameters: Arrays, statistics: Arrays, skipped: Any) -> Any:
-        if not axes and row_kernels.backward_fits(target, norm, x, dy, parameters, skipped):
-            return row_kernels.backward(target, norm, x, dy, parameters, statistics, skipped)
-        if not axes and row_kernels.backward_fits(target, norm, x, dy, parameters):
-            dx, gradients = row_kernels.backward(target, norm, x, dy, parameters, statistics)
-        else:
-            dx, gradients = _backward_in_passes(target, norm, x, dy, parameters, statistics, axes)
-        return dx if skipped is None else dx + skipped, gradients
+    def on_shards(axes: Axes, x: jax.Array, *others: Any) -> Any:
+        run = functools.partial(_backward_on_shards, target, norm, axes)
+        return (run if target.backend == "xla" else norm_examples.backward(run, norm, x.shape))(x, *others)
 
     operands = x, dy, parameters, statistics, skipped
     if feature_axes:
@@ -88,6 +84,33 @@ def backward(
     matrix = f"{rows} f"
     dims = matrix, matrix, vectors, dict.fromkeys(statistics, rows), None if skipped is None else matrix
     return auto.call(target, local, operands, dims, (matrix, vectors))
+
+
+def _forward_on_shards(
+    target: Target, norm: Norm, wanted: Output, feature_axes: Axes, x: jax.Array, parameters: Arrays
+) -> Normalized:
+    if feature_axes or not row_kernels.forward_fits(target, norm, x, parameters, wanted):
+        return _forward_in_passes(target, norm, x, parameters, wanted, feature_axes)
+    return row_kernels.forward(target, norm, x, parameters, wanted)
+
+
+def _backward_on_shards(
+    target: Target,
+    norm: Norm,
+    feature_axes: Axes,
+    x: jax.Array,
+    dy: jax.Array,
+    parameters: Arrays,
+    statistics: Arrays,
+    skipped: jax.Array | None,
+) -> tuple[jax.Array, Arrays]:
+    if not feature_axes and row_kernels.backward_fits(target, norm, x, dy, parameters, skipped):
+        return row_kernels.backward(target, norm, x, dy, parameters, statistics, skipped)
+    if not feature_axes and row_kernels.backward_fits(target, norm, x, dy, parameters):
+        dx, gradients = row_kernels.backward(target, norm, x, dy, parameters, statistics)
+    else:
+        dx, gradients = _backward_in_passes(target, norm, x, dy, parameters, statistics, feature_axes)
+    return dx if skipped is None else dx + skipped, gradients
 
 
 def _row_means(target: Target, terms: Expression, feature_axes: Axes) -> jax.Array:

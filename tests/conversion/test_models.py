@@ -192,5 +192,5 @@ def test_a_decoder_on_h100s_gathers_no_more_than_in_bf16(recipe):
     ours, wide = gathers(recipe), gathers(None)
     assert len(ours) <= len(wide)
     our_bytes, wide_bytes = (sum(x.bytes for call in calls for x in call) for calls in (ours, wide))
-    assert our_bytes < 0.7 * wide_bytes
+    assert our_bytes < 0.75 * wide_bytes  # Under remat, at most three gathers of one byte for two gathers of two.
     assert {x.dtype for call in ours for x in call if x.bytes > 2**14} == {"f8e4m3fn"}

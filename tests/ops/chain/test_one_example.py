@@ -45,6 +45,7 @@ SHARING = {
 
 @pytest.mark.parametrize("op", SHARING)
 def test_a_weight_that_examples_share_is_warned_of(op):
+    jax.clear_caches()  # The warning comes from tracing a backward pass.
     with pytest.warns(UserWarning, match=r"2048 examples.*,096 MiB.*whole batch.*convert_function"):
         jax.eval_shape(jax.grad(lambda x, w: jax.vmap(SHARING[op], (0, None))(x, w).sum(), 1), TOKENS, WEIGHT)
 
