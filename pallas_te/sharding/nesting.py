@@ -6,12 +6,13 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import AbstractMesh, AxisType
 from jax.tree_util import Partial
 
 from pallas_te._reverse_mode import selective_vjp
 from pallas_te.sharding import axes as mesh_axes
-from pallas_te.sharding import vmapped
+from pallas_te.sharding import untouched, vmapped
 from pallas_te.sharding.axes import Axes
 
 type _Residuals = dict[Axes, list[jax.Array]]
@@ -44,11 +45,21 @@ def placed(arguments: Any, specs: Any) -> Any:
     def on_explicit_axes(spec: jax.P) -> jax.P:
         return jax.P(*(tuple(axis for axis in mesh_axes.as_axes(axes) if axis in explicit) or None for axes in spec))
 
-    return (
-        jax.reshard(arguments, jax.tree.broadcast(jax.tree.map(on_explicit_axes, specs), arguments))
-        if explicit
-        else arguments
-    )
+    if not explicit:
+        return arguments
+    return resharded(arguments, jax.tree.map(on_explicit_axes, specs))
+
+
+def resharded(arguments: Any, specs: Any) -> Any:
+    """`jax.reshard`, which leaves alone the codes that lie as they should. See `untouched`."""
+
+    def reshard(x: jax.Array, spec: jax.P) -> jax.Array:
+        sharding = jax.typeof(x).sharding
+        held, wanted = (mesh_axes.as_spec(each, jnp.ndim(x)) for each in (sharding.spec, spec))
+        is_placed = held == wanted and not sharding.mesh.empty
+        return x if is_placed and untouched.are_codes(x) else jax.reshard(x, spec)
+
+    return jax.tree.map(reshard, arguments, jax.tree.broadcast(specs, arguments))
 
 
 def shard_map(

@@ -156,12 +156,11 @@ def test_another_use_is_refused(served, x):
             use(served["w"])
 
 
-def test_no_gradient_goes_to_a_frozen_weight_or_through_it(x):
+def test_no_gradient_goes_to_a_frozen_weight(x):
     apply = functools.partial(dense, recipe=te.CurrentScaling())  # JAX would differentiate FP8 codes.
     served = te.freeze(apply, {"w": normal(8, 8)}, x)
-    for argument in range(2):
-        with pytest.raises(ValueError, match="A frozen weight is for serving"):
-            jax.grad(jax.jit(lambda p, x: apply(p, x).sum()), argument)(served, x)
+    with pytest.raises(ValueError, match="A frozen weight is for serving"):
+        jax.grad(jax.jit(lambda p, x: apply(p, x).sum()))(served, x)
     head = jax.grad(jax.jit(lambda head, p: (apply(p, x) * head).sum()))(jnp.ones((4, 8)), served)
     np.testing.assert_array_equal(head, apply(served, x))
 

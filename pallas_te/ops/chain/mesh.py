@@ -78,7 +78,7 @@ def _run(
     with jax.sharding.use_abstract_mesh(mesh):
         local = functools.partial(vjp.run_on_shards, settings)
         mapped = nesting.shard_map(local, in_specs, out_specs, mesh.explicit_axes)
-        y, returned = mapped(*jax.reshard((x, stages, inner), in_specs))
+        y, returned = mapped(*nesting.resharded((x, stages, inner), in_specs))
         y = outer.finish(y if wanted is None else jax.reshard(y, partition(wanted)))
         return y, x if ends.returns_input and not inner.returns_input else returned
 

@@ -23,7 +23,7 @@ from pallas_te.ops.stages.base import Needs, Stage
 from pallas_te.ops.stages.elementwise import NormStage
 from pallas_te.ops.stages.lazy import LazyTensor, TraceContext
 from pallas_te.ops.stages.pending import computed
-from pallas_te.sharding import auto, collectives
+from pallas_te.sharding import auto, collectives, untouched
 from pallas_te.sharding import axes as mesh_axes
 from pallas_te.sharding.axes import Axes
 from pallas_te.sharding.tensors import Tensor
@@ -87,7 +87,8 @@ def run_on_shards(settings: Settings, x: Tensor, stages: Stages, ends: Ends) -> 
     stages = (*stages[:-1], last)
 
     sinks = _Sinks(x.carrier if isinstance(x, QuantizedTensor) else x, tuple(s.gradient_sinks() for s in stages))
-    x, stages = lax.stop_gradient(jax.tree.map(_without_carrier, (x, stages), is_leaf=_is_quantized))
+    x, stages = jax.tree.map(_without_carrier, (x, stages), is_leaf=_is_quantized)
+    x, stages = untouched.but_codes(lax.stop_gradient, (x, stages))
     varying = [mesh_axes.varying((x, stages[: index + 1])) for index in range(len(stages))]
     # Ends that vary over more axes than the product would make its gradient vary too.
     inner, outer = ends.divided(is_inside=reduce is None and mesh_axes.varying((x, stages, ends)) == varying[-1])

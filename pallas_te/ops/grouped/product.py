@@ -57,7 +57,7 @@ class Saved(NamedTuple):
 
     Attributes:
       x: The codes for wgrad, unless it will not run or they are to be cast again.
-      w: This device's shard of the codes for dgrad, unless they are to be cast again.
+      w: This device's shard of the codes for dgrad, unless they are to be cast again or are frozen.
       weights: With the master only if it is to be cast again.
       amaxes: What delayed casts found of x and of the weight.
       report: While a numerics report is made.
@@ -132,7 +132,7 @@ class GroupedProduct:
             is_observed = self.listener is not None
             if is_observed or (saves_x and self._runs_wgrad(wanted)):
                 x_operands.append(wgrad.rhs)
-            if is_observed or not self.recipe.recast:
+            if weights.frozen is None and (is_observed or not self.recipe.recast):
                 w_operands.append(dgrad.rhs)
         x_codes = x.cast(x_operands, weights.amaxes(history.INPUT), weights.seeds)
         w_codes = ctx.typed(weights.cast(ctx.target, self.weight_amax_axes, w_operands, ctx.dtype))
@@ -142,7 +142,8 @@ class GroupedProduct:
         report = None
         if self.listener is not None:
             x_measures = observe.of_rows(ctx, x, x_operands, x_codes)
-            report = Report(weights.site, x_measures, observe.of_weights(weights, w_operands, w_codes))
+            w_measures = observe.of_weights(weights, w_operands, w_codes) if weights.frozen is None else []
+            report = Report(weights.site, x_measures, w_measures)
         (_, *later_x), (_, *later_w) = x_codes, w_codes
         kept = dataclasses.replace(weights, amax_sink=None, master=None if later_w else weights.master)
         amaxes = _found(x_codes), _found(w_codes)
@@ -164,7 +165,7 @@ class GroupedProduct:
         # Without a delay, XLA would keep the forward pass's codes, or its gather, until now.
         if w_codes is None:
             weights, _ = lax.optimization_barrier((weights, dy_codes[0].data))
-            (w_codes,) = ctx.typed(weights.cast(ctx.target, self.weight_amax_axes, [dgrad.rhs], ctx.dtype))
+            w_codes = ctx.typed(weights.for_dgrad(ctx.target, self.weight_amax_axes, dgrad.rhs, ctx.dtype))
         elif any(self.gather):
             w_codes, _ = lax.optimization_barrier((w_codes, dy_codes[0].data))
         dx = _multiply(ctx, dgrad, "m", dy_codes[0], gathered(ctx.target, dgrad.rhs, w_codes))
@@ -186,7 +187,7 @@ class GroupedProduct:
 
 
 def _check_gradient(weights: GroupWeights, wanted: dict[str, Any]) -> None:
-    if weights.frozen is not None:
+    if weights.frozen is not None and wanted["weight"]:
         raise ValueError(frozen.NO_GRADIENT)
     if weights.history is not None and not any(wanted.values()):
         delayed.warn_of_standing_history()

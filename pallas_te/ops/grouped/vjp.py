@@ -11,6 +11,7 @@ from pallas_te._modes import default_modes
 from pallas_te._reverse_mode import selective_vjp
 from pallas_te.ops import first_order
 from pallas_te.sharding import axes as mesh_axes
+from pallas_te.sharding import untouched
 from pallas_te.sharding.axes import Axes
 
 
@@ -27,7 +28,8 @@ class Passes(Protocol):
 @default_modes()
 def run(passes: Passes, operands: Any, sinks: Any, varying: Axes) -> jax.Array:
     """The result, whose gradients go to `sinks`. A sink's gradient is summed over the axes that `varying` adds."""
-    operands, sinks = mesh_axes.vary((lax.stop_gradient(operands), sinks), varying)
+    operands = untouched.but_codes(lambda x: mesh_axes.vary(lax.stop_gradient(x), varying), operands)
+    sinks = mesh_axes.vary(sinks, varying)
     y, _ = selective_vjp(functools.partial(_inference, passes), functools.partial(_training, passes))(operands, sinks)
     return y
 

@@ -16,10 +16,10 @@ from pallas_te.kernels.expression import MATRIX, Expression
 from pallas_te.kernels.target import Target
 from pallas_te.numerics.codes import Codes
 from pallas_te.numerics.delayed import history
-from pallas_te.numerics.frozen import FrozenWeight, Layout
+from pallas_te.numerics.frozen import FrozenWeight, Layout, as_tensor
 from pallas_te.numerics.recipe import Recipe
 from pallas_te.numerics.tiling import Tiling
-from pallas_te.ops.product import observe
+from pallas_te.ops.product import observe, served
 from pallas_te.ops.product.operand import Operand, cast_for
 from pallas_te.ops.stages import noise
 from pallas_te.ops.stages.lazy import LazyTensor, TraceContext
@@ -120,17 +120,32 @@ class GroupWeights:
 
         return jax.vmap(cast_one)(self.matrices, self.amaxes(history.WEIGHT))
 
+    def for_dgrad(self, target: Target, amax_axes: Axes, operand: Operand, dtype: np.dtype) -> Codes:
+        """The codes that the forward pass has not saved. dy is cast before it travels, so it takes no row scales."""
+        if self.frozen is None:
+            return self.cast(target, amax_axes, [operand], dtype)[0]
+        if served.can_share_codes(as_tensor(self.frozen), operand):
+            return jax.vmap(functools.partial(_transposed_codes, operand))(self.frozen)
+        values = jax.vmap(FrozenWeight.dequantize)(self.frozen).astype(served.wide_dtype(dtype))
+        return dataclasses.replace(self, master=values, frozen=None).cast(target, amax_axes, [operand], dtype)[0]
+
     def _served(self, operand: Operand, weight: FrozenWeight) -> Codes:
         if any(operand.layout.gather):
             raise ValueError(
                 f"{self.name} is frozen, so it cannot be split over fsdp_axes. Give each device all of it."
             )
-        tensor = frozen.operand(self.name, weight, operand.quantizer, _frozen_layout(1 + weight.ndim))
-        *outputs, inputs = tensor.shape
-        scale_inv = Tiling(tensor.scheme, len(outputs), 1, False).from_natural(tensor.scale_inv, tensor.shape)
-        shape = inputs, math.prod(outputs)
-        scale_inv = jnp.reshape(scale_inv, operand.tiling.scale_shape(shape))
-        return Codes(tensor.data.reshape(shape[::-1]), scale_inv, operand.tiling, transposed=True)
+        frozen.operand(self.name, weight, operand.quantizer, _frozen_layout(1 + weight.ndim))  # Checks the recipe.
+        return _transposed_codes(operand, weight)
+
+
+def _transposed_codes(operand: Operand, weight: FrozenWeight) -> Codes:
+    """One group's frozen codes, with their scales laid out for `operand`'s sum."""
+    tensor = as_tensor(weight)
+    *outputs, inputs = tensor.shape
+    stored = Tiling(tensor.scheme, len(outputs), 1, contracts_rows=not operand.contracts_rows)
+    shape = inputs, math.prod(outputs)
+    scale_inv = jnp.reshape(stored.from_natural(tensor.scale_inv, tensor.shape), operand.tiling.scale_shape(shape))
+    return Codes(tensor.data.reshape(shape[::-1]), scale_inv, operand.tiling, transposed=True)
 
 
 def gathered(target: Target, operand: Operand, shards: Codes) -> Codes:

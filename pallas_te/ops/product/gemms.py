@@ -60,7 +60,7 @@ def backward(
 ) -> DenseGradients:
     """One pass over dy casts it for both GEMMs and, given `bias_dtype`, sums it for the bias."""
     fprop, dgrad, wgrad = gemms
-    gradient = IncomingGradient(ctx, dy, [gemm for gemm in (dgrad, wgrad) if gemm], bias_dtype)
+    gradient = IncomingGradient(ctx, dy, [gemm for gemm in (dgrad, wgrad) if gemm], bias_dtype, w_saved)
     dx = dw = None
     if dgrad:
         dy_codes, w_codes = gradient.operands(dgrad, w_saved)

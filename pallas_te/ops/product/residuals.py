@@ -13,7 +13,8 @@ from jax import lax
 from pallas_te.kernels.expression import Expression
 from pallas_te.numerics import fake, scaling
 from pallas_te.numerics.codes import Codes
-from pallas_te.ops.product import reuse
+from pallas_te.numerics.tensor import QuantizedTensor
+from pallas_te.ops.product import reuse, served
 from pallas_te.ops.product.operand import Gemm, Operand, cast_for
 from pallas_te.ops.stages import pending
 from pallas_te.ops.stages.lazy import LazyTensor, TraceContext
@@ -23,7 +24,7 @@ from pallas_te.sharding import auto
 class Recast(NamedTuple):
     """What the backward pass needs to cast a tensor by itself: the arrays of its `LazyTensor`."""
 
-    value: Expression
+    value: Expression | QuantizedTensor
     amax: jax.Array | None
     history: jax.Array | None
     seeds: jax.Array | None
@@ -34,7 +35,7 @@ class Residual(NamedTuple):
 
     Attributes:
       codes: This device's shard, cast for the backward GEMM or, if that reuses codes, for the forward one.
-      recast: In place of `codes`, under a recipe with `recast`.
+      recast: In place of `codes`, under a recipe with `recast`, and for a frozen weight, whose own codes it has.
       amax: What a delayed cast for the forward GEMM found.
       clipped: Where the tensor's own gradient is to be zero.
     """
@@ -43,6 +44,11 @@ class Residual(NamedTuple):
     recast: Recast | None = None
     amax: jax.Array | None = None
     clipped: jax.Array | None = None
+
+    @property
+    def frozen(self) -> QuantizedTensor | None:
+        """The codes of a frozen weight."""
+        return LazyTensor(self.recast.value).quantized if self.recast else None
 
 
 def cast_and_save(
@@ -55,7 +61,9 @@ def cast_and_save(
     later = None if read_again_by is None or reuses_codes else read_again_by.rhs
     recast: Recast | None = None
     saved: Codes | None
-    if later is not None and _is_recast(x, later):
+    if later is not None and operand.is_served and x.quantized is not None:
+        recast, later = Recast(x.quantized, None, x.history, x.seeds), None
+    elif later is not None and _is_recast(x, later):
         x, recast = _prepare_recast(ctx, x, later)
         later = None
 
@@ -116,14 +124,21 @@ class IncomingGradient:
       amaxes: By the name of each tensor, what the delayed casts of the operands handed out so far have found.
     """
 
-    def __init__(self, ctx: TraceContext, dy: LazyTensor, gemms: Sequence[Gemm], sums_dtype: np.dtype | None) -> None:
-        casting = [gemm for gemm in gemms if not gemm.how.reuse_codes]
-        if len(casting) < len(gemms):
+    def __init__(
+        self, ctx: TraceContext, dy: LazyTensor, gemms: Sequence[Gemm], sums_dtype: np.dtype | None, weight: Residual
+    ) -> None:
+        """dgrad, if it runs, is the first of `gemms`."""
+        self._shards: dict[Operand, Codes] = {}
+        first, dtype = gemms[0], gemms[0].compute_dtype
+        if weight.frozen is not None and served.folds_scales(weight.frozen, first):
+            dy = dy._replace(value=Expression.of(ctx.materialize(dy, dtype), first.lhs.layout.dims))
+            self._shards[first.lhs] = first.lhs.cast(ctx, served.scaled_gradient(ctx, first, dy, weight.frozen), dtype)
+        operands = [gemm.lhs for gemm in gemms if not gemm.how.reuse_codes and gemm.lhs not in self._shards]
+        if len(operands) < len(gemms):
             dy = dy.without_pending()
         self._ctx, self._dy = ctx, dy
-        operands, dtype = [gemm.lhs for gemm in casting], gemms[0].compute_dtype
         codes, _, self.column_sums = cast_for(ctx, dy, operands, dtype, sums_dtype)
-        self._shards = dict(zip(operands, codes, strict=True))
+        self._shards |= zip(operands, codes, strict=True)
         self._gathered: dict[int, Codes] = {}
         self.amaxes: dict[str, list[jax.Array]] = collections.defaultdict(list)
 
@@ -147,7 +162,10 @@ class IncomingGradient:
 
     def _restore(self, gemm: Gemm, saved: Residual) -> Codes:
         operand, codes = gemm.rhs, saved.codes
-        if saved.recast is not None:
+        if saved.recast is not None and saved.frozen is not None:
+            weight = LazyTensor(self._after_dy(saved.frozen), history=saved.recast.history, seeds=saved.recast.seeds)
+            codes = served.codes_for(self._ctx, gemm, weight)
+        elif saved.recast is not None:
             codes = operand.cast(self._ctx, self._lazy(saved.recast, operand), gemm.compute_dtype)
         # Without a delay, XLA would keep the forward pass's gather.
         elif any(operand.layout.gather) or (operand.may_be_mn_major and auto.is_active()):

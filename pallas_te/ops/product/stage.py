@@ -31,7 +31,7 @@ from pallas_te.ops.stages.cast import CastStage
 from pallas_te.ops.stages.elementwise import ActivationStage
 from pallas_te.ops.stages.lazy import LazyTensor, TraceContext
 from pallas_te.ops.stages.pending import PendingProduct
-from pallas_te.ops.weights import delayed, frozen
+from pallas_te.ops.weights import delayed
 from pallas_te.ops.weights.weight import Weight
 from pallas_te.sharding import axes as mesh_axes
 from pallas_te.sharding import collectives, tensors
@@ -278,8 +278,6 @@ class DenseStage(Stage):
 
     def start(self, ctx: TraceContext, needs: Needs) -> Forward:
         """The forward pass has two halves here: this one needs only the weight, and `_forward` needs x too."""
-        if needs.backward and self.weight.is_served:
-            raise ValueError(frozen.NO_GRADIENT)
         if needs.backward and self.history is not None and not needs.gradients & {"weight", "amax_sink"}:
             delayed.warn_of_standing_history()
         fprop, dgrad, _ = self._needed_gemms(needs)

@@ -18,8 +18,9 @@ from pallas_te.sharding import tensors
 from pallas_te.sharding.axes import Spec, partition
 
 NO_GRADIENT = (
-    "A frozen weight is for serving: no gradient goes to it or through its product. Differentiate the parameters "
-    "that it was frozen from, or put jax.lax.stop_gradient on the frozen parameters and their result."
+    "A frozen weight is for serving, or for training around: it has no gradient of its own. Differentiate only the "
+    "other parameters, such as adapters (in NNX, nnx.DiffState(0, nnx.LoRAParam)), or the parameters that it was "
+    "frozen from."
 )
 
 is_marking = jax.make_user_context(False)
@@ -78,20 +79,20 @@ def operand(name: str, weight: FrozenWeight, wanted: Quantizer | None, layout: L
             f"{name}, of shape {weight.shape}, was frozen for a product over other dimensions: it has "
             f"{weight.layout}, and this one needs {layout}. Freeze the function that you serve."
         )
-    return frozen.as_tensor(_constant(weight))
+    return frozen.as_tensor(dataclasses.replace(weight, scale_inv=_constant_scales(weight)))
 
 
 @jax.custom_jvp
-def _constant(weight: FrozenWeight) -> FrozenWeight:
-    """The weight itself. A product stops the gradients of codes and scales, so they would come out as zeros."""
-    return weight
+def _constant_scales(weight: FrozenWeight) -> jax.Array:
+    """Raises if the weight is differentiated. A product stops its gradients, so they would come out as zeros."""
+    return weight.scale_inv
 
 
-@functools.partial(_constant.defjvp, symbolic_zeros=True)
-def _constant_jvp(primals: Any, tangents: Any) -> Any:
+@functools.partial(_constant_scales.defjvp, symbolic_zeros=True)
+def _constant_scales_jvp(primals: Any, tangents: Any) -> Any:
     if not all(isinstance(tangent, SymbolicZero) for tangent in jax.tree.leaves(tangents)):
         raise ValueError(NO_GRADIENT)
-    return primals[0], tangents[0]
+    return primals[0].scale_inv, tangents[0].scale_inv
 
 
 def spec_of(weight: FrozenWeight) -> Spec:

@@ -105,7 +105,7 @@ def test_frozen_experts_give_the_same_and_survive_a_folder(name, tmp_path):
     served = te.load_frozen(tmp_path / "model")
     assert_close(jax.jit(layer.apply)(served, x), jax.jit(layer.apply)(variables, x), 1e-6)
     with pytest.raises(ValueError, match="frozen weight is for serving"):
-        jax.grad(lambda x: layer.apply(served, x).sum())(x)
+        jax.grad(lambda served: layer.apply(served, x).sum())(served)
 
 
 def test_frozen_experts_are_served_from_a_mesh():

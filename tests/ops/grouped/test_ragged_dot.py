@@ -170,7 +170,7 @@ def test_frozen_weights_give_the_same(name):
     assert frozen["w"].codes.shape == (3, 130, 160)
     assert oracle.error(apply(frozen, x), apply({"w": w}, x)) < 1e-6
     with pytest.raises(ValueError, match="frozen weight is for serving"):
-        jax.grad(lambda x: apply(frozen, x).sum())(x)
+        jax.grad(lambda frozen: apply(frozen, x).sum())(frozen)
 
 
 @pytest.mark.parametrize(
