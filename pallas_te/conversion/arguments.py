@@ -79,9 +79,10 @@ def trace(function: Callable[..., Any], parameters: Any, args: Any, kwargs: Any)
         remaining = iter(tracers)
         given = [next(remaining) if traced else leaf for leaf, traced in zip(leaves, is_traced, strict=True)]
         copies, before = (dict(zip(nodes, jax.tree.unflatten(nodes_structure, given), strict=True)) for _ in range(2))
-        arguments = jax.tree.unflatten(structure, [copies[name] for name in names])
+        given_nodes = [copies[name] for name in names]
+        arguments = _in_order_of((parameters, args, kwargs), jax.tree.unflatten(structure, given_nodes))
         result = function(arguments[0], *arguments[1], **arguments[2])
-        _check_unchanged(keyed, [copies[name] for name in names], arguments)
+        _check_unchanged(jax.tree.unflatten(structure, given_nodes), arguments)
         changed = [name for name in nodes if _is_variable(nodes[name]) and not _are_same(copies[name], before[name])]
         outputs, output_structure = jax.tree.flatten((result, {name: copies[name].get_raw_value() for name in changed}))
         template[:] = output_structure, [_OUTPUT if isinstance(x, jax.Array) else x for x in outputs]
@@ -94,17 +95,31 @@ def trace(function: Callable[..., Any], parameters: Any, args: Any, kwargs: Any)
             nodes[name].set_raw_value(value)
         return result
 
-    return TracedCall(jax.make_jaxpr(call)(*inputs), inputs, paths, finish)
+    try:
+        return TracedCall(jax.make_jaxpr(call)(*inputs), inputs, paths, finish)
+    except Exception as error:
+        if type(error).__name__ == "TraceContextError":
+            error.add_note("A converted function can change only the NNX objects that are among its arguments.")
+        raise
 
 
-def _check_unchanged(keyed: Sequence[Any], given: Sequence[Any], arguments: Any) -> None:
+def _in_order_of(original: Any, copy: Any) -> Any:
+    """JAX sorts a dict's keys, and the function may iterate over them."""
+
+    def ordered(original: Any, copy: Any) -> Any:
+        return {key: _in_order_of(original[key], copy[key]) for key in original} if type(original) is dict else copy
+
+    return jax.tree.map(ordered, original, copy, is_leaf=lambda node: type(node) is dict or _is_box(node))
+
+
+def _check_unchanged(given: Any, arguments: Any) -> None:
     """The function has worked on a copy of its arguments, so anything that it put there would be lost."""
-    before = {path: node for (path, _), node in zip(keyed, given, strict=True)}
-    after = dict(jax.tree.leaves_with_path(arguments, is_leaf=_is_box))
-    for path in after | before:
-        if before.get(path) is not after.get(path):
-            raise ValueError(
-                f"The function changes its arguments at {jax.tree_util.keystr(path[1:], simple=True, separator='/')}, "
-                "and under convert_function that would be lost. Return the new value, or keep it in an NNX variable "
-                "that exists before the call."
-            )
+    before, after = (dict(jax.tree.leaves_with_path(tree, is_leaf=_is_box)) for tree in (given, arguments))
+    structures = {jax.tree.structure(tree, is_leaf=_is_box) for tree in (given, arguments)}
+    paths = [path for path in after | before if before.get(path) is not after.get(path)]
+    if paths or len(structures) > 1:
+        place = f"at {jax.tree_util.keystr(paths[0][1:], simple=True, separator='/')}" if paths else "in an attribute"
+        raise ValueError(
+            f"The function changes its arguments {place}, and under convert_function that would be lost. Make the "
+            "change before the call, return the new value, or keep it in an NNX variable that exists already."
+        )

@@ -189,6 +189,9 @@ def _while_any(goes_on: Callable[..., Any], step: Callable[..., Any], carry: lis
 
 
 def _cond(call: _Call, operands: Arrays, key: Any) -> Arrays:
+    # The sum of a state's gradient over these devices has to come after the branches.
+    call = call._replace(states=mesh_axes.vary(call.states, _may_differ(call.equation.invars[0])))
+
     def branch(number: int, *arguments: Any) -> Arrays:
         body, states = call.body(number, call.equation.invars[0])
         return evaluate(body, arguments, states, key)

@@ -2,8 +2,12 @@
 
 import functools
 import inspect
+import types
 from collections.abc import Callable, Mapping
 from typing import Any
+
+import jax
+import jax.numpy as jnp
 
 from pallas_te.conversion import arguments, decisions, evaluate, products
 from pallas_te.conversion.arguments import TracedCall
@@ -11,7 +15,7 @@ from pallas_te.conversion.decisions import Decision
 from pallas_te.conversion.rules import Plan
 from pallas_te.conversion.table import ProductTable
 from pallas_te.numerics.delayed import history
-from pallas_te.ops.context import INHERIT, RecipeLike
+from pallas_te.ops.context import INHERIT, RecipeLike, left_wide
 from pallas_te.ops.stages import noise
 from pallas_te.ops.weights import delayed
 
@@ -38,7 +42,6 @@ def convert_function(
       A function with the same arguments. It also takes `rounding_key=`, for a recipe that rounds stochastically, and
       `scaling_state=`, for delayed scaling, which its method `init_scaling_state` makes.
 
-    >>> import jax.numpy as jnp
     >>> def model(parameters, x):
     ...     return x @ parameters["kernel"]
     >>> convert_function(model)({"kernel": jnp.array([[448.0, 17.2]])}, jnp.ones(1, jnp.bfloat16)).round().tolist()
@@ -48,9 +51,25 @@ def convert_function(
         raise TypeError(f"function must be callable, got {type(function).__name__}.")
     if isinstance(function, ConvertedFunction):
         raise TypeError("function is converted already. Convert its __wrapped__, with one recipe and one set of rules.")
-    if inspect.isfunction(function) and (taken := set(_KEYWORDS) & set(inspect.signature(function).parameters)):
-        raise ValueError(f"The converted function takes {min(taken)}= itself, so rename that argument of function.")
+    held = jax.tree.leaves(getattr(function, "__self__", function))
+    if any(isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jnp.floating) for x in held):
+        raise TypeError(
+            "function holds arrays of its own, but the weights to quantize must be its first argument. For a module, "
+            "convert `lambda model, x: model(x)`, and pass the module to that."
+        )
     return ConvertedFunction(function, Plan.of(recipe, rules))
+
+
+def _signature(function: Callable[..., Any]) -> inspect.Signature:
+    """The converted function's. Flax's and Equinox's transformations bind arguments by it."""
+    try:
+        signature = inspect.signature(function)
+    except ValueError:  # A built-in.
+        signature = inspect.signature(lambda parameters, /, *args, **kwargs: None)
+    if taken := set(_KEYWORDS) & set(signature.parameters):
+        raise ValueError(f"The converted function takes {min(taken)}= itself, so rename that argument of function.")
+    added = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None) for name in _KEYWORDS]
+    return signature.replace(parameters=sorted([*signature.parameters.values(), *added], key=lambda each: each.kind))
 
 
 class ConvertedFunction:
@@ -58,7 +77,11 @@ class ConvertedFunction:
 
     def __init__(self, function: Callable[..., Any], plan: Plan) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._function, self._plan = function, plan
+        self._function, self._plan, self.__signature__ = function, plan, _signature(function)
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        """As a module's method, its parameters are the module."""
+        return self if instance is None else types.MethodType(self, instance)
 
     def __call__(
         self, parameters: Any, /, *args: Any, scaling_state: Any = None, rounding_key: Any = None, **kwargs: Any
@@ -69,7 +92,8 @@ class ConvertedFunction:
         body = evaluate.Body(call.program, tuple(each.site for each in quantized), decisions.has_own_ops(decided))
         is_stochastic = any(site.gemm.recipe.is_stochastic for site in body.sites)
         key = noise.checked(rounding_key) if is_stochastic and rounding_key is not None else noise.NoKeyYet()
-        return call.finish(evaluate.evaluate(body, call.inputs, _states(quantized, scaling_state), key))
+        with left_wide():
+            return call.finish(evaluate.evaluate(body, call.inputs, _states(quantized, scaling_state), key))
 
     def init_scaling_state(self, parameters: Any, /, *args: Any, **kwargs: Any) -> dict[str, delayed.State]:
         """Empty amax histories for a call with these arguments, whose arrays may be `ShapeDtypeStruct`s.

@@ -12,11 +12,12 @@ from pallas_te._reverse_mode import is_selective
 from pallas_te._walker import IDENTITIES, Scope, Walker
 from pallas_te.conversion import gemm
 from pallas_te.conversion.rules import Path
+from pallas_te.ops.context import LEFT_WIDE
 
 _RESHAPES = {"reshape", "squeeze", "broadcast_in_dim", "transpose"}
-_SLICES = {"slice", "dynamic_slice", "split", "unstack"}
+_SLICES = {"slice", "split", "unstack"}
 _MOVES = {"copy", "device_put", "all_gather", "all_gather_invariant"}
-# A weight that has been through these, or through `_SLICES`, is still a weight.
+# A weight that has been through these, or has been sliced, is still a weight.
 _VIEWS = IDENTITIES | _RESHAPES | _MOVES | {"convert_element_type"}
 _PRODUCTS = {"dot_general", "ragged_dot_general", "conv_general_dilated"}
 _KERNELS = {"pallas_call", "mpmd_map", "ffi_call", "call_hi_primitive"}  # They may multiply, and do not show it.
@@ -112,9 +113,11 @@ class _Finder(Walker[Source, Product | Source]):
         name, count = equation.primitive.name, len(equation.outvars)
         if name in _VIEWS:
             return equation, operands[:count]
-        if name in _SLICES or _gathers_matrices(equation):
+        if name in _SLICES or _picks_matrices(equation):
             whole = operands[0]
             return equation, [whole and whole._replace(part=whole.part + part) for part in _parts(equation)]
+        if name == "select_n" and operands[1] and len(set(operands[1:])) == 1:  # As `vmap` passes a `cond`'s operand.
+            return equation, operands[1:2]
         sources = [source for source in operands if source is not None]
         self.found += sources
         if name in _PRODUCTS:
@@ -132,9 +135,10 @@ def _rank(variable: Any) -> int:
     return getattr(variable.aval, "ndim", 0)
 
 
-def _gathers_matrices(equation: JaxprEqn) -> bool:
-    """That is `stack[index]` under `vmap`. An embedding's lookup gathers rows, which are activations."""
-    return equation.primitive.name == "gather" and sum(size > 1 for size in equation.params["slice_sizes"]) > 1
+def _picks_matrices(equation: JaxprEqn) -> bool:
+    """That is `stack[index]`, under `vmap` too. An embedding's lookup picks rows, which are activations."""
+    is_indexing = equation.primitive.name in ("dynamic_slice", "gather")
+    return is_indexing and sum(size > 1 for size in equation.params["slice_sizes"]) > 1
 
 
 def _parts(equation: JaxprEqn) -> list[str]:
@@ -172,6 +176,8 @@ def _product(scope: Scope, operands: Sequence[Source | None]) -> Product:
         weights = tuple(weight for weight in weights if weight.position == 1) or weights
     if obstacle := gemm.obstacle(equation, weights[0].position):
         return Product(scope, weights, obstacle)
+    if any(LEFT_WIDE in str(level.equation.source_info.name_stack) for level in scope):
+        return Product(scope, weights, "left wide by an op, a layer or a conversion of pallas_te")
     barrier = _barrier(scope)
     return Product(scope, weights, barrier, is_out_of_reach=barrier is not None)
 

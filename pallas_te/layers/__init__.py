@@ -2,5 +2,6 @@
 
 from pallas_te.layers import linen, nnx
 from pallas_te.layers.conversion import conversion_table, convert
+from pallas_te.layers.lora import add_lora, merge_lora
 
-__all__ = ["conversion_table", "convert", "linen", "nnx"]
+__all__ = ["add_lora", "conversion_table", "convert", "linen", "merge_lora", "nnx"]

@@ -13,13 +13,14 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
+from pallas_te.numerics.formats import check_flag
 from pallas_te.ops.attention import dispatch as attention
 from pallas_te.ops.attention.dispatch import IMPLEMENTATIONS, Implementation
 from pallas_te.ops.attention.masks import Masks, Pattern
 from pallas_te.ops.attention.rotary import Rotary, rotate
 from pallas_te.sharding import axes as mesh_axes
 from pallas_te.sharding import nesting
-from pallas_te.sharding.axes import partition
+from pallas_te.sharding.axes import AxesLike, partition
 from pallas_te.sharding.tensors import spec_of
 
 
@@ -40,6 +41,9 @@ class AttentionConfig:
         every score; or `"auto"`: cuDNN on a GPU where it can take the case, and otherwise `"blockwise"`.
       sliding_window: A token sees only tokens fewer than this many places away: if causal, itself and the
         `sliding_window - 1` before it, as in Hugging Face's Mistral.
+      qk_norm: Whether each query and key head goes through an RMSNorm before any rotary embedding, as in Qwen3.
+      qkv_bias: Whether the projections to q, k and v have a bias, as only they do in Qwen2. Default: the layer's
+        `use_bias`.
     """
 
     num_heads: int
@@ -52,6 +56,8 @@ class AttentionConfig:
     dropout_rate: float = 0.0
     implementation: Implementation = "auto"
     sliding_window: int | None = None
+    qk_norm: bool = False
+    qkv_bias: bool | None = None
 
     def __post_init__(self) -> None:
         for name in ("num_heads", "num_kv_heads", "head_dim", "sliding_window"):
@@ -73,6 +79,9 @@ class AttentionConfig:
             if frequencies.ndim != 1 or not np.isfinite(frequencies).all():
                 raise ValueError(f"rotary_frequencies must be a vector of finite numbers, got {frequencies}.")
             object.__setattr__(self, "rotary_frequencies", tuple(frequencies.tolist()))  # Modules have to be hashable.
+        check_flag("qk_norm", self.qk_norm)
+        if self.qkv_bias is not None:
+            check_flag("qkv_bias", self.qkv_bias)
         check_rate(self.dropout_rate)
         if self.implementation not in IMPLEMENTATIONS:
             raise ValueError(
@@ -97,6 +106,47 @@ def frequencies(config: AttentionConfig, head_dim: int) -> np.ndarray | None:
     if len(given) != head_dim // 2:
         raise ValueError(f"rotary_frequencies must have head_dim / 2 = {head_dim // 2} entries, got {len(given)}.")
     return given
+
+
+class Heads(NamedTuple):
+    """An `AttentionConfig`'s sizes, with the defaults filled in."""
+
+    queries: int
+    kv: int
+    dim: int
+
+
+def heads(config: AttentionConfig, hidden: int, *, cross: bool, tensor_axes: AxesLike) -> Heads:
+    """Checks `config` against the rest of a layer."""
+    check_config(config)
+    if config.head_dim is None and (hidden % config.num_heads or not hidden):
+        raise ValueError(f"num_heads must divide the {hidden} features, got {config.num_heads}. Or give head_dim.")
+    sizes = Heads(
+        config.num_heads, config.num_kv_heads or config.num_heads, config.head_dim or hidden // config.num_heads
+    )
+    frequencies(config, sizes.dim)
+    if cross and config != for_memory(config):
+        raise ValueError(
+            "A memory's tokens have no order relative to the queries, so cross-attention cannot be causal or "
+            f"rotary, or have a sliding window, got {config}."
+        )
+    mesh = jax.sharding.get_abstract_mesh()
+    split = tuple(axis for axis in mesh_axes.as_axes(tensor_axes) if axis in mesh.axis_names)
+    if sizes.kv % (devices := mesh_axes.device_count(mesh, split)):
+        raise ValueError(
+            f"tensor_axes {tensor_axes!r} span {devices} devices, which must divide the {sizes.kv} key and value heads."
+        )
+    return sizes
+
+
+def check_config(config: AttentionConfig) -> None:
+    if not isinstance(config, AttentionConfig):
+        raise TypeError(f"attention must be an AttentionConfig, such as AttentionConfig(num_heads=8), got {config!r}.")
+
+
+def for_memory(config: AttentionConfig) -> AttentionConfig:
+    """The same heads, for a decoder layer's cross-attention."""
+    return dataclasses.replace(config, causal=False, rotary_base=None, rotary_frequencies=None, sliding_window=None)
 
 
 def check_rate(rate: float) -> None:
@@ -143,7 +193,7 @@ def attend(
     batch_size, queries, num_heads, _ = q.shape
     keys = k.shape[1]
     shape = batch_size, num_heads, queries, keys
-    masks, positions = _checked_masks(extras, shape), _checked_positions(config, extras.positions, q.shape)
+    masks, positions = checked_masks(extras, shape), checked_positions(config, extras.positions, q.shape)
     batch, heads = spec_of(q)[0], spec_of(k)[2]
     heads = tuple(axis for axis in heads if axis not in batch)
     if key is not None:  # Drawn whole, so that the same weights are dropped on any mesh.
@@ -171,7 +221,7 @@ def attend(
         return nesting.shard_map(local, specs, by_head, mesh.explicit_axes)(*jax.reshard(operands, specs))
 
 
-def _checked_masks(extras: Extras, shape: tuple[int, int, int, int]) -> Masks:
+def checked_masks(extras: Extras, shape: tuple[int, int, int, int]) -> Masks:
     padding, mask, bias = (
         None if x is None else jnp.asarray(x) for x in (extras.padding_mask, extras.mask, extras.bias)
     )
@@ -216,7 +266,7 @@ def _checked_segments(name: str, given: ArrayLike, batch: int, length: int) -> j
     return ids
 
 
-def _checked_positions(config: AttentionConfig, given: ArrayLike | None, q_shape: tuple[int, ...]) -> jax.Array | None:
+def checked_positions(config: AttentionConfig, given: ArrayLike | None, q_shape: tuple[int, ...]) -> jax.Array | None:
     """The positions, in a shape that broadcasts against (batch, heads, queries, keys)."""
     if given is None:
         return None
@@ -234,7 +284,7 @@ def as_end_of_projection(config: AttentionConfig, x: jax.Array, given: ArrayLike
     """The rotary embeddings of self-attention over x, if the cast of the projection's gradient can undo them."""
     batch, length, hidden = x.shape
     head_dim = config.head_dim or hidden // config.num_heads
-    speeds, positions = frequencies(config, head_dim), _checked_positions(config, given, (batch, length, 1, head_dim))
+    speeds, positions = frequencies(config, head_dim), checked_positions(config, given, (batch, length, 1, head_dim))
     positions = jnp.arange(length) if positions is None else positions[:, 0, :, 0]
     if speeds is None or not x.size or not jnp.issubdtype(positions.dtype, jnp.integer):  # Floats have a gradient.
         return None

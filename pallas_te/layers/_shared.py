@@ -70,13 +70,13 @@ class Parameter(NamedTuple):
 type Parameters = dict[str, Parameter | None]
 
 
-def _is_per_expert(name: str) -> bool:
+def is_per_expert(name: str) -> bool:
     """Whether a kernel, and its state, have a leading dimension of experts."""
     return name.startswith("expert_")
 
 
 def as_weight(name: str, kernel: Any) -> Weight:
-    return Weight.of(name, kernel, stack=int(_is_per_expert(name)))
+    return Weight.of(name, kernel, stack=int(is_per_expert(name)))
 
 
 def scaling_states(layer: Any, names: Iterable[str]) -> dict[str, Callable[[], jax.Array]]:
@@ -87,7 +87,7 @@ def scaling_states(layer: Any, names: Iterable[str]) -> dict[str, Callable[[], j
         return {}
     states: dict[str, Callable[[], jax.Array]] = {}
     for name in kernels:
-        stack = (layer.moe.num_experts,) if _is_per_expert(name) else ()
+        stack = (layer.moe.num_experts,) if is_per_expert(name) else ()
         states[name.replace("kernel", history.NAME)] = functools.partial(history.initial, recipe.history, stack)
     return states
 

@@ -31,7 +31,7 @@ _DEFAULT_HOOKS = {
 
 def obstacle(layer: Any, stock: type) -> str | None:
     """Why `layer`, an instance of Flax's class `stock`, has to stay as it is."""
-    if getattr(type(layer), "_stock_class", type(layer)).__call__ is not stock.__call__:
+    if getattr(type(layer), "_stock_class", type(layer)).__call__ not in (stock.__call__, nnx.LoRALinear.__call__):
         return "a subclass with its own __call__"
     for name, defaults in _DEFAULT_HOOKS.items():
         if getattr(layer, name, None) not in (None, *defaults):

@@ -3,13 +3,14 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from pallas_te.layers import _attention
+from pallas_te.layers import _attention, _cache
 from pallas_te.layers._attention import AttentionConfig, Extras
+from pallas_te.layers._cache import KVCache
 from pallas_te.layers._shared import Initializer
 from pallas_te.ops import arguments
 from pallas_te.ops.attention import rotary as rotary_embeddings
@@ -21,47 +22,6 @@ from pallas_te.sharding.tensors import spec_of
 # Flax's `with_partitioning`, of either API.
 type Annotate = Callable[[Initializer, Any], Initializer]
 type Sublayer = Callable[..., jax.Array]
-
-
-class Heads(NamedTuple):
-    """An `AttentionConfig`'s sizes, with the defaults filled in."""
-
-    queries: int
-    kv: int
-    dim: int
-
-
-def heads(config: AttentionConfig, hidden: int, *, cross: bool, tensor_axes: AxesLike) -> Heads:
-    """Checks `config` against the rest of a layer."""
-    check_config(config)
-    if config.head_dim is None and (hidden % config.num_heads or not hidden):
-        raise ValueError(f"num_heads must divide the {hidden} features, got {config.num_heads}. Or give head_dim.")
-    sizes = Heads(
-        config.num_heads, config.num_kv_heads or config.num_heads, config.head_dim or hidden // config.num_heads
-    )
-    _attention.frequencies(config, sizes.dim)
-    if cross and config != for_memory(config):
-        raise ValueError(
-            "A memory's tokens have no order relative to the queries, so cross-attention cannot be causal or "
-            f"rotary, or have a sliding window, got {config}."
-        )
-    mesh = jax.sharding.get_abstract_mesh()
-    split = tuple(axis for axis in mesh_axes.as_axes(tensor_axes) if axis in mesh.axis_names)
-    if sizes.kv % (devices := mesh_axes.device_count(mesh, split)):
-        raise ValueError(
-            f"tensor_axes {tensor_axes!r} span {devices} devices, which must divide the {sizes.kv} key and value heads."
-        )
-    return sizes
-
-
-def check_config(config: AttentionConfig) -> None:
-    if not isinstance(config, AttentionConfig):
-        raise TypeError(f"attention must be an AttentionConfig, such as AttentionConfig(num_heads=8), got {config!r}.")
-
-
-def for_memory(config: AttentionConfig) -> AttentionConfig:
-    """The same heads, for a decoder layer's cross-attention."""
-    return dataclasses.replace(config, causal=False, rotary_base=None, rotary_frequencies=None, sliding_window=None)
 
 
 def kernel_inits(
@@ -118,10 +78,17 @@ def apply_attention(
     amax_axes: AxesLike,
     residual: Any,
     may_fuse: bool,
-) -> jax.Array:
-    """Unless it `may_fuse`, each sublayer is called plainly, and the residual is added afterwards."""
+    cache: KVCache | None,
+) -> Any:
+    """The result or, given a cache, that and the new cache.
+
+    Unless it `may_fuse`, each sublayer is called plainly, and the residual is added afterwards.
+    """
+    if cache is not None and memory is not None:
+        raise ValueError("Cross-attention takes no cache: its keys and values are the memory's.")
     first: Any = sublayers["qkv" if memory is None else "query"]
-    rotary = _attention.as_end_of_projection(config, x, extras.positions) if may_fuse and memory is None else None
+    rotates_at_once = may_fuse and memory is None and cache is None and not config.qk_norm
+    rotary = _attention.as_end_of_projection(config, x, extras.positions) if rotates_at_once else None
     if may_fuse and (residual is x or rotary):
         projected, returned = first._project_heads(x, rotary, amax_axes)
         residual = returned if residual is x else residual
@@ -144,13 +111,20 @@ def apply_attention(
         q, kv = projected, sublayers["key_value"](memory, amax_axes=amax_axes)
         dtype = jnp.result_type(q, kv)
         q, (k, v) = q.astype(dtype), jnp.unstack(kv.astype(dtype), axis=3)
-    attended = _attention.attend(config, q, k, v, extras, key)
+    if config.qk_norm:
+        q, k = sublayers["query_norm"](q).astype(v.dtype), sublayers["key_norm"](k).astype(v.dtype)
+    if cache is None:
+        attended = _attention.attend(config, q, k, v, extras, key)
+    else:
+        attended, cache = _cache.attend(config, cache, q, k, v, extras, key)
     # Asking for x's sharding makes the sum over the heads a reduce-scatter under sequence parallelism.
     like_x = partition(spec_of(x)) if mesh_axes.mesh_of(x).explicit_axes else None
     out = functools.partial(sublayers["out"], attended, out_sharding=like_x, amax_axes=amax_axes)
     if residual is None:
-        return out()
-    return out(residual=residual) if may_fuse else ends.add(arguments.array("residual", residual, x.shape), out())
+        y = out()
+    else:
+        y = out(residual=residual) if may_fuse else ends.add(arguments.array("residual", residual, x.shape), out())
+    return y if cache is None else (y, cache)
 
 
 def add_branch(
@@ -170,17 +144,16 @@ def check_experts(is_moe: bool, **options: Any) -> None:
             raise ValueError(f"Got {name}, but this layer has no experts. Build it with moe=MoEConfig(...).")
 
 
-def add_experts(
-    x: jax.Array, experts: Any, add: Callable[[jax.Array, Sublayer], jax.Array], return_routing: bool
-) -> Any:
-    """`add(x, branch)` for a mixture of experts, and beside that any `Routing`."""
-    if not return_routing:
-        return add(x, experts)
-    routings = []
+def add_and_keep(
+    x: jax.Array, sublayer: Any, add: Callable[[jax.Array, Sublayer], jax.Array], kept: list[Any], **request: Any
+) -> jax.Array:
+    """`add(x, sublayer)`. If the `request` is set, the sublayer has a second result for it, which joins `kept`."""
+    if all(value is None or value is False for value in request.values()):
+        return add(x, sublayer)
 
     def branch(x: jax.Array, **residual: jax.Array) -> jax.Array:
-        y, routing = experts(x, return_routing=True, **residual)
-        routings.append(routing)
+        y, second = sublayer(x, **request, **residual)
+        kept.append(second)
         return y
 
-    return add(x, branch), routings[0]
+    return add(x, branch)

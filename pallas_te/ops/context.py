@@ -24,6 +24,7 @@ from pallas_te.sharding.axes import device_count
 type BackendName = Literal["auto", "pallas", "interpret", "xla"]
 type MatmulName = Literal["auto", "pallas", "cublaslt"]
 BACKENDS: Final = ("auto", "pallas", "interpret", "xla")
+LEFT_WIDE: Final = "pallas_te_decided"
 _CHIPS = "Hopper and data-centre Blackwell GPUs"
 
 
@@ -115,6 +116,11 @@ def autocast(recipe: RecipeLike = INHERIT, dtype: DTypeArgument = INHERIT) -> co
             yield
 
     return enter()
+
+
+def left_wide() -> contextlib.AbstractContextManager[Any]:
+    """For plain JAX products that a recipe of `None` has asked for, so that `convert_function` leaves them alone."""
+    return jax.named_scope(LEFT_WIDE)
 
 
 def resolve_recipe(recipe: RecipeLike) -> Recipe | None:

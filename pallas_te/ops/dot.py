@@ -19,7 +19,7 @@ from pallas_te.numerics.recipe import Recipe
 from pallas_te.numerics.tensor import QuantizedTensor
 from pallas_te.ops import arguments
 from pallas_te.ops.chain import fusion
-from pallas_te.ops.context import INHERIT, RecipeLike, resolve_recipe
+from pallas_te.ops.context import INHERIT, RecipeLike, left_wide, resolve_recipe
 from pallas_te.ops.product import build
 from pallas_te.ops.product.bounds import Bounds
 from pallas_te.ops.product.placement import Placement
@@ -81,7 +81,8 @@ def dot_general(
     order = {} if reduction_order is None else {"reduction_order": reduction_order}
     if (recipe := resolve_recipe(recipe)) is None or (dtype := quantizable_dtype(lhs, rhs)) is None:
         options = dimension_numbers, precision, preferred_element_type
-        y = lax.dot_general(wide(lhs), wide(rhs), *options, out_sharding=out_sharding, **order)
+        with left_wide():
+            y = lax.dot_general(wide(lhs), wide(rhs), *options, out_sharding=out_sharding, **order)
         return collectives.total(y, manual_axes("contracting_axes", contracting_axes))
     check_quantizable(precision, reduction_order)
     x, weight = operands_in(dtype, lhs, rhs)

@@ -15,7 +15,7 @@ from opt_einsum import parser
 from pallas_te.numerics.frozen import FrozenWeight
 from pallas_te.numerics.tensor import QuantizedTensor
 from pallas_te.ops import arguments, dot
-from pallas_te.ops.context import INHERIT, RecipeLike, resolve_recipe
+from pallas_te.ops.context import INHERIT, RecipeLike, left_wide, resolve_recipe
 from pallas_te.ops.stages import noise
 from pallas_te.ops.weights.weight import Weight, is_frozen
 from pallas_te.sharding import collectives, tensors
@@ -56,7 +56,8 @@ def einsum(
     if recipe is None or len(operands) == 1 or (dtype := dot.quantizable_dtype(*operands)) is None:
         options: dict[str, Any] = {"precision": precision, "preferred_element_type": preferred_element_type}
         options |= {} if reduction_order is None else {"reduction_order": reduction_order}
-        y = jnp.einsum(text, *map(dot.wide, operands), optimize=optimize, out_sharding=out_sharding, **options)
+        with left_wide():
+            y = jnp.einsum(text, *map(dot.wide, operands), optimize=optimize, out_sharding=out_sharding, **options)
         return collectives.total(y, manual_axes("contracting_axes", contracting_axes))
     dot.check_quantizable(precision, reduction_order)
     out_dtype = dot.result_dtype(preferred_element_type, dtype)

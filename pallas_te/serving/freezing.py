@@ -1,25 +1,16 @@
 """`freeze`: from a model's float weights to the codes and scales that its products would make of them."""
 
-import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.sharding import NamedSharding
 
-from pallas_te.numerics import frozen, scaling
-from pallas_te.numerics.delayed import history
-from pallas_te.numerics.frozen import FrozenWeight, Layout
-from pallas_te.numerics.recipe import Quantizer
-from pallas_te.ops.chain import mesh
-from pallas_te.ops.stages.cast import CastStage
+from pallas_te.numerics.frozen import FrozenWeight
+from pallas_te.ops.weights.freezing import frozen_from
 from pallas_te.ops.weights.frozen import is_marking
 from pallas_te.ops.weights.precast import Path, names_of
 from pallas_te.serving import placement, uses
-from pallas_te.sharding.axes import partition
-from pallas_te.sharding.tensors import spec_of
 
 
 def freeze(
@@ -87,35 +78,6 @@ def _frozen(name: str, weight: Any, use: uses.WeightUse, inputs: list[Any]) -> F
             f"{name} takes its scale from a scaling state that apply computes, or that is stacked otherwise than "
             "it is. Put the state in parameters, beside the weight, or leave the weight out with where=."
         )
-    made = _cast(use.quantizer, use.layout, weight, state)
+    made = frozen_from(use.quantizer, use.layout, weight, state)
     sharding = None if isinstance(made.codes, jax.core.Tracer) else getattr(weight, "sharding", None)
     return jax.device_put(made, placement.placed(made, sharding)) if isinstance(sharding, NamedSharding) else made
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _cast(quantizer: Quantizer, layout: Layout, weight: jax.Array, state: jax.Array | None) -> FrozenWeight:
-    """Freezes with the casts that a product would run, so that the codes are the same on any back end."""
-    tiling, depth = layout.tiling(quantizer.scheme), weight.ndim - len(layout.order)
-    mapped = depth + (layout.batch if tiling else 0)
-    x = weight.transpose(layout.stored(tuple(range(weight.ndim))))
-    spec = spec_of(x)
-    if any(spec[:mapped]):  # The ops cannot be mapped over a split dimension.
-        x = jax.reshard(x, jax.typeof(x).sharding.update(spec=partition(((),) * mapped + spec[mapped:])))
-    stage = CastStage(x.dtype, quantizer.without_history(), tiling, ((),) * (x.ndim - mapped))
-
-    def cast(x: jax.Array, state: jax.Array | None) -> tuple[jax.Array, jax.Array]:
-        scale = None
-        if state is not None:
-            expected = history.expected_amax(history.read(state)[history.WEIGHT], quantizer)
-            amax = jnp.where(expected > 0, expected, scaling.amax_of(x))
-            scale = scaling.scale_from_amax(amax, quantizer.format, quantizer.power_of_two)
-        tensor = mesh.run([dataclasses.replace(stage, scale=scale)], x)
-        return tensor.data, tensor.scale_inv
-
-    state_axis = 0 if state is not None and state.ndim > 2 else None  # A stacked state has a history for each layer.
-    cast_all: Callable[..., Any] = cast
-    for _ in range(mapped):
-        cast_all = jax.vmap(cast_all, (0, state_axis))
-    codes, scale_inv = cast_all(x, state)
-    how: dict[str, Any] = {"format": quantizer.format, "granularity": quantizer.granularity, "layout": layout}
-    return frozen.with_scales(FrozenWeight(codes=codes, scale_inv=scale_inv, dtype=x.dtype, **how), scale_inv)

@@ -138,6 +138,26 @@ def test_any_other_change_to_the_arguments_is_an_error():
 
     with pytest.raises(ValueError, match="changes its arguments at 1/norm"):
         te.convert_function(function)(normal(1, 16, 4), X, {})
+    with pytest.raises(ValueError, match="changes its arguments in an attribute"):
+        te.convert_function(lambda model: model.eval())(Stateful(nnx.Rngs(0)))
+
+
+def test_dicts_keep_their_order():
+    def function(weights, x, steps):
+        return [*weights["layers"], *steps], x @ weights["layers"]["up"]
+
+    order, _ = te.convert_function(function)({"layers": {"up": X[0].T, "down": X[0]}}, X, {"z": 1, "a": 2})
+    assert order == ["up", "down", "z", "a"]
+
+
+def test_it_can_be_a_method_and_take_its_keywords_through_equinoxs_jit():
+    class Model(nnx.Linear):
+        __call__ = te.convert_function(lambda self, x: x @ self.kernel[...], te.Int8(stochastic=True))
+
+    model = Model(16, 4, use_bias=False, rngs=nnx.Rngs(0))
+    expected = te.dense(X, model.kernel[...], recipe=te.Int8())
+    np.testing.assert_allclose(model(X), expected, atol=1e-5)
+    np.testing.assert_allclose(eqx.filter_jit(Model.__call__)(model, X, rounding_key=KEY), expected, atol=1e-5)
 
 
 def test_a_decoder_trains_on_an_auto_mesh_as_it_does_on_one_device():

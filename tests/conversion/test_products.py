@@ -6,10 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import linen as nn
+from flax import nnx
 from jax import lax
 
 import pallas_te as te
-from pallas_te.layers import conversion_table
+from pallas_te.layers import conversion_table, convert
 from tests.support import oracle
 from tests.support.converting import assert_same_step, normal, quantized, reasons
 from tests.support.helpers import RECIPES, shaped
@@ -110,6 +112,7 @@ STAYS = {
     "a product in int32": lambda w, x: x.astype(int) @ w.astype(int),
     "a convolution": lambda w, x: lax.conv_general_dilated(x, w[None], *CONVOLUTION),
     "an op of pallas_te, which keeps its own recipe": lambda w, x: te.dense(x, w, recipe=te.Int8()),
+    "left wide by an op, a layer or a conversion of pallas_te": lambda w, x: te.dense(x, w, recipe=None),
 }
 OUT_OF_REACH = {
     "inside custom_vjp": own_gradient,
@@ -140,6 +143,27 @@ def test_what_cannot_be_entered_is_reported(reason):
     with warnings.catch_warnings(action="error"):
         accepted = te.convert_function(converted.__wrapped__, rules={"other": None})
         assert reasons(accepted, parameters, X) == {"dense": "", "other": reason}
+
+
+def test_every_way_of_asking_for_a_wide_product_is_kept():
+    wide_linear = convert(nnx.Linear(16, 4, rngs=nnx.Rngs(0)), None)
+
+    def model(p, x):
+        w = p["w"]
+        te.einsum("btd,df->btf", x, w, recipe=None)
+        te.dot_general(x, w, (((2,), (0,)), ((), ())), recipe=None)
+        te.ragged_dot(x[0], w[None], jnp.array([6]), recipe=None)
+        te.convert_function(jax.jit(lambda w, x: x @ w), None)(w, x)
+        convert(nn.Dense(24, use_bias=False), None).apply({"params": {"kernel": w}}, x)
+        return p["linear"](x), x @ w
+
+    rows = conversion_table(te.convert_function(model), {"w": W, "linear": wide_linear}, X).rows
+    assert [row.recipe is not None for row in rows] == [False] * 6 + [True]
+
+
+def test_a_row_at_a_traced_index_is_an_activation():
+    converted = te.convert_function(lambda p, token: p["embed"][token] @ p["w"], rules={"embed": None})
+    assert reasons(converted, {"embed": W.T, "w": W}, jnp.int32(3)) == {"w": ""}
 
 
 def test_a_gradient_inside_the_function_is_not_quantized_as_a_forward_product():
@@ -223,6 +247,7 @@ def test_converting_nothing_warns(function, rules, why):
     ("call", "error", "message"),
     [
         (lambda: te.convert_function({"w": W}), TypeError, "must be callable, got dict"),
+        (lambda: te.convert_function(nnx.Linear(2, 2, rngs=nnx.Rngs(0))), TypeError, "must be its first argument"),
         (lambda: te.convert_function(stack, "fp8"), ValueError, "recipe must be a Recipe"),
         (lambda: te.convert_function(stack, rules=["head"]), TypeError, "rules must map"),
         (lambda: te.convert_function(te.convert_function(stack)), TypeError, "converted already"),

@@ -89,6 +89,17 @@ def test_a_shard_map_records_the_whole_tensors_amax(check_vma):
     np.testing.assert_array_equal(amaxes, [amax(X), amax(W), 3])
 
 
+def test_a_device_that_skips_a_product_is_not_waited_for():
+    def stage(w, x):
+        w = lax.pcast(w, "stage", to="varying")
+        return lax.cond(lax.axis_index("stage") == 0, lambda: x @ w, lambda: x)
+
+    with jax.set_mesh(jax.make_mesh((2,), ("stage",), (AxisType.Auto,))):
+        model = jax.shard_map(stage, in_specs=(P(), P("stage")), out_specs=P("stage"))
+        amaxes = recorded(model, np.asarray(W), np.asarray(X))["weight"]
+    np.testing.assert_array_equal(amaxes, [amax(X[:4]), amax(W), 3])
+
+
 def test_the_history_sets_the_next_scale_and_survives_a_checkpoint(tmp_path):
     converted = te.convert_function(lambda p, x: x @ p["a"]["w"][1], DELAYED)
     parameters = {"a": {"w": WS}}

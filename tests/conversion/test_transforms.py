@@ -13,6 +13,7 @@ from jax.sharding import AxisType
 
 import pallas_te as te
 from pallas_te.layers import conversion_table
+from tests.support import oracle
 from tests.support.converting import assert_same_step, normal, step
 
 X, WS = normal(0, 8, 16), normal(1, 3, 16, 16) / 4
@@ -88,6 +89,12 @@ def test_examples_of_a_mapped_while_loop_end_one_by_one():
     )
     xs = jnp.stack([X, -X])
     np.testing.assert_allclose(converted(WS, xs), expected(WS, xs), atol=1e-5)
+
+
+def test_a_cond_that_each_example_decides_has_its_products_quantized():
+    converted = te.convert_function(jax.vmap(lambda w, x: lax.cond(x[0] > 0, lambda: x @ w, lambda: x), (None, 0)))
+    assert conversion_table(converted, WS[0], X).share == 1
+    assert 1e-3 < oracle.error(converted(WS[0], X), converted.__wrapped__(WS[0], X)) < 0.05
 
 
 def test_a_weight_that_a_loop_changes_is_no_weight():

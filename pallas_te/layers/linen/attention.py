@@ -11,8 +11,9 @@ from jax.typing import ArrayLike, DTypeLike
 
 from pallas_te.layers import _attention, _transformer
 from pallas_te.layers._attention import AttentionConfig, Extras
+from pallas_te.layers._cache import KVCache
 from pallas_te.layers._shared import KERNEL_INIT, Initializer
-from pallas_te.layers.linen.basic import DenseGeneral, LayerNormDenseGeneral, LayerNormMLP
+from pallas_te.layers.linen.basic import DenseGeneral, LayerNormDenseGeneral, LayerNormMLP, RMSNorm
 from pallas_te.layers.linen.moe import MoE
 from pallas_te.ops.arguments import NormName
 from pallas_te.ops.context import INHERIT, DTypeArgument, RecipeLike
@@ -80,31 +81,35 @@ class MultiHeadAttention(nn.Module):
         deterministic: bool | None = None,
         amax_axes: AxesLike = None,
         residual: ArrayLike | None = None,
-    ) -> jax.Array:
+        cache: KVCache | None = None,
+    ) -> Any:
         is_built = self.has_variable("params", "out")
         is_cross = self.has_variable("params", "key_value") if is_built else memory is not None
         _transformer.check_memory(is_cross, memory, memory_segment_ids=memory_segment_ids)
         x = _transformer.sequences("x", x)
         if memory is not None:
             memory = _transformer.sequences("memory", memory)
-        heads = _transformer.heads(self.attention, x.shape[-1], cross=is_cross, tensor_axes=self.tensor_axes)
+        heads = _attention.heads(self.attention, x.shape[-1], cross=is_cross, tensor_axes=self.tensor_axes)
         inits = _transformer.kernel_inits(self.kernel_init, self.fsdp_axes, self.tensor_axes, nn.with_partitioning)
         options, norm = _fields(self, "use_bias", "dtype", "param_dtype", "recipe"), _fields(self, "norm", "epsilon")
         sublayers: dict[str, _transformer.Sublayer] = {}
 
         def add(name: str, layer: Any, features: tuple[int, ...], **more: Any) -> None:
-            sublayers[name] = layer(features, kernel_init=inits[name], name=name, **options, **more)
+            sublayers[name] = layer(features, kernel_init=inits[name], name=name, **(options | more))
 
+        inward = {} if self.attention.qkv_bias is None else {"use_bias": self.attention.qkv_bias}
         if is_cross:
-            add("query", LayerNormDenseGeneral, (heads.queries, heads.dim), **norm)
-            add("key_value", DenseGeneral, (heads.kv, 2, heads.dim))
+            add("query", LayerNormDenseGeneral, (heads.queries, heads.dim), **norm, **inward)
+            add("key_value", DenseGeneral, (heads.kv, 2, heads.dim), **inward)
         else:
-            add("qkv", LayerNormDenseGeneral, (heads.kv, heads.queries // heads.kv + 2, heads.dim), **norm)
+            add("qkv", LayerNormDenseGeneral, (heads.kv, heads.queries // heads.kv + 2, heads.dim), **norm, **inward)
         add("out", DenseGeneral, x.shape[-1:], axis=(-2, -1))
+        for name in ("query_norm", "key_norm") if self.attention.qk_norm else ():
+            sublayers[name] = RMSNorm(**_fields(self, "epsilon", "dtype", "param_dtype"), name=name)
         extras = Extras(padding_mask, mask, bias, positions, segment_ids, memory_segment_ids)
         key = _dropout_key(self, self.attention.dropout_rate, deterministic)
         return _transformer.apply_attention(
-            self.attention, sublayers, x, memory, extras, key, amax_axes, residual, not _is_watched(self)
+            self.attention, sublayers, x, memory, extras, key, amax_axes, residual, not _is_watched(self), cache
         )
 
 
@@ -157,6 +162,7 @@ class TransformerLayer(nn.Module):
         deterministic: bool | None = None,
         amax_axes: AxesLike = None,
         return_routing: bool = False,
+        cache: KVCache | None = None,
     ) -> Any:
         _attention.check_rate(self.dropout_rate)
         is_built = self.has_variable("params", "mlp")
@@ -177,12 +183,12 @@ class TransformerLayer(nn.Module):
 
         x = _transformer.sequences("x", x)
         both: dict[str, Any] = {"deterministic": deterministic, "amax_axes": amax_axes, "segment_ids": segment_ids}
-        attend = MultiHeadAttention(self.attention, name="self_attention", **attending)
-        x = add(
-            x, functools.partial(attend, padding_mask=padding_mask, mask=mask, bias=bias, positions=positions, **both)
-        )
+        attend: Any = MultiHeadAttention(self.attention, name="self_attention", **attending)
+        attend = functools.partial(attend, padding_mask=padding_mask, mask=mask, bias=bias, positions=positions, **both)
+        kept: list[Any] = []
+        x = _transformer.add_and_keep(x, attend, add, kept, cache=cache)
         if is_decoder:
-            attend = MultiHeadAttention(_transformer.for_memory(self.attention), name="cross_attention", **attending)
+            attend = MultiHeadAttention(_attention.for_memory(self.attention), name="cross_attention", **attending)
             masks: dict[str, Any] = {
                 "padding_mask": memory_padding_mask,
                 "mask": memory_mask,
@@ -194,15 +200,11 @@ class TransformerLayer(nn.Module):
             del options["use_bias"]
             options |= _fields(self, "kernel_init", "expert_axes", "fsdp_axes")
             moe = MoE(self.intermediate_dim, self.moe, self.activation, name="mlp", **options)
-            experts = functools.partial(moe, padding_mask=padding_mask, amax_axes=amax_axes)
-            return _transformer.add_experts(x, experts, add, return_routing)
-        inits = _transformer.kernel_inits(self.kernel_init, self.fsdp_axes, self.tensor_axes, nn.with_partitioning)
-        mlp = LayerNormMLP(
-            self.intermediate_dim,
-            self.activation,
-            wi_kernel_init=inits["wi"],
-            wo_kernel_init=inits["wo"],
-            name="mlp",
-            **options,
-        )
-        return add(x, functools.partial(mlp, amax_axes=amax_axes))
+            mlp = functools.partial(moe, padding_mask=padding_mask, amax_axes=amax_axes)
+        else:
+            inits = _transformer.kernel_inits(self.kernel_init, self.fsdp_axes, self.tensor_axes, nn.with_partitioning)
+            options |= {"wi_kernel_init": inits["wi"], "wo_kernel_init": inits["wo"]}
+            dense = LayerNormMLP(self.intermediate_dim, self.activation, name="mlp", **options)
+            mlp = functools.partial(dense, amax_axes=amax_axes)
+        x = _transformer.add_and_keep(x, mlp, add, kept, return_routing=bool(return_routing))
+        return (x, *kept) if kept else x

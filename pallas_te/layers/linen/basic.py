@@ -14,6 +14,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from pallas_te.layers import _sequential, _shared
 from pallas_te.layers._shared import KERNEL_INIT, ROUNDING, ZEROS, Initializer, ManualAxes, Sizes
+from pallas_te.layers.linen import lora
 from pallas_te.numerics.recipe import Quantizer
 from pallas_te.ops.arguments import NormName
 from pallas_te.ops.context import INHERIT, DTypeArgument, RecipeLike
@@ -50,7 +51,7 @@ def declare(
             shape[0] //= expert_shards if parameter.stack else 1
             parameter = parameter._replace(shape=tuple(shape))
         values[name] = param(layer, name, parameter.shape, parameter.initialize, layer.param_dtype)
-    states = _shared.scaling_states(layer, parameters)
+    values, states = lora.with_adapters(layer, parameters, values), _shared.scaling_states(layer, parameters)
     values = _shared.with_states(
         values, {name: scaling_state(layer, name, initial) for name, initial in states.items()}
     )

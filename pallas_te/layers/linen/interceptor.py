@@ -19,7 +19,7 @@ from pallas_te.layers import _conversion_table, _rules, _shared, _stock
 from pallas_te.layers.linen import basic
 from pallas_te.numerics.frozen import refuse
 from pallas_te.numerics.recipe import Recipe
-from pallas_te.ops.context import resolve_recipe
+from pallas_te.ops.context import left_wide, resolve_recipe
 from pallas_te.ops.weights.weight import is_frozen
 
 MARK = "pallas_te.mark"
@@ -98,7 +98,7 @@ def _intercept(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -
     if context.method_name != "__call__":
         return call(*args, **kwargs)
     if (recipe := resolve_recipe(verdict.recipe)) is None:
-        with _promoting_for_autocast(layer):
+        with _promoting_for_autocast(layer), left_wide():
             return call(*args, **kwargs)
     if call is not context.orig_method:
         raise ValueError(

@@ -6,6 +6,7 @@ Calls take `out_sharding` and, inside `shard_map`, the axis arguments of `pallas
 """
 
 from pallas_te.layers._attention import AttentionConfig
+from pallas_te.layers._cache import KVCache
 from pallas_te.layers.nnx.attention import MultiHeadAttention, TransformerLayer
 from pallas_te.layers.nnx.basic import (
     TRAINED,
@@ -31,6 +32,7 @@ __all__ = [
     "BoundConfig",
     "Dense",
     "DenseGeneral",
+    "KVCache",
     "LayerNorm",
     "LayerNormDenseGeneral",
     "LayerNormMLP",

@@ -10,8 +10,9 @@ from jax.typing import ArrayLike, DTypeLike
 
 from pallas_te.layers import _attention, _transformer
 from pallas_te.layers._attention import AttentionConfig, Extras
+from pallas_te.layers._cache import KVCache
 from pallas_te.layers._shared import KERNEL_INIT, Initializer
-from pallas_te.layers.nnx.basic import DenseGeneral, LayerNormDenseGeneral, LayerNormMLP
+from pallas_te.layers.nnx.basic import DenseGeneral, LayerNormDenseGeneral, LayerNormMLP, RMSNorm
 from pallas_te.layers.nnx.moe import MoE
 from pallas_te.ops.arguments import NormName
 from pallas_te.ops.context import INHERIT, DTypeArgument, RecipeLike
@@ -53,6 +54,7 @@ class MultiHeadAttention(_WithDropout):
         `[:, h, g]` is query head `h * G + g`, `[:, h, -2]` is their key head, and `[:, h, -1]` their value head.
       out: `kernel` (heads, head_dim, hidden) and `bias`.
 
+    With `qk_norm` it also has `query_norm` and `key_norm`, each with a `scale` (head_dim,).
     Cross-attention has these in place of `qkv`, and does not normalize the memory:
 
       query: `scale`, `ln_bias`, `kernel` (hidden, heads, head_dim) and `bias`.
@@ -92,11 +94,12 @@ class MultiHeadAttention(_WithDropout):
         rngs: nnx.Rngs,
     ) -> None:
         self.attention, self.memory_features = attention, memory_features
-        heads = _transformer.heads(attention, in_features, cross=memory_features is not None, tensor_axes=tensor_axes)
+        heads = _attention.heads(attention, in_features, cross=memory_features is not None, tensor_axes=tensor_axes)
         inits = _transformer.kernel_inits(kernel_init, fsdp_axes, tensor_axes, nnx.with_partitioning)
         options: dict[str, Any] = {"use_bias": use_bias, "dtype": dtype, "param_dtype": param_dtype, "recipe": recipe}
         options["rngs"] = rngs
-        normed: dict[str, Any] = {"norm": norm, "epsilon": epsilon, **options}
+        inward = options | {"use_bias": use_bias if attention.qkv_bias is None else attention.qkv_bias}
+        normed: dict[str, Any] = {"norm": norm, "epsilon": epsilon, **inward}
         if memory_features is None:
             features = heads.kv, heads.queries // heads.kv + 2, heads.dim
             self.qkv = LayerNormDenseGeneral(in_features, features, kernel_init=inits["qkv"], **normed)
@@ -105,11 +108,15 @@ class MultiHeadAttention(_WithDropout):
                 in_features, (heads.queries, heads.dim), kernel_init=inits["query"], **normed
             )
             self.key_value = DenseGeneral(
-                memory_features, (heads.kv, 2, heads.dim), kernel_init=inits["key_value"], **options
+                memory_features, (heads.kv, 2, heads.dim), kernel_init=inits["key_value"], **inward
             )
         self.out = DenseGeneral(
             (heads.queries, heads.dim), in_features, axis=(-2, -1), kernel_init=inits["out"], **options
         )
+        if attention.qk_norm:
+            self.query_norm, self.key_norm = (
+                RMSNorm(heads.dim, epsilon=epsilon, dtype=dtype, param_dtype=param_dtype, rngs=rngs) for _ in range(2)
+            )
         super().__init__(attention.dropout_rate, rngs)
 
     def __call__(
@@ -127,7 +134,8 @@ class MultiHeadAttention(_WithDropout):
         rngs: nnx.Rngs | None = None,
         amax_axes: AxesLike = None,
         residual: ArrayLike | None = None,
-    ) -> jax.Array:
+        cache: KVCache | None = None,
+    ) -> Any:
         """Attends from x to itself, or to `memory`. A query that sees no key attends to nothing, and gets zeros.
 
         Args:
@@ -143,20 +151,23 @@ class MultiHeadAttention(_WithDropout):
           rngs: A `dropout` stream to use instead of the layer's own.
           amax_axes: As in `pallas_te.dense`.
           residual: As in `pallas_te.norm_mlp`: `residual=x` is a faster `x + layer(x)`.
+          cache: The tokens before x. `padding_mask` then covers x alone, a mask's or a bias's keys are the cache's
+            slots, and by default positions count each sequence's real tokens.
 
         Returns:
-          An array of x's shape and sharding.
+          An array of x's shape and sharding or, given a cache, that and the cache with x's tokens in it.
         """
         _transformer.check_memory(self.memory_features is not None, memory, memory_segment_ids=memory_segment_ids)
         x = _transformer.sequences("x", x)
         if memory is not None:
             memory = _transformer.sequences("memory", memory)
-        sublayers = {name: getattr(self, name) for name in ("qkv", "query", "key_value", "out") if hasattr(self, name)}
+        names = "qkv", "query", "key_value", "query_norm", "key_norm", "out"
+        sublayers = {name: getattr(self, name) for name in names if hasattr(self, name)}
         extras = Extras(padding_mask, mask, bias, positions, segment_ids, memory_segment_ids)
         key = self._dropout_key(deterministic, rngs)
         may_fuse = all(map(_is_stock, sublayers.values()))
         return _transformer.apply_attention(
-            self.attention, sublayers, x, memory, extras, key, amax_axes, residual, may_fuse
+            self.attention, sublayers, x, memory, extras, key, amax_axes, residual, may_fuse, cache
         )
 
 
@@ -211,7 +222,7 @@ class TransformerLayer(_WithDropout):
         self.cross_attention: MultiHeadAttention | None = nnx.data(None)
         if memory_features is not None:
             self.cross_attention = MultiHeadAttention(
-                in_features, _transformer.for_memory(attention), memory_features=memory_features, **kernels, **options
+                in_features, _attention.for_memory(attention), memory_features=memory_features, **kernels, **options
             )
         _transformer.check_experts(moe is not None, expert_axes=expert_axes)
         self.mlp: LayerNormMLP | MoE
@@ -242,12 +253,13 @@ class TransformerLayer(_WithDropout):
         rngs: nnx.Rngs | None = None,
         amax_axes: AxesLike = None,
         return_routing: bool = False,
+        cache: KVCache | None = None,
     ) -> Any:
         """Returns an array of x's shape, dtype and sharding.
 
         The arguments are those of `MultiHeadAttention`. The `memory_` ones go to cross-attention, `segment_ids` to both
         kinds, and the other masks, `bias` and `positions` to self-attention. Experts skip what `padding_mask` hides,
-        and with `return_routing` their `Routing` is a second result.
+        and `cache` is self-attention's. The new cache, and with `return_routing` a `Routing`, are further results.
         """
         _transformer.check_memory(
             self.cross_attention is not None,
@@ -257,12 +269,17 @@ class TransformerLayer(_WithDropout):
             memory_segment_ids=memory_segment_ids,
         )
 
-        def add(x: jax.Array, sublayer: Any, *more: Any, **options: Any) -> jax.Array:
-            def branch(x: jax.Array, **residual: jax.Array) -> jax.Array:
-                return sublayer(x, *more, **options, **residual)
+        kept: list[Any] = []
 
-            draw_key = functools.partial(self._dropout_key, deterministic, rngs)
-            return _transformer.add_branch(x, branch, self.dropout_rate, draw_key, _is_stock(sublayer))
+        def add(x: jax.Array, sublayer: Any, options: dict[str, Any], *more: Any, **request: Any) -> jax.Array:
+            def add_branch(x: jax.Array, branch: _transformer.Sublayer) -> jax.Array:
+                draw_key = functools.partial(self._dropout_key, deterministic, rngs)
+                return _transformer.add_branch(x, branch, self.dropout_rate, draw_key, may_fuse)
+
+            may_fuse = _is_stock(sublayer)
+            return _transformer.add_and_keep(
+                x, lambda x, **rest: sublayer(x, *more, **options, **rest), add_branch, kept, **request
+            )
 
         x = _transformer.sequences("x", x)
         both: dict[str, Any] = {
@@ -271,18 +288,20 @@ class TransformerLayer(_WithDropout):
             "amax_axes": amax_axes,
             "segment_ids": segment_ids,
         }
-        x = add(x, self.self_attention, padding_mask=padding_mask, mask=mask, bias=bias, positions=positions, **both)
+        masks = {"padding_mask": padding_mask, "mask": mask, "bias": bias, "positions": positions}
+        x = add(x, self.self_attention, masks | both, cache=cache)
         if self.cross_attention is not None:
             masks = {"padding_mask": memory_padding_mask, "mask": memory_mask, "memory_segment_ids": memory_segment_ids}
-            x = add(x, self.cross_attention, memory, **masks, **both)
+            x = add(x, self.cross_attention, masks | both, memory)
         _transformer.check_experts(isinstance(self.mlp, MoE), return_routing=return_routing)
-        if not isinstance(self.mlp, MoE):
-            return add(x, self.mlp, amax_axes=amax_axes)
-        experts = functools.partial(self.mlp, padding_mask=padding_mask, amax_axes=amax_axes)
-        return _transformer.add_experts(x, experts, add, return_routing)
+        options: dict[str, Any] = {"amax_axes": amax_axes}
+        if isinstance(self.mlp, MoE):
+            options["padding_mask"] = padding_mask
+        x = add(x, self.mlp, options, return_routing=bool(return_routing))
+        return (x, *kept) if kept else x
 
 
 def _is_stock(sublayer: Any) -> bool:
     """A sublayer that was replaced need not take a residual, and one that `nnx.capture` has wrapped must not add it."""
-    kinds = MultiHeadAttention, LayerNormMLP, LayerNormDenseGeneral, DenseGeneral
+    kinds = MultiHeadAttention, LayerNormMLP, LayerNormDenseGeneral, DenseGeneral, RMSNorm
     return type(sublayer) in kinds and not hasattr(type(sublayer).__call__, "__wrapped__")

@@ -9,19 +9,21 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
-from pallas_te.layers import _sequential, _shared
+from pallas_te.layers import _lora, _sequential, _shared
 from pallas_te.layers._shared import KERNEL_INIT, ROUNDING, ZEROS, Initializer, ManualAxes, Sizes
 from pallas_te.numerics.recipe import Quantizer
 from pallas_te.ops.arguments import NormName
 from pallas_te.ops.context import INHERIT, DTypeArgument, RecipeLike
 from pallas_te.ops.stages.base import Stage
 from pallas_te.ops.stages.noise import NoKeyYet
+from pallas_te.ops.weights.weight import Adapter
 from pallas_te.sharding.axes import AxesLike
 from pallas_te.sharding.tensors import OutSharding
 
 type Metadata = Mapping[str, Any]
 _NONE: Mapping[Any, Any] = MappingProxyType({})
 _ROUNDING_SALT = 0x726E64
+LORA = "_lora"  # After a kernel's name, the name of its adapter.
 
 
 class ScalingState(nnx.Variable):
@@ -41,6 +43,12 @@ def with_state(layer: Any, values: _shared.Values) -> _shared.Values:
     """Pairs each kernel with its scaling state and its key, if it has any."""
     values = _shared.with_states(values, {name: getattr(layer, name).get_value() for name in layer._states})
     return _shared.with_keys(layer, values, lambda: rounding_key(layer))
+
+
+def adapter_of(layer: Any, name: str) -> Adapter | None:
+    """The factors that `add_lora` has given the parameter `name`."""
+    lora = getattr(layer, name + LORA, None)
+    return None if lora is None else Adapter(lora.lora_a[...], lora.lora_b[...])
 
 
 class Layer(nnx.Module):
@@ -66,6 +74,9 @@ class Layer(nnx.Module):
 
     def _values(self) -> _shared.Values:
         values = {name: variable.get_value() for name in self._names if (variable := getattr(self, name)) is not None}
+        for name in values:
+            if (adapter := adapter_of(self, name)) is not None:
+                values[name] = _lora.attached(name, values[name], adapter)
         return with_state(self, values)
 
 

@@ -15,7 +15,7 @@ from pallas_te.layers._conversion_table import Row
 from pallas_te.layers._shared import ROUNDING
 from pallas_te.layers.nnx import basic
 from pallas_te.numerics.delayed import history
-from pallas_te.ops.context import INHERIT, RecipeLike, resolve_recipe
+from pallas_te.ops.context import INHERIT, RecipeLike, left_wide, resolve_recipe
 from pallas_te.sharding.tensors import OutSharding
 
 
@@ -32,7 +32,8 @@ class Converted(nnx.Module):
         """Flax's own code, on a stand-in that has `autocast`'s dtype and a kernel with no codes."""
         stand_in = object.__new__(type(self))
         vars(stand_in).update(vars(self), dtype=_stock.layer_dtype(self), kernel=_stock.wide(self.kernel.get_value()))
-        return _stock_class(self).__call__(stand_in, _stock.wide(inputs), *args)
+        with left_wide():
+            return _stock_class(self).__call__(stand_in, _stock.wide(inputs), *args)
 
 
 class Linear(Converted, nnx.Linear):
@@ -77,7 +78,9 @@ def _converted_class(cls: type, stock: type) -> type:
 
     if cls is stock:
         return _CONVERTED[stock]
-    return type(cls.__name__, (_CONVERTED[stock], cls), {"__reduce_ex__": reduce})
+    # `LoRALinear` adds its adapter to what its base class computes, so the converted class goes behind it.
+    bases = (cls, _CONVERTED[stock]) if issubclass(cls, nnx.LoRALinear) else (_CONVERTED[stock], cls)
+    return type(cls.__name__, bases, {"__reduce_ex__": reduce})
 
 
 def _blank(cls: type, stock: type) -> Any:

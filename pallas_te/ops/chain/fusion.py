@@ -19,6 +19,7 @@ from pallas_te.ops import arguments
 from pallas_te.ops.attention.rotary import Rotary
 from pallas_te.ops.chain import bounded, ends, mesh
 from pallas_te.ops.chain.ends import Ends
+from pallas_te.ops.product import adapter
 from pallas_te.ops.product.stage import DenseStage
 from pallas_te.ops.stages.base import Stage
 from pallas_te.ops.stages.cast import CastStage, GradientCastStage
@@ -31,12 +32,28 @@ from pallas_te.sharding.tensors import OutSharding, Tensor
 
 def run(stages: Sequence[Stage], x: Tensor, *, out_sharding: OutSharding = None, amax_axes: AxesLike = None) -> Any:
     """Applies each stage in turn."""
+    if any(map(adapter.is_adapted, stages)):
+        return _run_with_adapters(stages, x, out_sharding, amax_axes)
     chains = list(_chains(_merged(stages)))
     if not chains:
         return tensors.resharded(x, out_sharding)
     for chain in chains[:-1]:
         x = _run_chain(chain, x, None, amax_axes)
     return _run_chain(chains[-1], x, out_sharding, amax_axes)
+
+
+def _run_with_adapters(stages: Sequence[Stage], x: Tensor, out_sharding: OutSharding, amax_axes: AxesLike) -> Any:
+    """An adapter reads its product's input wide and adds to its result, so nothing fuses across that product."""
+    index = next(index for index, stage in enumerate(stages) if adapter.is_adapted(stage))
+    before, product, after = stages[:index], stages[index], stages[index + 1 :]
+    assert isinstance(product, DenseStage)
+    is_mlp = sum(isinstance(stage, DenseStage) for stage in stages) > 1
+    if is_mlp and out_sharding is None and mesh_axes.mesh_of(x).explicit_axes:
+        out_sharding = mesh_axes.partition(tensors.spec_of(x)[:-1])  # Its output joins the stream that x came from.
+    x = run(before, x, amax_axes=amax_axes)
+    y = run([adapter.base(product)], x, out_sharding=None if after else out_sharding, amax_axes=amax_axes)
+    y += adapter.update(product, x, y)
+    return run(after, y, out_sharding=out_sharding, amax_axes=amax_axes) if after else y
 
 
 def run_and_add(
@@ -48,7 +65,7 @@ def run_and_add(
     stages, result = _for_input(chain, x)
     residual, last = arguments.array("residual", residual, result.shape), stages[-1]
     assert isinstance(last, DenseStage)
-    if last.recipe is None or last.bounds.are_given:
+    if last.recipe is None or last.bounds.are_given or any(map(adapter.is_adapted, chain)):
         return ends.add(residual, run(chain, x, out_sharding=out_sharding, amax_axes=amax_axes))
     out_spec = tensors.out_spec(out_sharding, result.ndim, (x, stages))
     is_input, is_fused = residual is x and isinstance(stages[0], NormStage), residual.dtype == result.dtype
@@ -62,6 +79,8 @@ def project_heads(
     chain: Sequence[Stage], x: jax.Array, rotary: Rotary | None, amax_axes: AxesLike
 ) -> tuple[Any, jax.Array]:
     """For a norm and a product: their result or its heads, and the x that a residual connection should take."""
+    if any(map(adapter.is_adapted, chain)):
+        return Ends(rotary=rotary).finish(run(chain, x, amax_axes=amax_axes)), x
     stages, result = _for_input(chain, x)
     product = stages[-1]
     assert isinstance(product, DenseStage)

@@ -83,7 +83,8 @@ def ragged_dot(
     mesh = mesh_axes.mesh_to_run_on((x, weight, sizes))
     if recipe is None and not (mesh.explicit_axes and is_default_precision(precision)):
         master = unquantized("rhs", weight.as_given)
-        y = lax.ragged_dot(x.astype(common), master.astype(common), sizes, precision, dtype, None, out_sharding)
+        with context.left_wide():
+            y = lax.ragged_dot(x.astype(common), master.astype(common), sizes, precision, dtype, None, out_sharding)
         return y * (1 + Groups.of(sizes, len(x), 1).fill).astype(dtype)
     if recipe is None:  # JAX's own cannot be differentiated over Explicit axes.
         x, recipe = x.astype(common), UNQUANTIZED

@@ -20,6 +20,7 @@ from pallas_te.numerics.formats import Float8
 from pallas_te.numerics.recipe import Quantizer, Recipe
 from pallas_te.numerics.tensor import QuantizedTensor, straight_through
 from pallas_te.ops import checkpoint
+from pallas_te.ops.context import left_wide
 from pallas_te.ops.product import checks, gemms, observe
 from pallas_te.ops.product.bounds import Bounds
 from pallas_te.ops.product.gemms import Gemms
@@ -162,7 +163,8 @@ class DenseStage(Stage):
         dims, dtype = self.placement.dims, self.dtype
         lhs, rhs = _as_array(x, dtype), _as_array(self.weight.tensor, dtype)
         batch, contracted = range(dims.batch), (range(x.ndim - dims.k, x.ndim), range(dims.batch, dims.batch + dims.k))
-        y = lax.dot_general(lhs, rhs, (contracted, (batch, batch)))
+        with left_wide():
+            y = lax.dot_general(lhs, rhs, (contracted, (batch, batch)))
         return y if self.bias is None else y + lax.expand_dims(self.bias.astype(dtype), range(x.ndim - dims.k))
 
     # Devices.

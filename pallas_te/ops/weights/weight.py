@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -46,6 +46,13 @@ class CastWeight:
     @property
     def dtype(self) -> np.dtype:
         return self.master.dtype
+
+
+class Adapter(NamedTuple):
+    """The factors of a low-rank update, `(inputs, rank)` and `(rank, outputs)`, with the weight taken as a matrix."""
+
+    a: jax.Array
+    b: jax.Array
 
 
 def is_frozen(x: Any) -> bool:
@@ -101,6 +108,7 @@ class Weight:
       frozen: A weight from `freeze`, whose codes are transposed.
       state: Delayed scaling's state, from a layer or from `with_history`.
       key: A layer's key for stochastic rounding.
+      adapter: A layer's low-rank update. `chain.fusion` applies it, and takes it off before the product runs.
       keeps_state: Whether a layer has a place for `state`, which a checkpoint may yet have left empty.
       is_served: Whether `codes` came from a frozen weight. Its scales are those of the whole weight, however
         that is split, and it cannot be trained.
@@ -111,6 +119,7 @@ class Weight:
     frozen: FrozenWeight | None = None
     state: jax.Array | None = None
     key: Any = None
+    adapter: Adapter | None = None
     keeps_state: bool = dataclasses.field(default=False, metadata={"static": True})
     is_served: bool = dataclasses.field(default=False, metadata={"static": True})
 
