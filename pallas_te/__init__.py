@@ -33,6 +33,9 @@ from pallas_te.ops.weights.delayed import init_scaling_state, with_history
 from pallas_te.ops.weights.precast import cast_weights, with_cast_weights
 from pallas_te.serving.folders import load_frozen, save_frozen
 from pallas_te.serving.freezing import freeze
+from pallas_te.serving.hub.read import read_safetensors
+from pallas_te.serving.hub.write import write_safetensors
+from pallas_te.serving.joining import join_frozen
 from pallas_te.serving.placement import frozen_specs
 
 __version__ = "0.1.0"
@@ -70,6 +73,7 @@ __all__ = [
     "freeze",
     "frozen_specs",
     "init_scaling_state",
+    "join_frozen",
     "layer_norm",
     "linear_cross_entropy",
     "load_frozen",
@@ -81,6 +85,7 @@ __all__ = [
     "parallel_mlp",
     "quantize",
     "ragged_dot",
+    "read_safetensors",
     "rms_norm",
     "row_parallel_dense",
     "save_frozen",
@@ -89,4 +94,5 @@ __all__ = [
     "with_cast_weights",
     "with_history",
     "with_scaling_state",
+    "write_safetensors",
 ]

@@ -184,16 +184,23 @@ class Extras(NamedTuple):
 
 
 def attend(
-    config: AttentionConfig, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras, key: jax.Array | None
+    config: AttentionConfig,
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    extras: Extras,
+    key: jax.Array | None,
+    **scales: jax.Array,
 ) -> jax.Array:
     """Maps q (batch, queries, heads, head_dim), and k and v (batch, keys, kv_heads, head_dim), to q's shape.
 
-    Attention weights are dropped if there is a `key`.
+    Attention weights are dropped if there is a `key`. `scales` are those of `Masks`.
     """
     batch_size, queries, num_heads, _ = q.shape
     keys = k.shape[1]
     shape = batch_size, num_heads, queries, keys
-    masks, positions = checked_masks(extras, shape), checked_positions(config, extras.positions, q.shape)
+    masks = checked_masks(extras, shape)._replace(**scales)
+    positions = checked_positions(config, extras.positions, q.shape)
     batch, heads = spec_of(q)[0], spec_of(k)[2]
     heads = tuple(axis for axis in heads if axis not in batch)
     if key is not None:  # Drawn whole, so that the same weights are dropped on any mesh.

@@ -15,7 +15,7 @@ from pallas_te.numerics.formats import FORMATS, Float8, check_count, check_wide
 from pallas_te.ops.attention.rotary import rotate
 from pallas_te.sharding import axes as mesh_axes
 from pallas_te.sharding.axes import AxesLike, Spec, partition
-from pallas_te.sharding.tensors import spec_of
+from pallas_te.sharding.tensors import reshape, spec_of
 
 _EMPTY = -1  # The place of a slot that holds padding, or nothing yet.
 
@@ -26,9 +26,9 @@ class KVCache:
     """A pytree that a call of causal self-attention takes and returns. Get one from `empty`.
 
     Attributes:
-      keys: `(batch, capacity, kv_heads, head_dim)`, after any rotary embedding.
+      keys: `(batch, kv_heads, capacity, head_dim)`, after any rotary embedding. A GEMM reads that order with no copy.
       values: Likewise.
-      key_scales: In FP8, the inverse scale of each token's head, `(batch, capacity, kv_heads, 1)`.
+      key_scales: In FP8, the inverse scale of each token's head, `(batch, kv_heads, capacity, 1)`.
       value_scales: Likewise.
       places: `(batch, capacity)`: how many real tokens came before each one, or -1 for padding and unused slots.
       length: How many slots have been written, padding included. If that passes the capacity, results are NaN.
@@ -72,17 +72,18 @@ class KVCache:
         if layers is not None:
             check_count("layers", layers, 1)
         stack = () if layers is None else (layers,)
-        spec = mesh_axes.as_axes(batch_axes), (), mesh_axes.as_axes(head_axes), ()
+        by_sequence = (mesh_axes.as_axes(batch_axes),)
+        by_head = (*by_sequence, mesh_axes.as_axes(head_axes))
 
-        def full(shape: tuple[int, ...], value: int, dtype: DTypeLike) -> jax.Array:
-            split = partition(((),) * len(stack) + spec[: len(shape)]) if any(spec) else None
+        def full(shape: tuple[int, ...], spec: Spec, value: int, dtype: DTypeLike) -> jax.Array:
+            split = partition(((),) * len(stack) + spec) if any(spec) else None
             return jnp.full(stack + shape, value, dtype, out_sharding=split)
 
-        is_fp8, by_head = isinstance(dtype, Float8), (batch, capacity, heads.kv)
+        is_fp8, slots = isinstance(dtype, Float8), (batch, heads.kv, capacity)
         stored = dtype.dtype if isinstance(dtype, Float8) else check_wide("dtype", dtype)
-        keys, values = (full((*by_head, heads.dim), 0, stored) for _ in range(2))
-        key_scales, value_scales = (full((*by_head, 1), 1, jnp.float32) if is_fp8 else None for _ in range(2))
-        places, length = full((batch, capacity), _EMPTY, jnp.int32), full((), 0, jnp.int32)
+        keys, values = (full((*slots, heads.dim), by_head, 0, stored) for _ in range(2))
+        key_scales, value_scales = (full((*slots, 1), by_head, 1, jnp.float32) if is_fp8 else None for _ in range(2))
+        places, length = full((batch, capacity), by_sequence, _EMPTY, jnp.int32), full((), (), 0, jnp.int32)
         return cls(
             keys=keys, values=values, key_scales=key_scales, value_scales=value_scales, places=places, length=length
         )
@@ -105,7 +106,7 @@ def attend(
         q, k = rotate(q, positions, speeds), rotate(k, positions, speeds)
     # Whatever padding holds, it must not reach a sum with weight zero.
     k, v = (jnp.where(is_real[:, :, None, None], x, 0) for x in (k, v))
-    cache = _written(cache, k, v, places)
+    cache = _written(cache, k.swapaxes(1, 2), v.swapaxes(1, 2), places)
 
     own, others = places[:, None, :, None], _split_as(cache.places, by_sequence)[:, None, None, :]
     seen = (others != _EMPTY) & (others <= own)
@@ -115,11 +116,7 @@ def attend(
         given := _attention.checked_masks(Extras(mask=extras.mask), (batch, q.shape[2], count, capacity)).mask
     ) is not None:
         seen &= given
-    # One query is a pass over the cache, in which XLA widens the codes as it reads them.
-    implementation = "blockwise" if count == 1 and config.implementation == "auto" else config.implementation
-    plain = dataclasses.replace(_attention.for_memory(config), implementation=implementation)
-    keys, values = _read(cache.keys, cache.key_scales, q.dtype), _read(cache.values, cache.value_scales, q.dtype)
-    y = _attention.attend(plain, q, keys, values, Extras(mask=seen, bias=extras.bias), key)
+    y = _attend_to(cache, _attention.for_memory(config), q, Extras(mask=seen, bias=extras.bias), key)
     return jnp.where(cache.length <= capacity, y, jnp.nan), cache
 
 
@@ -132,14 +129,14 @@ def _check(config: AttentionConfig, cache: Any, k: jax.Array, extras: Extras) ->
         )
     if extras.segment_ids is not None:
         raise ValueError("A cache holds one sequence in each row of the batch, so it takes no segment_ids.")
-    batch, count, *heads = k.shape
-    if cache.keys.ndim != 4 or (cache.keys.shape[0], *cache.keys.shape[2:]) != (batch, *heads):
+    batch, count, kv_heads, head_dim = k.shape
+    if cache.keys.shape != (batch, kv_heads, capacity := cache.places.shape[-1], head_dim):
         raise ValueError(
-            f"The cache's keys have shape {cache.keys.shape}, but this call needs ({batch}, capacity, {heads[0]}, "
-            f"{heads[1]}). Give each layer its own cache, made for its batch and its heads."
+            f"The cache's keys have shape {cache.keys.shape}, but this call needs ({batch}, {kv_heads}, capacity, "
+            f"{head_dim}). Give each layer its own cache, made for its batch and its heads."
         )
-    if count > cache.keys.shape[1]:
-        raise ValueError(f"The cache has a capacity of {cache.keys.shape[1]} tokens, and this call alone has {count}.")
+    if count > capacity:
+        raise ValueError(f"The cache has a capacity of {capacity} tokens, and this call alone has {count}.")
 
 
 def _real_tokens(padding_mask: Any, batch: int, count: int, spec: Spec, like: jax.Array) -> jax.Array:
@@ -161,7 +158,8 @@ def _written(cache: KVCache, k: jax.Array, v: jax.Array, places: jax.Array) -> K
         new["values"], new["value_scales"] = _encoded(format, _without_gradient(v))
 
     def write(old: jax.Array, update: jax.Array) -> jax.Array:
-        return lax.dynamic_update_slice_in_dim(old, _split_as(update.astype(old.dtype), spec_of(old)), cache.length, 1)
+        update, slots_dim = _split_as(update.astype(old.dtype), spec_of(old)), 1 if old.ndim == 2 else 2
+        return lax.dynamic_update_slice_in_dim(old, update, cache.length, slots_dim)
 
     arrays = {name: write(getattr(cache, name), update) for name, update in new.items()}
     return dataclasses.replace(cache, length=cache.length + places.shape[1], **arrays)
@@ -173,8 +171,30 @@ def _encoded(format: Any, x: jax.Array) -> tuple[jax.Array, jax.Array]:
     return format.encode(x.astype(jnp.float32) * scale), scaling.invert(scale, amax)
 
 
-def _read(stored: jax.Array, scale_inv: jax.Array | None, dtype: DTypeLike) -> jax.Array:
-    return (stored if scale_inv is None else stored.astype(jnp.float32) * scale_inv).astype(dtype)
+def _attend_to(cache: KVCache, config: AttentionConfig, q: jax.Array, extras: Extras, key: Any) -> jax.Array:
+    """Decoding is one pass over the cache, so its scales go onto the scores, and XLA widens codes as it reads them."""
+    _, count, heads, _ = q.shape
+    if count == 1 and config.implementation == "auto":
+        config = dataclasses.replace(config, implementation="blockwise")
+    keys, values, scales = cache.keys, cache.values, {}
+    if cache.key_scales is not None and cache.value_scales is not None:
+        if config.implementation == "blockwise" and q.dtype != jnp.float16:  # That would flush a scaled weight.
+            scales = {
+                "key_scales": _like_scores(cache.key_scales, heads),
+                "value_scales": _like_scores(cache.value_scales, heads),
+            }
+        else:
+            keys, values = keys.astype(jnp.float32) * cache.key_scales, values.astype(jnp.float32) * cache.value_scales
+    keys, values = (x.astype(q.dtype).swapaxes(1, 2) for x in (keys, values))
+    return _attention.attend(config, q, keys, values, extras, key, **scales)
+
+
+def _like_scores(scales: jax.Array, heads: int) -> jax.Array:
+    """From the cache's layout to `(batch, heads, 1, keys)`."""
+    by_kv_head = scales.mT
+    batch, kv_heads, _, keys = by_kv_head.shape
+    by_group = jnp.broadcast_to(by_kv_head, (batch, kv_heads, heads // kv_heads, keys))
+    return reshape(by_group, (batch, heads, 1, keys), spec_of(by_kv_head))
 
 
 @jax.custom_jvp

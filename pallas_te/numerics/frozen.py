@@ -47,6 +47,9 @@ class Layout(NamedTuple):
         return None if scheme.is_global else Tiling(scheme, free, self.contracted, contracts_rows=False)
 
 
+MATRIX = Layout.of(2, (), (0,))  # For `x @ weight`.
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class FrozenWeight:

@@ -101,7 +101,7 @@ def test_a_mesh_gives_one_devices_tokens():
     with jax.set_mesh(jax.make_mesh((2, 2), ("data", "tensor"))):
         cache = KVCache.empty(ROTARY, 32, 2, 12, jnp.float32, batch_axes="data", head_axes="tensor")
         y = jax.jit(functools.partial(generate, call))(cache, jax.device_put(X, P("data")), np.ones((2, PROMPT), bool))
-    assert cache.keys.sharding.shard_shape(cache.keys.shape) == (1, 12, 1, 8)
+    assert cache.keys.sharding.shard_shape(cache.keys.shape) == (1, 1, 12, 8)
     assert oracle.error(y, expected) < 1e-5
 
 
@@ -112,7 +112,7 @@ def test_a_mesh_gives_one_devices_tokens():
         (CAUSAL(), {"cache": {}}, TypeError, "must be a KVCache"),
         (CAUSAL(), {"segment_ids": np.zeros((2, 9), int)}, ValueError, "takes no segment_ids"),
         (CAUSAL(), {"padding_mask": np.ones((2, 12), bool)}, ValueError, r"padding_mask must have shape .*\(2, 9\)"),
-        (ROTARY, {}, ValueError, r"this call needs \(2, capacity, 2, 8\)"),
+        (ROTARY, {}, ValueError, r"this call needs \(2, 2, capacity, 8\)"),
         (CAUSAL(), {"cache": KVCache.empty(CAUSAL(), 32, 2, 12, layers=3)}, ValueError, "each layer its own cache"),
         (
             CAUSAL(),
@@ -169,4 +169,5 @@ def test_a_decoding_step_reads_each_frozen_weight_once_as_codes(recipe, chip):
     assert all(
         "matmul" in launch.kernel and buffer in launch.inputs and buffer.dtype == "f8e4m3fn" for launch, buffer in large
     )
-    print(recipe, chip, traffic.mib_moved(step), sum(weights) / 2**20, len(launches))
+    # The cache is read once too. Its update is in place, but is counted as a read and a write.
+    assert traffic.mib_moved(step) < 1.12 * sum(weights) / 2**20 + 3 * 17

@@ -39,6 +39,8 @@ class Masks(NamedTuple):
       bias: Added to the scaled scores. Its dtype's lowest number, or `-inf`, hides a key.
       query_noise: Random words. Whether a weight is dropped is a hash of its query's word and its key's.
       key_noise: See above.
+      key_scales: If k holds codes, what each key is to be multiplied by. Only the blockwise forward pass takes them.
+      value_scales: The same for v.
     """
 
     padding: Any = None
@@ -48,6 +50,8 @@ class Masks(NamedTuple):
     bias: Any = None
     query_noise: Any = None
     key_noise: Any = None
+    key_scales: Any = None
+    value_scales: Any = None
 
 
 class Block(NamedTuple):

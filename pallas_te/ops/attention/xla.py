@@ -50,12 +50,16 @@ def _attend(pattern: Pattern, block: Block) -> jax.Array:
     grouped = q.reshape(batch, queries, kv_heads, -1, head_dim)
     scores = jnp.einsum("bqhgd,bkhd->bhgqk", grouped, k, preferred_element_type=jnp.float32)
     scores = scores.reshape(batch, heads, queries, keys) * head_dim**-0.5
+    if masks.key_scales is not None:
+        scores *= masks.key_scales
     if (bias := finite_bias(masks.bias)) is not None:
         scores += bias.astype(jnp.float32)
     seen = visible(pattern, block)
     weights = jax.nn.softmax(jnp.where(seen, scores, jnp.finfo(jnp.float32).min))
     if pattern.dropout_rate:
         weights = jnp.where(_is_kept(masks, pattern.dropout_rate), weights / (1 - pattern.dropout_rate), 0)
+    if masks.value_scales is not None:
+        weights *= masks.value_scales
     weights = weights.astype(v.dtype).reshape(batch, kv_heads, -1, queries, keys)
     y = jnp.einsum("bhgqk,bkhd->bqhgd", weights, v).reshape(q.shape)
     return jnp.where(sees_a_key(seen), y, 0)

@@ -118,7 +118,7 @@ def is_splittable(weight: FrozenWeight, spec: Spec, mesh: Any) -> bool:
 
 def split_last(weight: FrozenWeight, parts: int) -> FrozenWeight:
     """`tensors.split_last`, for a matrix."""
-    if weight.layout != Layout.of(2, (), (0,)):
+    if weight.layout != frozen.MATRIX:
         raise ValueError(
             f"A kernel before an activation is summed over its rows, but it was frozen with {weight.layout}."
         )

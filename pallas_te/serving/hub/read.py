@@ -1,0 +1,117 @@
+"""`read_safetensors`."""
+
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from pallas_te.numerics import frozen
+from pallas_te.numerics.formats import E4M3, WIDE_DTYPES, check_wide
+from pallas_te.numerics.frozen import MATRIX, FrozenWeight
+from pallas_te.serving import placement, record
+from pallas_te.serving.hub import files, schemes
+from pallas_te.serving.hub.files import Stored
+
+# What follows a weight's name in the tensors that say how to read it, in the schemes that are known and in others.
+_COMPANIONS = "_scale", "_scale_inv", "_scale_2", "_global_scale", "_zero_point", "_packed", "_g_idx"
+
+
+def read_safetensors(
+    folder: str | os.PathLike[str],
+    sharding: Callable[[str, tuple[int, ...]], Any] | None = None,
+    *,
+    dtype: DTypeLike | None = None,
+) -> dict[str, Any]:
+    """Reads a checkpoint in Hugging Face's layout, a tensor at a time. FP8 weights keep their codes and scales.
+
+    It knows DeepSeek's and Qwen3's blocks, and compressed-tensors' FP8 by tensor, channel or block.
+
+    Args:
+      folder: It has `config.json`, and `model.safetensors` or an index and its shards.
+      sharding: Given a result's name and shape, returns its sharding or device, or `None` for the default device.
+      dtype: What the frozen weights stand for. The default is the checkpoint's dtype, or else bfloat16.
+
+    Returns:
+      By name, a `FrozenWeight` of shape `(inputs, outputs)` for each FP8 weight, whose scales it includes. Every
+      other tensor is an array as it is stored, so a wide weight is `(outputs, inputs)`.
+    """
+    folder = Path(folder).expanduser()
+    config, stored = files.read_json(folder / files.CONFIG), files.contents(folder)
+    named = config.get("dtype") or config.get("torch_dtype")
+    default = next((known for known in WIDE_DTYPES if np.dtype(known).name == named), jnp.bfloat16)
+    dtype = check_wide("dtype", default if dtype is None else dtype)
+    weights = {name: _weight(name, stored, config, dtype) for name, tensor in stored.items() if _are_codes(tensor)}
+    if not weights and config.get("quantization_config") is not None:
+        _convention(next((name for name, x in stored.items() if x.dtype.kind in "iu"), "this checkpoint"), config)
+    used = {name + suffix for name in weights for suffix in ("", *_COMPANIONS)}
+    others = {name: tensor for name, tensor in stored.items() if name not in used}
+    for name in others:
+        if name.endswith(tuple(f".weight{suffix}" for suffix in _COMPANIONS)):
+            raise ValueError(f"{name} belongs to a quantized weight, but the checkpoint has no such weight in FP8.")
+
+    tensors = {}
+    for name in (name for name in stored if name in weights or name in others):
+        tensor = weights[name] if name in weights else others[name].mapped()
+        tensors[name] = _placed(tensor, None if sharding is None else sharding(name, tensor.shape))
+    return tensors
+
+
+def _are_codes(tensor: Stored) -> bool:
+    return tensor.dtype in (jnp.float8_e4m3fn, jnp.float8_e5m2)
+
+
+def _convention(name: str, config: Mapping[str, Any]) -> schemes.Convention:
+    try:
+        return schemes.parse(config.get("quantization_config"))
+    except ValueError as error:
+        raise ValueError(f"Cannot read {name}, which is quantized in a scheme that is not known: {error}.") from None
+
+
+def _weight(name: str, stored: Mapping[str, Stored], config: Mapping[str, Any], dtype: np.dtype) -> FrozenWeight:
+    """Checks one FP8 weight. Its codes are not read yet."""
+    convention, codes = _convention(name, config), stored[name]
+    if codes.dtype != E4M3.dtype or len(codes.shape) != 2:
+        raise ValueError(f"{name} must be a matrix of E4M3 codes, got {codes.dtype} of shape {codes.shape}.")
+    scale_name = name + convention.scale_suffix
+    if (scales := stored.get(scale_name)) is None:
+        raise ValueError(f"{name} is in FP8, but its scales, {scale_name}, are missing.")
+    for companion in (name + suffix for suffix in _COMPANIONS):
+        is_idle = companion.endswith("_zero_point") and companion in stored and not stored[companion].mapped().any()
+        if companion in stored and companion != scale_name and not is_idle:
+            raise ValueError(f"{companion} would change the values of {name}, and this scheme has no such tensor.")
+    shapes = {schemes.scale_shape(scheme, *codes.shape): scheme for scheme in convention.schemes}
+    if (scheme := shapes.get(scales.shape or (1,))) is None:
+        raise ValueError(
+            f"{scale_name} has shape {scales.shape}, but {name} of shape {codes.shape} needs "
+            f"{' or '.join(map(str, shapes))}."
+        )
+    if scales.dtype not in (*WIDE_DTYPES, jnp.float8_e8m0fnu):
+        raise ValueError(f"{scale_name} must hold floats of at most 32 bits, got {scales.dtype}.")
+    scale_inv: Any = scales.mapped().astype(np.float32)  # That is exact.
+    if not (np.isfinite(scale_inv) & (scale_inv >= 0)).all():
+        raise ValueError(f"{scale_name} has a scale that is negative or not finite.")
+    arrays: dict[str, Any] = {"codes": codes.mapped(), "scale_inv": scale_inv}
+    weight = FrozenWeight(**arrays, format=E4M3, granularity=scheme.granularity, dtype=dtype, layout=MATRIX)
+    return frozen.with_scales(weight, scale_inv.reshape(frozen.natural_shape(weight)))
+
+
+def _placed(tensor: Any, where: Any) -> Any:
+    """Copies out of the file, so that nothing depends on it afterwards. Each device reads only its own part."""
+
+    def put(x: np.ndarray, where: Any) -> Any:
+        if record.is_too_wide(x.dtype):
+            return np.array(x)
+        if isinstance(where, jax.sharding.Sharding):
+            return jax.make_array_from_callback(x.shape, where, lambda index: np.array(x[index]))
+        return jax.device_put(np.array(x), where)
+
+    if isinstance(where, jax.P):
+        where = jax.NamedSharding(jax.sharding.get_mesh(), where)
+    if isinstance(tensor, np.ndarray):
+        return put(tensor, where)
+    return jax.tree.map(put, tensor, placement.placed(tensor, where), is_leaf=lambda x: x is None)

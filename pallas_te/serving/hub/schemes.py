@@ -1,0 +1,107 @@
+"""The `quantization_config`s of FP8 checkpoints, and how each names and shapes a weight's scales."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from pallas_te.numerics.scheme import BLOCK_SIZE, ROW, SQUARE, TENSOR, ScaleScheme
+
+FP8, COMPRESSED = "fp8", "compressed-tensors"
+INPUT_SCALE = ".input_scale"
+_STRATEGIES = {TENSOR: "tensor", ROW: "channel", SQUARE: "block"}
+_BLOCK = [BLOCK_SIZE, BLOCK_SIZE]
+_FLOAT8 = {"num_bits": 8, "type": "float", "symmetric": True}
+
+
+class Convention(NamedTuple):
+    """How a checkpoint stores quantized weights: its `quant_method`, and the scale schemes that it may use."""
+
+    method: str
+    schemes: tuple[ScaleScheme, ...]
+
+    @property
+    def scale_suffix(self) -> str:
+        """After a weight's name, that of its scales. Under either name, the value is the code times the scale."""
+        return "_scale_inv" if self.method == FP8 else "_scale"
+
+
+def scale_shape(scheme: ScaleScheme, outputs: int, inputs: int) -> tuple[int, ...]:
+    """That of the stored scales of a weight `(outputs, inputs)`."""
+    if scheme.is_global:
+        return (1,)
+    return (outputs, 1) if scheme.is_per_row else (-(-outputs // BLOCK_SIZE), -(-inputs // BLOCK_SIZE))
+
+
+def parse(config: Any) -> Convention:
+    """Raises `ValueError`, with the reason alone, for a `quantization_config` that is not known."""
+    if not isinstance(config, Mapping):
+        raise ValueError("config.json has no quantization_config")
+    _expect(config, "quant_method", FP8, COMPRESSED)
+    if config["quant_method"] == FP8:
+        _expect(config, "fmt", "e4m3", None)
+        _expect(config, "weight_block_size", _BLOCK)
+        _expect(config, "scale_fmt", "float", "ue8m0", None)
+        return Convention(FP8, (SQUARE,))
+    _expect(config, "format", "float-quantized", "naive-quantized")
+    _expect(config, "quantization_status", "compressed", None)
+    _expect(config, "transform_config", {}, None)  # The weights would be rotated.
+    _expect(config.get("sparsity_config") or {}, "format", "dense", None)
+    groups = config.get("config_groups")
+    if not isinstance(groups, Mapping) or not all(isinstance(group, Mapping) for group in groups.values()):
+        raise ValueError("its config_groups are missing or malformed")
+    return Convention(COMPRESSED, tuple(_scheme(group["weights"]) for group in groups.values() if group.get("weights")))
+
+
+def _scheme(weights: Mapping[str, Any]) -> ScaleScheme:
+    _expect(weights, "num_bits", 8)
+    _expect(weights, "type", "float")
+    _expect(weights, "symmetric", True, None)
+    _expect(weights, "strategy", *_STRATEGIES.values())
+    scheme = next(scheme for scheme, name in _STRATEGIES.items() if name == weights["strategy"])
+    if scheme.is_2d:
+        _expect(weights, "block_structure", _BLOCK)
+    return scheme
+
+
+def _expect(settings: Mapping[str, Any], name: str, *known: Any) -> None:
+    if (value := settings.get(name)) not in known:
+        wanted = " or ".join(json.dumps(each) for each in known if each is not None)
+        raise ValueError(f"its {name} is {'missing' if value is None else json.dumps(value)}, and must be {wanted}")
+
+
+def convention_for(name: str, scheme: ScaleScheme, method: str | None) -> Convention:
+    """The one in which to write weights like `name`."""
+    if scheme not in _STRATEGIES:
+        raise ValueError(
+            f"{name} has scales in {scheme.description}, and safetensors has a convention only for a tensor's, a "
+            "row's, or 128 x 128 blocks. Freeze it under CurrentScaling, RowwiseScaling or BlockScaling."
+        )
+    allowed = (FP8, COMPRESSED) if scheme.is_2d else (COMPRESSED,)
+    if method not in (None, *allowed):
+        raise ValueError(f"For scales {scheme.description}, quant_method must be one of {allowed}, got {method!r}.")
+    return Convention(method or allowed[0], (scheme,))
+
+
+def describe(convention: Convention, wide: Sequence[str], *, has_input_scales: bool, powers_of_two: bool) -> Any:
+    """The `quantization_config`. `wide` names the modules that are not quantized."""
+    (scheme,) = convention.schemes
+    if convention.method == FP8:
+        config = {"quant_method": FP8, "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": _BLOCK}
+        # `transformers` reads the first list, and vLLM the second.
+        lists = {"modules_to_not_convert": list(wide), "ignored_layers": list(wide)}
+        return config | lists | ({"scale_fmt": "ue8m0"} if powers_of_two else {})
+    weights: dict[str, Any] = _FLOAT8 | {"strategy": _STRATEGIES[scheme], "dynamic": False}
+    inputs: dict[str, Any] = _FLOAT8 | {"strategy": "token" if scheme.is_per_row else "tensor", "dynamic": True}
+    if has_input_scales:
+        inputs |= {"strategy": "tensor", "dynamic": False}
+    elif scheme.is_2d:
+        inputs |= {"strategy": "group", "group_size": BLOCK_SIZE}
+    if scheme.is_2d:
+        weights["block_structure"] = _BLOCK
+    return {
+        "quant_method": COMPRESSED,
+        "format": "float-quantized",
+        "quantization_status": "compressed",
+        "ignore": list(wide),
+        "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights, "input_activations": inputs}},
+    }

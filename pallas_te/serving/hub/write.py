@@ -1,0 +1,160 @@
+"""`write_safetensors`."""
+
+import json
+import os
+import shutil
+import tempfile
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pallas_te.numerics.formats import E4M3, check_count
+from pallas_te.numerics.frozen import MATRIX, FrozenWeight
+from pallas_te.numerics.scheme import BLOCK_SIZE
+from pallas_te.ops.weights import frozen as frozen_weights
+from pallas_te.ops.weights.weight import is_frozen
+from pallas_te.serving.hub import files, schemes
+from pallas_te.serving.hub.schemes import INPUT_SCALE, Convention
+
+# The modules of one parent that a server such as vLLM joins into one matrix as it loads them.
+_FUSED = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("w1", "w3"), ("q_a_proj", "kv_a_proj_with_mqa")
+_WEIGHT, _HEAD = ".weight", "lm_head"
+
+
+def write_safetensors(
+    folder: str | os.PathLike[str],
+    tensors: Mapping[str, Any],
+    config: Mapping[str, Any],
+    *,
+    quant_method: str | None = None,
+    shard_bytes: int = 5 * 10**9,
+) -> None:
+    """Writes a checkpoint that `transformers` and vLLM load. The folder appears whole, or not at all.
+
+    Under one scale a tensor, the parts that a server fuses, such as q, k and v, must share their scale. They get the
+    largest, and a part that had a smaller one is rounded again.
+
+    Args:
+      folder: A new or empty one.
+      tensors: As `read_safetensors` returns them. The frozen weights must be E4M3 matrices with one granularity.
+        Per-tensor weights may each have an `input_scale` beside them, and otherwise inputs are scaled dynamically.
+      config: The model's `config.json`. Its `quantization_config` is replaced by one that describes `tensors`.
+      quant_method: For blocks, `"fp8"`, which is DeepSeek's and the default, or `"compressed-tensors"`.
+      shard_bytes: The size at which a new file is begun. One shard is in host memory at a time.
+    """
+    folder = Path(folder).expanduser().resolve()
+    check_count("shard_bytes", shard_bytes, 1)
+    if not isinstance(tensors, Mapping) or not tensors or not all(isinstance(name, str) for name in tensors):
+        raise TypeError("tensors must map each tensor's name to an array or a FrozenWeight.")
+    if not isinstance(config, Mapping):
+        raise TypeError(f"config must be the content of config.json, as a dict, got {type(config).__name__}.")
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise FileExistsError(f"{folder} exists and is not an empty folder. Write to a new one.")
+    weights = {name: _checked(name, x) for name, x in tensors.items() if is_frozen(x)}
+    config = {name: value for name, value in config.items() if name != "quantization_config"}
+    convention = _convention(weights, quant_method) if weights else None
+    if convention is not None:
+        config["quantization_config"] = _quantization_config(convention, tensors, weights)
+    text = json.dumps(config, indent=2) + "\n"
+
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    workspace = Path(tempfile.mkdtemp(prefix=f".{folder.name}.partial-", dir=folder.parent))
+    try:
+        (draft := workspace / "draft").mkdir()  # The workspace itself is private to this user.
+        files.write(draft, _groups(convention, tensors, weights), shard_bytes)
+        (draft / files.CONFIG).write_text(text)
+        for file in draft.iterdir():
+            shutil.copymode(draft / files.CONFIG, file)  # The library's files are private too.
+        draft.rename(folder)
+    finally:
+        shutil.rmtree(workspace)
+
+
+def _checked(name: str, weight: FrozenWeight) -> FrozenWeight:
+    if weight.format != E4M3 or weight.layout != MATRIX or weight.ndim != 2:
+        raise ValueError(
+            f"{name} must be a matrix (inputs, outputs) that is frozen in E4M3 for x @ weight, got {weight.format} "
+            f"of shape {weight.shape}. Dequantize it, cut it into such matrices, and freeze those."
+        )
+    if not name.endswith(_WEIGHT):
+        raise ValueError(f"The name of a frozen weight must end in {_WEIGHT!r}, got {name!r}.")
+    if not np.isfinite(weight.scale_inv).all():
+        raise ValueError(f"{name} was frozen from values that are not finite.")
+    return frozen_weights.checked(name, weight)
+
+
+def _convention(weights: Mapping[str, FrozenWeight], method: str | None) -> Convention:
+    (first_name, first), *others = weights.items()
+    for name, weight in others:
+        if weight.scheme != first.scheme:
+            raise ValueError(
+                f"A checkpoint has one kind of scales, but {first_name} has them {first.scheme.description} and "
+                f"{name} {weight.scheme.description}."
+            )
+    convention = schemes.convention_for(first_name, first.scheme, method)
+    ragged = [name for name, weight in weights.items() if any(size % BLOCK_SIZE for size in weight.shape)]
+    if ragged and convention.method == schemes.FP8:
+        warnings.warn(
+            f"{ragged[0]} of shape {weights[ragged[0]].shape} ends in partial blocks. Where transformers dequantizes "
+            "this format, as on a CPU, it refuses or misreads those. It reads quant_method='compressed-tensors'.",
+            stacklevel=3,
+        )
+    return convention
+
+
+def _quantization_config(convention: Convention, tensors: Mapping[str, Any], weights: Mapping[str, Any]) -> Any:
+    modules = [name.removesuffix(_WEIGHT) for name in weights]
+    if taken := [name + convention.scale_suffix for name in weights if name + convention.scale_suffix in tensors]:
+        raise ValueError(f"{taken[0]} is the name of a frozen weight's own scales. Leave it out of tensors.")
+    lacking = [module + INPUT_SCALE for module in modules if module + INPUT_SCALE not in tensors]
+    if lacking and len(lacking) < len(modules):
+        raise ValueError(f"{lacking[0]} is missing. Give every frozen weight an input_scale, or none.")
+    if not lacking and convention.method == schemes.FP8:
+        raise ValueError(f"{modules[0]}{INPUT_SCALE} has no place in a format whose inputs are scaled dynamically.")
+    matrices = [
+        name for name, x in tensors.items() if name not in weights and name.endswith(_WEIGHT) and np.ndim(x) > 1
+    ]
+    wide = [name.removesuffix(_WEIGHT) for name in matrices]
+    if _HEAD + _WEIGHT not in tensors:  # A tied head is a module with no tensor.
+        wide.append(_HEAD)
+    powers_of_two = all((np.frexp(np.asarray(x.scale_inv))[0] == 0.5).all() for x in weights.values())
+    return schemes.describe(convention, wide, has_input_scales=not lacking, powers_of_two=powers_of_two)
+
+
+def _fused_with(module: str, suffix: str, tensors: Mapping[str, Any]) -> list[Any]:
+    """The tensors with this suffix of the modules that are fused with `module`, and its own."""
+    parent, dot, own = module.rpartition(".")
+    names = (f"{parent}{dot}{part}{suffix}" for part in next((parts for parts in _FUSED if own in parts), (own,)))
+    return [tensors[name] for name in names if name in tensors]
+
+
+def _groups(
+    convention: Convention | None, tensors: Mapping[str, Any], weights: Mapping[str, FrozenWeight]
+) -> Iterator[dict[str, np.ndarray]]:
+    for name, tensor in tensors.items():
+        if name in weights:
+            assert convention is not None
+            codes, scales = np.asarray(tensor.codes), np.asarray(tensor.scale_inv)
+            if tensor.scheme.is_global:
+                parts = _fused_with(name.removesuffix(_WEIGHT), _WEIGHT, weights)
+                codes, scales = _at_scale(codes, scales, np.max([part.scale_inv for part in parts]))
+            shape = schemes.scale_shape(tensor.scheme, *codes.shape)
+            yield {name: codes, name + convention.scale_suffix: scales.reshape(shape)}
+        elif name.endswith(INPUT_SCALE):
+            yield {name: np.max(_fused_with(name.removesuffix(INPUT_SCALE), INPUT_SCALE, tensors), axis=0)}
+        elif (array := np.asarray(tensor)).dtype in (object, E4M3.dtype):
+            raise TypeError(
+                f"{name} must be a wide array or a FrozenWeight, got {type(tensor).__name__} of {array.dtype}."
+            )
+        else:
+            yield {name: array}
+
+
+def _at_scale(codes: np.ndarray, scale: np.ndarray, shared: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The shared scale is no smaller, so nothing saturates."""
+    if scale == shared:
+        return codes, scale
+    return (codes.astype(np.float32) * (scale / shared)).astype(codes.dtype), np.asarray(shared)
