@@ -8,6 +8,7 @@
 #   make test         run the tests; ARGS goes to pytest
 #   make test-all     the same with every layout and every kernel variant, which takes twice as long
 #   make test-oldest  run the kernel tests on the oldest supported JAX, in .venv-oldest
+#   make test-interop check FP8 checkpoints against transformers; INTEROP_PYTHON names a Python that has it already
 #   make lint         check style, types and the direction of imports
 #
 # PYTHON names the interpreter, and CUDA (cuda12, cuda13, or empty for none) the wheels, if the guess is wrong.
@@ -36,7 +37,7 @@ TEST_EXTRAS := dev+examples+$(or $(CUDA),offline)
 comma := ,
 INSTALL = $(@D)/bin/python -m pip install --quiet --disable-pip-version-check --editable '.[$(subst +,$(comma),$*)]'
 
-.PHONY: test-environments gpu train mnist finetune serve test test-all test-oldest lint
+.PHONY: test-environments gpu train mnist finetune serve test test-all test-oldest test-interop lint
 
 gpu:
 	@if $(or $(PYTHON),false) scripts/has_packages.py $(if $(CUDA),cuda); then python=$(PYTHON); else \
@@ -63,6 +64,9 @@ test-all: $(VENV)/.has-$(TEST_EXTRAS)
 
 test-oldest: $(VENV)-oldest/.has-$(TEST_EXTRAS)
 	$(VENV)-oldest/bin/python $(PYTEST) tests/kernels $(ARGS)
+
+test-interop: $(VENV)/.has-$(TEST_EXTRAS) $(if $(INTEROP_PYTHON),,$(VENV)/.has-interop)
+	$(VENV)/bin/python $(PYTEST) tests/interop --interop-python $(or $(INTEROP_PYTHON),$(VENV)/bin/python) $(ARGS)
 
 test-environments: $(VENV)/.has-$(TEST_EXTRAS) $(VENV)-oldest/.has-$(TEST_EXTRAS)
 

@@ -31,6 +31,7 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--exhaustive", action="store_true", help="also run the cases that are marked exhaustive")
+    parser.addoption("--interop-python", help="a Python that has the `interop` extra, for the tests marked interop")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -50,6 +51,8 @@ def pytest_runtest_setup(item):
         chips = marker.args or ("hopper", "blackwell")
         if devices.device().chip not in chips:
             pytest.skip(f"needs a {' or '.join(map(str.title, chips))} GPU")
+    if item.get_closest_marker("interop") and not item.config.getoption("--interop-python"):
+        pytest.skip("needs transformers: run `make test-interop`")
     if item.get_closest_marker("offline") and not topology.is_available():
         pytest.skip("needs the CUDA compiler: install the 'offline' extra")
 

@@ -1,13 +1,13 @@
-"""Loads a Llama-family or Granite MoE model from Hugging Face, prints its loss under each recipe, and fine-tunes it."""
+"""Fine-tunes a Llama-family, Qwen or Granite MoE model from Hugging Face, in bf16 or FP8, whole or with adapters."""
 
 import argparse
 import dataclasses
 import functools
 import math
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 if not __package__:  # Run as a script, it has this folder on the path instead of the one that holds it.
     sys.path[0] = str(Path(__file__).resolve().parents[1])
@@ -15,55 +15,20 @@ if not __package__:  # Run as a script, it has this folder on the path instead o
 import jax
 import numpy as np
 import optax
+from flax import nnx
 from jax.sharding import Mesh
 
 import pallas_te as te
 from examples.data import text
-from examples.models import pretrained, pretrained_files
+from examples.data.tokens import Tokens
+from examples.models import pretrained, pretrained_files, pretrained_fp8
 from examples.models.pretrained_config import Config
-from examples.models.pretrained_files import Checkpoint
-from examples.support import common, layout, training
+from examples.models.pretrained_files import Checkpoint, Weights
+from examples.support import adapters, common, generation, layout, training
 from examples.support.common import user_path
+from pallas_te import layers
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_HELD_OUT_PARTS = 10
-
-
-@dataclasses.dataclass(frozen=True)
-class Tokens:
-    """A tokenized text. Every sequence gets the tokens `start` in front, which are never targets."""
-
-    corpus: text.Corpus
-    start: np.ndarray
-
-    @classmethod
-    def split(cls, checkpoint: Checkpoint, content: bytes, batch_size: int, length: int, scored: int) -> "Tokens":
-        """Holds out the end of the text, for `scored` targets or a tenth of the text if that is less."""
-        try:
-            start, tokens = checkpoint.tokenize(content.decode())
-        except UnicodeDecodeError as error:
-            raise common.UsageError(f"--text must be UTF-8, and byte {error.start} is not") from error
-        if not len(start) < length <= checkpoint.config.longest:
-            raise common.UsageError(
-                f"--length must be from {len(start) + 1} to {checkpoint.config.longest} for this model, got {length}"
-            )
-        if len(tokens) < (needed := _HELD_OUT_PARTS * (length + 1)):
-            raise common.UsageError(f"--text has {len(tokens)} tokens, and --length {length} needs at least {needed}")
-        held_out = min(len(tokens) // _HELD_OUT_PARTS, scored + 1)
-        return cls(text.Corpus(tokens[:-held_out], tokens[-held_out:], batch_size, length - len(start)), start)
-
-    def training_batch(self, seed: int, step: int) -> training.Batch:
-        """Random sequences, which depend on nothing but `seed` and `step`."""
-        return self._started(self.corpus.training_batch(seed, step))
-
-    def held_out_batches(self) -> Iterator[training.Batch]:
-        """Batches in which every held-out token but the first is a target exactly once."""
-        return map(self._started, self.corpus.held_out_batches())
-
-    def _started(self, batch: training.Batch) -> training.Batch:
-        inputs, targets, weights = (np.pad(part, ((0, 0), (len(self.start), 0))) for part in batch)
-        inputs[:, : len(self.start)] = self.start
-        return training.Batch(inputs, targets, weights)
 
 
 def make_trainer(
@@ -79,20 +44,85 @@ def held_out_loss(config: Config, params: Any, recipe: te.Recipe | None, tokens:
     return trainer.evaluate(trainer.initial_state(0, params).params, tokens.held_out_batches()).loss
 
 
-def train(
-    name: str, trainer: training.Trainer, params: Any, tokens: Tokens, steps: int, seed: int
-) -> tuple[Any, list[float]]:
-    """One run from `params`. Returns the parameters at its end, and the loss at each step."""
-    state, losses = trainer.initial_state(seed, params), []
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """What every run shares."""
+
+    options: argparse.Namespace
+    checkpoint: Checkpoint
+    weights: Weights
+    tokens: Tokens
+    mesh: Mesh
+
+
+class Tuned(NamedTuple):
+    """The end of a run. `weights` gives the checkpoint's tensors, in float32."""
+
+    model: pretrained.Llama
+    losses: list[float]
+    held_out: float
+    weights: Callable[[], Weights]
+
+
+def _steps(name: str, job: Job, step: Callable[[Any, training.Batch], tuple[Any, Any]], state: Any) -> tuple[Any, Any]:
+    """The state after all steps, and the loss at each."""
+    losses = []
     with common.progress_bar() as bar:
-        task = bar.add_task(name, total=steps, status="compiling")
-        for step in range(steps):
-            state, loss = trainer.step(state, trainer.shard(tokens.training_batch(seed, step)))
+        task = bar.add_task(name, total=job.options.steps, status="compiling")
+        for number in range(job.options.steps):
+            state, loss = step(state, adapters.shard(job.tokens.training_batch(job.options.seed, number)))
             losses.append(float(loss))
             bar.update(task, advance=1, status=f"loss {losses[-1]:.3f}")
-    if skipped := state.skipped_steps():
-        print(f"{name}: {skipped} of {steps} steps had gradients that were not finite")
-    return state.params, losses
+    if skipped := int(optax.tree.get(state, "total_notfinite")):
+        print(f"{name}: {skipped} of {job.options.steps} steps had gradients that were not finite")
+    return state, losses
+
+
+def _optimizer(options: argparse.Namespace, recipe: te.Recipe | None) -> optax.GradientTransformation:
+    """Decay would pull the weights towards zero, and not towards what they have learnt."""
+    learning_rate = options.learning_rate or (1e-3 if options.lora else 1e-4)
+    return training.make_optimizer(learning_rate, options.steps, recipe, weight_decay=0.0)
+
+
+def train_whole(name: str, job: Job, recipe: te.Recipe | None) -> Tuned:
+    """Every parameter, from float32 master weights."""
+    config = job.checkpoint.config
+    trainer = make_trainer(config, recipe, _optimizer(job.options, recipe), job.mesh)
+    state = trainer.initial_state(job.options.seed, pretrained.from_weights(config, job.weights))
+    (_, params, _), losses = _steps(name, job, trainer.step, state)
+    held_out = trainer.evaluate(params, job.tokens.held_out_batches()).loss
+    return Tuned(trainer.model(params), losses, held_out, lambda: pretrained.to_weights(config, jax.device_get(params)))
+
+
+def _load(job: Job, weights: Weights, recipe: te.Recipe | None) -> pretrained.Llama:
+    """An FP8 checkpoint brings its own recipe."""
+    config = job.checkpoint.config
+    if recipe and pretrained_fp8.is_quantized(weights):
+        recipe = pretrained_fp8.recipe_for(config, weights)
+    return adapters.load(config, weights, recipe)
+
+
+def train_adapters(name: str, job: Job, recipe: te.Recipe | None) -> Tuned:
+    """Only adapters, over weights that are frozen under a recipe, and otherwise bf16."""
+    options, optimizer = job.options, _optimizer(job.options, None)
+    model = layers.add_lora(_load(job, job.weights, recipe), rank=options.lora, key=jax.random.key(options.seed))
+    graph, trained, base = nnx.split(model, nnx.LoRAParam, ...)
+    sizes = (sum(x.nbytes for x in jax.tree.leaves(state)) / 2**20 for state in (base, trained))
+    print("{}: {:,.1f} MiB of fixed weights, and {:,.1f} MiB of adapters".format(name, *sizes))
+    print(f"{name}: held-out loss as loaded {adapters.held_out_loss(model, job.tokens.held_out_batches()):.4f}")
+    jitted = jax.jit(functools.partial(adapters.step, optimizer, graph))
+
+    def step(state: Any, batch: training.Batch) -> tuple[Any, jax.Array]:
+        trained, optimizer_state, loss = jitted(base, *state, batch)
+        return (trained, optimizer_state), loss
+
+    (trained, _), losses = _steps(name, job, step, (trained, optimizer.init(trained)))
+    model = nnx.merge(graph, trained, base)
+    keep_codes = bool(recipe) and pretrained_fp8.is_quantized(job.weights) and options.format in pretrained_fp8.FORMATS
+    merge = functools.partial(
+        adapters.merged_weights, job.checkpoint.config, job.weights, model, options.lora, keep_codes
+    )
+    return Tuned(model, losses, adapters.held_out_loss(model, job.tokens.held_out_batches()), merge)
 
 
 def _rate(text: str) -> float:
@@ -111,7 +141,8 @@ def _parser() -> argparse.ArgumentParser:
         help="the file to learn (default: the language reference that ships with Python)",
     )
     add("--steps", type=common.integer_from(0), default=20, help="0 only prints the losses (default: %(default)s)")
-    add("--learning-rate", type=_rate, default=1e-4, help="at its peak (default: %(default)s)")
+    add("--learning-rate", type=_rate, help="at its peak (default: 1e-4, or 1e-3 with --lora)")
+    add("--lora", type=count, metavar="RANK", help="train only adapters of this rank, over frozen weights")
     add("--batch-size", type=count, default=2, help="sequences on all devices together (default: %(default)s)")
     add("--length", type=count, default=256, help="tokens in a sequence (default: %(default)s)")
     add("--held-out", type=count, default=2048, metavar="TOKENS", help="scored at the text's end (default: 2048)")
@@ -120,6 +151,12 @@ def _parser() -> argparse.ArgumentParser:
         type=user_path,
         metavar="FOLDER",
         help="write the FP8 run's model, or that of --only, for --model",
+    )
+    add("--format", choices=("float32", *pretrained_fp8.FORMATS), help="of what --save writes (default: float32)")
+    add("--prompt", help="print how the model of the FP8 run, or of --only, continues this text")
+    add("--new-tokens", type=count, default=48, help="the most that follow --prompt (default: %(default)s)")
+    add(
+        "--mesh", type=layout.parse, help="such as fsdp=4,tensor=2, to split the model; --devices N is short for data=N"
     )
     common.add_options(parser, plot="finetune.png")
     return parser
@@ -135,17 +172,48 @@ def _compare_recipes(config: Config, params: Any, tokens: Tokens, mesh: Mesh) ->
         print(f"  {name:<8} {loss:.4f}  {loss / baseline - 1:+.2%}{note}", flush=True)
 
 
-def _fine_tune(options: argparse.Namespace, checkpoint: Checkpoint, params: Any, tokens: Tokens, mesh: Mesh) -> None:
-    curves, held_out = {}, []
+def _save(job: Job, tuned: Tuned) -> None:
+    """Float32 keeps every update, whereas bf16 would round small ones away."""
+    options, config, weights = job.options, job.checkpoint.config, tuned.weights()
+    if options.format not in pretrained_fp8.FORMATS:
+        job.checkpoint.save(weights, options.save)
+        return
+    with jax.set_mesh(None):
+        weights = pretrained_fp8.quantized(config, weights, options.format)
+    if method := pretrained_fp8.quant_method(config, options.format):
+        print(f"This model's sizes are not all multiples of 128, so its blocks are saved as {method} names them")
+    job.checkpoint.save(weights, options.save, method)
+    saved = _load(job, Checkpoint.open(str(options.save)).read(), pretrained_fp8.FORMATS[options.format])
+    print(f"As saved, its held-out loss is {adapters.held_out_loss(saved, job.tokens.held_out_batches()):.4f}")
+
+
+def _prompt(options: argparse.Namespace, checkpoint: Checkpoint) -> np.ndarray | None:
+    if options.prompt is None:
+        return None
+    tokens, most = np.concatenate(checkpoint.tokenize(options.prompt)), checkpoint.config.longest - options.new_tokens
+    if not 0 < len(tokens) <= most:
+        raise common.UsageError(
+            f"--prompt has {len(tokens)} tokens, and beside --new-tokens it must have from 1 to {most}"
+        )
+    return tokens
+
+
+def _print_sample(job: Job, model: pretrained.Llama, prompt: np.ndarray) -> None:
+    tokens = generation.continue_prompt(model, prompt, job.options.new_tokens)
+    print(f"Prompt: {job.options.prompt}\nSample: {job.checkpoint.detokenize(tokens)}", flush=True)
+
+
+def _fine_tune(job: Job, prompt: np.ndarray | None) -> None:
+    options, curves, held_out = job.options, {}, []
     for name, recipe in common.runs(options).items():
-        # Decay would pull the weights towards zero, and not towards what they have learnt.
-        optimizer = training.make_optimizer(options.learning_rate, options.steps, recipe, weight_decay=0.0)
-        trainer = make_trainer(checkpoint.config, recipe, optimizer, mesh)
-        tuned, curves[name] = train(name, trainer, params, tokens, options.steps, options.seed)
-        held_out.append(f"{name} {trainer.evaluate(tuned, tokens.held_out_batches()).loss:.4f}")
+        tuned = (train_adapters if options.lora else train_whole)(name, job, recipe)
+        curves[name] = tuned.losses
+        held_out.append(f"{name} {tuned.held_out:.4f}")
         if options.save and name == (options.only or "FP8"):
-            checkpoint.save(pretrained.to_weights(checkpoint.config, jax.device_get(tuned)), options.save)
+            _save(job, tuned)
             print(f"Saved the {name} run's model to {options.save}")
+        if prompt is not None and name == (options.only or "FP8"):
+            _print_sample(job, tuned.model, prompt)
         del tuned  # The next run needs the room.
     summary = f"Held-out loss: {', '.join(held_out)} nats per token"
     print(summary)
@@ -153,10 +221,39 @@ def _fine_tune(options: argparse.Namespace, checkpoint: Checkpoint, params: Any,
     print(f"Saved the loss curves to {options.plot}")
 
 
+def _check_options(options: argparse.Namespace) -> None:
+    conflicts = {
+        "--save needs --steps of 1 or more": options.save and not options.steps,
+        "--lora needs --steps of 1 or more": options.lora and not options.steps,
+        "--format needs --save": options.format and not options.save,
+        "--lora freezes the weights, so it takes a --recipe with no history": options.lora
+        and options.recipe == "delayed",
+        "give --mesh or --devices, not both: --devices N is short for --mesh data=N": options.mesh
+        and options.devices != 1,
+    }
+    for message, holds in conflicts.items():
+        if holds:
+            raise common.UsageError(message)
+
+
+def _check_model(options: argparse.Namespace, config: Config, mesh: Mesh) -> None:
+    if config.experts and options.format in pretrained_fp8.FORMATS:
+        raise common.UsageError("Granite stores all its experts as one tensor, which --format cannot write in FP8")
+    if layout.EXPERT_AXIS in mesh.shape and not config.experts:
+        raise common.UsageError(f"the mesh's {layout.EXPERT_AXIS} axis needs a model with experts")
+    for axis, what, size in (
+        (layout.FSDP_AXIS, "hidden_size", config.width),
+        (layout.TENSOR_AXIS, "num_key_value_heads", config.kv_heads),
+        (layout.TENSOR_AXIS, "intermediate_size", config.mlp_width),
+        (layout.TENSOR_AXIS, "vocab_size", config.vocabulary),
+        (layout.EXPERT_AXIS, "num_local_experts", config.experts),
+    ):
+        layout.check_divides(mesh.shape, (axis,), f"the model's {what}", size)
+
+
 def _run(options: argparse.Namespace) -> None:
-    if options.save and not options.steps:
-        raise common.UsageError("--save needs --steps of 1 or more")
-    mesh = common.make_mesh(options.backend, options.devices)
+    _check_options(options)
+    mesh = common.make_mesh(options.backend, options.mesh or options.devices)
     layout.check_divides(mesh.shape, layout.BATCH_AXES, "--batch-size", options.batch_size)
     content = text.read(options.text)
     if options.steps:
@@ -164,19 +261,30 @@ def _run(options: argparse.Namespace) -> None:
     if options.save:
         pretrained_files.claim(options.save)
     checkpoint = Checkpoint.open(options.model)
-    config = checkpoint.config
+    config, prompt = checkpoint.config, _prompt(options, checkpoint)
+    _check_model(options, config, mesh)
     tokens = Tokens.split(checkpoint, content, options.batch_size, options.length, options.held_out)
-    params = pretrained.from_weights(config, checkpoint.read())
+    job = Job(options, checkpoint, checkpoint.read(), tokens, mesh)
 
+    is_fp8, count = pretrained_fp8.is_quantized(job.weights), sum(math.prod(x.shape) for x in job.weights.values())
     print(f"Back end: {common.describe_backend(options.backend, mesh)}")
-    print(f"Model: {config.layers} x {config.width} wide, {sum(p.size for p in jax.tree.leaves(params)):,} parameters")
+    print(f"Model: {config.layers} x {config.width} wide, {count:,} parameters{', stored in FP8' * is_fp8}")
     print(f"Text: {len(tokens.corpus.train):,} tokens to train on, {len(tokens.corpus.held_out) - 1:,} to score")
-    with te.backend(options.backend):
-        _compare_recipes(config, params, tokens, mesh)
+    with te.backend(options.backend), jax.set_mesh(mesh):
+        if not options.lora:
+            _compare_recipes(config, pretrained.from_weights(config, job.weights), tokens, mesh)
         if options.steps:
-            print(f"Runs: {common.describe_runs(options)}")
+            runs = common.describe_runs(options)
+            if is_fp8 and options.lora:
+                runs = runs.replace(f"{options.recipe} scaling", "the stored codes")
+            print(f"Runs: {runs}")
             print(f"Each run: {options.steps} steps of {options.batch_size} x {options.length} tokens", flush=True)
-            _fine_tune(options, checkpoint, params, tokens, mesh)
+            _fine_tune(job, prompt)
+        elif prompt is not None:
+            recipe = None if options.only == "bf16" else common.RECIPES[options.recipe]
+            _print_sample(
+                job, _load(job, job.weights, te.CurrentScaling() if recipe and recipe.history else recipe), prompt
+            )
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -1,11 +1,11 @@
-"""A Llama-family or Granite MoE model on `TransformerLayer`, and its parameters from and to Hugging Face's tensors."""
+"""A Llama-family, Qwen or Granite model on `TransformerLayer`, and its parameters as Hugging Face's tensors."""
 
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
+from flax import nnx, traverse_util
 from jax.typing import DTypeLike
 
 import pallas_te as te
@@ -20,12 +20,17 @@ from examples.models.pretrained_files import (
     Weights,
     layer_tensor,
 )
-from examples.support.layout import BATCH_AXES, spec
+from examples.support.layout import BATCH_AXES, EXPERT_AXIS, FSDP_AXIS, TENSOR_AXIS, Split, present, spec
 from pallas_te.layers import nnx as layers
+
+_HEAD_NORMS = {"query_norm": "self_attn.q_norm", "key_norm": "self_attn.k_norm"}
 
 
 class Llama(nnx.Module):
-    """Maps tokens (batch, length) to float32 logits for the next ones. `recipe` quantizes the layers' projections."""
+    """Maps tokens (batch, length) to float32 logits for the next ones. `recipe` quantizes the layers' projections.
+
+    Unless it `saves_products`, the backward pass computes each layer again from its input.
+    """
 
     def __init__(
         self,
@@ -34,6 +39,7 @@ class Llama(nnx.Module):
         rngs: nnx.Rngs,
         *,
         dtype: DTypeLike = jnp.bfloat16,
+        saves_products: bool = True,
     ) -> None:
         heads = layers.AttentionConfig(
             config.heads,
@@ -41,6 +47,8 @@ class Llama(nnx.Module):
             head_dim=config.head_dim,
             causal=True,
             rotary_frequencies=config.frequencies,
+            qk_norm=config.qk_norm,
+            qkv_bias=config.qkv_bias,
         )
 
         def make_layer(key: jax.Array) -> layers.TransformerLayer:
@@ -54,14 +62,19 @@ class Llama(nnx.Module):
                 use_bias=False,
                 dtype=dtype,
                 moe=layers.MoEConfig(config.experts, config.top_k) if config.experts else None,
+                fsdp_axes=present(FSDP_AXIS),
+                tensor_axes=present(TENSOR_AXIS),
+                expert_axes=present(EXPERT_AXIS),
                 recipe=recipe,
                 rngs=nnx.Rngs(key),
             )
 
         def make_table() -> nnx.Param:
-            return nnx.Param(0.02 * jax.random.normal(rngs.params(), (config.vocabulary, config.width)))
+            shape, split = (config.vocabulary, config.width), _split(TENSOR_AXIS, FSDP_AXIS)
+            return nnx.Param(0.02 * jax.random.normal(rngs.params(), shape, out_sharding=split))
 
-        self.dtype, self.multipliers = dtype, config.multipliers
+        self.dtype, self.multipliers, self.saves_products = dtype, config.multipliers, saves_products
+        self.heads, self.depth, self.width = heads, config.layers, config.width
         self.embedding = make_table()
         # One layer whose parameters have a leading axis: under `scan`, it is compiled once for the whole depth.
         self.layers = jax.vmap(make_layer)(jax.random.split(rngs.params(), config.layers))
@@ -69,68 +82,108 @@ class Llama(nnx.Module):
         self.head = nnx.data(None) if config.tied else make_table()
 
     def __call__(self, tokens: jax.Array) -> jax.Array:
-        head = self._head.astype(self.dtype)
-        return jnp.einsum("btw,vw->btv", self._features(tokens), head, preferred_element_type=jnp.float32)
+        return self._logits(self._features(tokens)[0])
+
+    def decode(self, tokens: jax.Array, cache: layers.KVCache) -> tuple[jax.Array, layers.KVCache]:
+        """The logits of what follows the tokens in the cache and then these, and the cache with these in it."""
+        features, cache = self._features(tokens, cache)
+        return self._logits(features[:, -1:])[:, 0], cache
+
+    def empty_cache(self, batch: int, capacity: int) -> layers.KVCache:
+        """For all the layers."""
+        axes = {"batch_axes": present(BATCH_AXES), "head_axes": present(TENSOR_AXIS)}
+        return layers.KVCache.empty(self.heads, self.width, batch, capacity, self.dtype, layers=self.depth, **axes)
 
     def loss(self, tokens: jax.Array, targets: jax.Array, weights: jax.Array) -> jax.Array:
         """The weighted mean of the cross-entropy, with the head fused into it."""
-        return te.linear_cross_entropy(self._features(tokens), self._head.T, targets, weights=weights)
+        return te.linear_cross_entropy(self._features(tokens)[0], self._head.T, targets, weights=weights)
 
     @property
     def _head(self) -> jax.Array:
         """It is not quantized, as is usual: its rounding would reach the loss with no later layer to average it out."""
         return (self.embedding if self.head is None else self.head)[...]
 
-    def _features(self, tokens: jax.Array) -> jax.Array:
-        # Looked up in float32, so that the gradients of a frequent token are not summed in bf16.
-        x = self.embedding[...].at[tokens].get(out_sharding=_by_batch()) * self.multipliers.embedding
-        step = jax.checkpoint(
-            lambda x, layer: (self._apply(layer, x), None), prevent_cse=False, policy=te.dots_saveable
-        )
-        x, _ = jax.lax.scan(step, x.astype(self.dtype), self.layers)
-        return self.norm(x) * self.multipliers.logits
+    def _logits(self, features: jax.Array) -> jax.Array:
+        head, split = self._head.astype(self.dtype), _split(BATCH_AXES, None, None)
+        return jnp.einsum("btw,vw->btv", features, head, preferred_element_type=jnp.float32, out_sharding=split)
 
-    def _apply(self, layer: layers.TransformerLayer, x: jax.Array) -> jax.Array:
+    def _features(self, tokens: jax.Array, caches: Any = None) -> tuple[jax.Array, Any]:
+        # Looked up in the stored dtype: in float32, the gradients of a frequent token are not summed in bf16.
+        x = self.embedding[...].at[tokens].get(out_sharding=_split(BATCH_AXES, None, None)) * self.multipliers.embedding
+        policy = te.dots_saveable if self.saves_products else None
+        step = jax.checkpoint(lambda x, own: self._apply(x, *own), prevent_cse=False, policy=policy)
+        x, caches = jax.lax.scan(step, x.astype(self.dtype), (self.layers, caches))
+        return self.norm(x) * self.multipliers.logits, caches
+
+    def _apply(self, x: jax.Array, layer: layers.TransformerLayer, cache: Any) -> tuple[jax.Array, Any]:
+        def add(x: jax.Array, y: jax.Array) -> jax.Array:
+            return x + (y.astype(jnp.float32) * self.multipliers.residual).astype(x.dtype)
+
         if self.multipliers.residual == 1:
-            return layer(x)
-        for branch in (layer.self_attention, layer.mlp):
-            x += (branch(x).astype(jnp.float32) * self.multipliers.residual).astype(x.dtype)
-        return x
+            return (layer(x), None) if cache is None else layer(x, cache=cache)
+        y, cache = (layer.self_attention(x), None) if cache is None else layer.self_attention(x, cache=cache)
+        x = add(x, y)
+        return add(x, layer.mlp(x)), cache
 
 
-def _by_batch() -> jax.P | None:
-    return None if jax.sharding.get_abstract_mesh().empty else spec(BATCH_AXES, None, None)
+def _split(*dimensions: Split) -> jax.P | None:
+    return None if jax.sharding.get_abstract_mesh().empty else spec(*dimensions)
 
 
-def from_weights(config: Config, weights: Weights) -> dict[str, Any]:
+def is_frozen(x: Any) -> bool:
+    """Whether `x` is an FP8 weight."""
+    return isinstance(x, te.FrozenWeight)
+
+
+def wide(x: Any) -> np.ndarray:
+    """A tensor's values in float32."""
+    with jax.set_mesh(None), jax.default_device(jax.devices("cpu")[0]):
+        return np.asarray(x.dequantize() if is_frozen(x) else x, np.float32)
+
+
+def flat(params: dict[str, Any]) -> dict[str, Any]:
+    """By paths such as `layers/mlp/scale`."""
+    return traverse_util.flatten_dict(params, sep="/")
+
+
+def from_weights(config: Config, weights: Weights, with_kernels: bool = True) -> dict[str, Any]:
     """The parameters of a `Llama`, as nested dictionaries of float32 arrays."""
 
+    def read(name: str) -> np.ndarray:
+        """As a wide tensor is stored."""
+        return wide(weights[name]).T if is_frozen(weights[name]) else wide(weights[name])
+
     def stacked(part: str, *shape: int) -> np.ndarray:
-        tensors = [_flipped(weights[layer_tensor(index, part)]) for index in range(config.layers)]
-        return np.stack(tensors, dtype=np.float32).reshape(config.layers, *shape)
+        tensors = [_flipped(read(layer_tensor(index, part))) for index in range(config.layers)]
+        return np.stack(tensors).reshape(config.layers, *shape)
+
+    def fused_qkv(suffix: str, *inputs: int) -> np.ndarray:
+        """Each key and value head lies beside the query heads that share it."""
+        q, k, v = (stacked(f"self_attn.{x}_proj{suffix}", *inputs, config.kv_heads, -1, config.head_dim) for x in "qkv")
+        return np.concatenate([q * config.multipliers.query, k, v], axis=-2)  # Attention has no such setting.
 
     width = config.width
-    # Each key and value head lies beside the query heads that share it.
-    qkv = [stacked(f"self_attn.{name}_proj", width, config.kv_heads, -1, config.head_dim) for name in "qkv"]
-    qkv[0] *= config.multipliers.query  # Attention has no such setting, so the weights take it.
-    if config.experts:
-        mlp = {
-            "router": stacked(ROUTER, width, config.experts),
-            "expert_wi_kernel": stacked(EXPERTS_IN, config.experts, width, 2, -1),
-            "expert_wo_kernel": stacked(EXPERTS_OUT, config.experts, -1, width),
-        }
-    else:
-        gate_and_up = [stacked(f"mlp.{name}_proj", width, 1, -1) for name in ("gate", "up")]
-        mlp = {"wi_kernel": np.concatenate(gate_and_up, axis=2), "wo_kernel": stacked("mlp.down_proj", -1, width)}
     layer = {
-        "self_attention": {
-            "qkv": {"scale": stacked("input_layernorm", width), "kernel": np.concatenate(qkv, axis=3)},
-            "out": {"kernel": stacked("self_attn.o_proj", config.heads, config.head_dim, width)},
-        },
-        "mlp": {"scale": stacked("post_attention_layernorm", width), **mlp},
+        "self_attention/qkv/scale": stacked("input_layernorm", width),
+        "mlp/scale": stacked("post_attention_layernorm", width),
     }
-    tables = {name: weights[stored].astype(np.float32) for name, stored in _tables(config).items()}
-    return tables | {"layers": layer, "norm": {"scale": weights[NORM].astype(np.float32)}}
+    if config.qkv_bias:
+        layer["self_attention/qkv/bias"] = fused_qkv(".bias")
+    if config.qk_norm:
+        layer |= {f"self_attention/{name}/scale": stacked(part, -1) for name, part in _HEAD_NORMS.items()}
+    if with_kernels:
+        layer["self_attention/qkv/kernel"] = fused_qkv("", width)
+        layer["self_attention/out/kernel"] = stacked("self_attn.o_proj", config.heads, config.head_dim, width)
+    if config.experts:
+        layer["mlp/router"] = stacked(ROUTER, width, config.experts)
+        layer["mlp/expert_wi_kernel"] = stacked(EXPERTS_IN, config.experts, width, 2, -1)
+        layer["mlp/expert_wo_kernel"] = stacked(EXPERTS_OUT, config.experts, -1, width)
+    elif with_kernels:
+        gate_and_up = [stacked(f"mlp.{name}_proj", width, 1, -1) for name in ("gate", "up")]
+        layer["mlp/wi_kernel"] = np.concatenate(gate_and_up, axis=2)
+        layer["mlp/wo_kernel"] = stacked("mlp.down_proj", -1, width)
+    tables = {name: read(stored) for name, stored in _tables(config).items()}
+    return tables | {"layers": traverse_util.unflatten_dict(layer, sep="/"), "norm": {"scale": read(NORM)}}
 
 
 def to_weights(config: Config, params: dict[str, Any]) -> Weights:
@@ -145,6 +198,12 @@ def to_weights(config: Config, params: dict[str, Any]) -> Weights:
         "self_attn.o_proj": attention["out"]["kernel"].reshape(config.layers, -1, config.width),
         "post_attention_layernorm": mlp["scale"],
     }
+    if config.qkv_bias:
+        bias = attention["qkv"]["bias"]
+        for name, heads in zip("qkv", (slice(-2), -2, -1), strict=True):
+            parts[f"self_attn.{name}_proj.bias"] = bias[:, :, heads].reshape(config.layers, -1)
+    if config.qk_norm:
+        parts |= {part: attention[name]["scale"] for name, part in _HEAD_NORMS.items()}
     if config.experts:
         parts[ROUTER], parts[EXPERTS_OUT] = mlp["router"], mlp["expert_wo_kernel"]
         parts[EXPERTS_IN] = mlp["expert_wi_kernel"].reshape(config.layers, config.experts, config.width, -1)

@@ -1,4 +1,4 @@
-"""The `config.json` of a Llama-family or Granite MoE checkpoint.
+"""The `config.json` of a Llama-family, Qwen or Granite MoE checkpoint.
 
 A setting that is known to change the model, and that this one would not follow, is refused. An unknown one gets a
 warning.
@@ -20,6 +20,8 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "llama": {"max_position_embeddings": 2048},
     "mistral": {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
     "granitemoe": {"max_position_embeddings": 2048},
+    "qwen2": {"max_position_embeddings": 32768, "num_key_value_heads": 32},
+    "qwen3": {"max_position_embeddings": 32768, "num_key_value_heads": 32, "head_dim": 128},
 }
 # Settings of which one value is implemented. Null counts as that value.
 _FIXED = {
@@ -36,6 +38,7 @@ _FIXED = {
     "qk_norm": False,
     "use_qk_norm": False,
     "use_sliding_window": False,
+    "use_mrope": False,
     "add_cross_attention": False,
     "is_encoder_decoder": False,
     "is_causal": True,
@@ -52,7 +55,6 @@ _FIXED = {
     "num_local_experts": None,
     "num_experts": None,
     "quantization": None,
-    "quantization_config": None,
     "compression_config": None,
 }
 # Settings that have no bearing on the logits.
@@ -61,7 +63,7 @@ _INERT = frozenset(
     {"name_or_path", "is_llama_config", "transformers_version", "transformers.js_config", "unsloth_version"}
     | {"unsloth_fixed", "finetuning_task", "tokenizer_class", "task_specific_params", "gradient_checkpointing"}
     | {"dtype", "torch_dtype", "use_bfloat16", "initializer_range", "pretraining_tp", "attn_implementation"}
-    | {"router_aux_loss_coef", "output_router_logits"}
+    | {"router_aux_loss_coef", "output_router_logits", "quantization_config"}
     # What a call returns, and other heads.
     | {"use_cache", "return_dict", "output_attentions", "output_hidden_states", "torchscript", "tf_legacy_loss"}
     | {"id2label", "label2id", "num_labels", "problem_type", "chunk_size_feed_forward", "is_decoder"}
@@ -92,7 +94,8 @@ class Multipliers:
 class Config:
     """The shape of a model. `frequencies` are the rotary embedding's radians per position, for half a head.
 
-    With `experts`, each is `mlp_width` wide, and a token goes to `top_k` of them.
+    With `experts`, each is `mlp_width` wide, and a token goes to `top_k` of them. Qwen2 has a `qkv_bias`,
+    and Qwen3 a `qk_norm`.
     """
 
     vocabulary: int
@@ -109,6 +112,8 @@ class Config:
     experts: int = 0
     top_k: int = 0
     multipliers: Multipliers = Multipliers()
+    qkv_bias: bool = False
+    qk_norm: bool = False
 
 
 def parse(settings: Mapping[str, Any]) -> Config:
@@ -137,6 +142,8 @@ def parse(settings: Mapping[str, Any]) -> Config:
     for name, only in _FIXED.items():
         if (value := rest.pop(name, None)) not in (None, only):
             raise _unsupported(name, value, json.dumps(only))
+    if kind.startswith("qwen"):  # These count only under `use_sliding_window`, which has been refused.
+        rest["sliding_window"] = rest["max_window_layers"] = None
     longest = _count(rest, "max_position_embeddings")
     longest = min(longest, _count(rest, "sliding_window", longest))  # It hides nothing in a sequence that fits inside.
     config = Config(
@@ -151,6 +158,8 @@ def parse(settings: Mapping[str, Any]) -> Config:
         tied=tied,
         longest=longest,
         frequencies=_frequencies(rest, head_dim),
+        qkv_bias=kind == "qwen2",
+        qk_norm=kind == "qwen3",
         **granite,
     )
     if unknown := [name for name, value in rest.items() if value is not None]:

@@ -1,9 +1,10 @@
-"""Reading and writing a Llama-family or Granite MoE checkpoint in Hugging Face's format.
+"""Reading and writing a Llama-family, Qwen or Granite MoE checkpoint in Hugging Face's format.
 
 A folder holds `config.json`, `tokenizer.json`, and `model.safetensors` or an index and its shards.
 """
 
 import dataclasses
+import functools
 import importlib
 import json
 import os
@@ -12,8 +13,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
+import pallas_te as te
 from examples.models import pretrained_config
 from examples.models.pretrained_config import Config
 from examples.support.common import UsageError
@@ -21,12 +24,15 @@ from examples.support.common import UsageError
 EMBEDDING, NORM, HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
 ROUTER = "block_sparse_moe.router.layer"
 EXPERTS_IN, EXPERTS_OUT = "block_sparse_moe.input_linear", "block_sparse_moe.output_linear"
-_CONFIG, _TOKENIZER = "config.json", "tokenizer.json"
-_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+PROJECTIONS = (*(f"self_attn.{x}_proj" for x in "qkvo"), *(f"mlp.{x}_proj" for x in ("gate", "up", "down")))
+_CONFIG, _TOKENIZER, _INDEX = "config.json", "tokenizer.json", "model.safetensors.index.json"
 # Not read here, but other programs need them beside a saved model.
 _COMPANIONS = ("tokenizer_config.json", "special_tokens_map.json", "generation_config.json", "chat_template.jinja")
+# The rotary frequencies follow from the configuration, and here activations and the cache find their own scales.
+_UNUSED = "rotary_emb.inv_freq", ".input_scale", ".k_scale", ".v_scale"
 
-type Weights = Mapping[str, np.ndarray]
+# A wide projection is an array (outputs, inputs), and an FP8 one a `te.FrozenWeight` (inputs, outputs).
+type Weights = Mapping[str, Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,8 +51,8 @@ class Checkpoint:
         config = pretrained_config.parse(_read_json(_download(model, _CONFIG) / _CONFIG))
         return cls(_download(model, _CONFIG, _TOKENIZER, _INDEX, "model*.safetensors", *_COMPANIONS), config)
 
-    def tokenize(self, text: str) -> tuple[np.ndarray, np.ndarray]:
-        """The tokens with which the model expects every sequence to start, if any, and the tokens of `text`."""
+    @functools.cached_property
+    def _tokenizer(self) -> Any:
         tokenizers = _library("tokenizers")
         try:
             tokenizer = tokenizers.Tokenizer.from_file(str(self.folder / _TOKENIZER))
@@ -55,10 +61,19 @@ class Checkpoint:
         # The file may ask for padding or truncation, which would silently change the text.
         if hasattr(tokenizer, "compile"):  # From version 1.
             tokenizer.padding = tokenizer.truncation = None
-            tokenizer = tokenizer.compile()
-        else:
-            tokenizer.no_padding()
-            tokenizer.no_truncation()
+            return tokenizer.compile()
+        tokenizer.no_padding()
+        tokenizer.no_truncation()
+        return tokenizer
+
+    def detokenize(self, tokens: np.ndarray) -> str:
+        """The text, up to any token that ends a sequence."""
+        ends = np.isin(tokens, _read_json(self.folder / _CONFIG).get("eos_token_id", []))
+        return self._tokenizer.decode(tokens[: ends.argmax() if ends.any() else None].tolist())
+
+    def tokenize(self, text: str) -> tuple[np.ndarray, np.ndarray]:
+        """The tokens with which the model expects every sequence to start, if any, and the tokens of `text`."""
+        tokenizer = self._tokenizer
         marked, plain = (list(tokenizer.encode("a", add_special_tokens=add).ids) for add in (True, False))
         start = np.array(marked[: marked.index(plain[0])] if plain else [], np.int32)
         tokens = np.array(tokenizer.encode(text, add_special_tokens=False).ids, np.int32)
@@ -67,12 +82,13 @@ class Checkpoint:
         return start, tokens
 
     def read(self) -> Weights:
-        """Exactly the tensors of `shapes(config)`, in their stored dtypes."""
-        weights: dict[str, np.ndarray] = {}
-        for file in self._weight_files():
-            weights |= _read_tensors(file)
-        # Older checkpoints store the rotary frequencies, which follow from the configuration.
-        weights = {name: value for name, value in weights.items() if not name.endswith("rotary_emb.inv_freq")}
+        """Exactly the tensors of `shapes(config)`, as they are stored, in the host's memory."""
+        _library("safetensors")
+        try:
+            stored = te.read_safetensors(self.folder, lambda *_: jax.devices("cpu")[0])
+        except (OSError, ValueError) as error:
+            raise UsageError(f"cannot read the model: {error}") from error
+        weights = {name: jax.device_get(x) for name, x in stored.items() if not name.endswith(_UNUSED)}
         if self.config.tied and HEAD in weights:
             head = weights.pop(HEAD)
             if not np.array_equal(head, weights.setdefault(EMBEDDING, head)):
@@ -83,30 +99,21 @@ class Checkpoint:
                 more = f" and {len(names) - 1} more" if len(names) > 1 else ""
                 raise UsageError(f"the model in {self.folder} {problem} the tensor {min(names)}{more}")
         for name, shape in wanted.items():
-            if weights[name].shape != shape:
-                raise UsageError(f"{name} has shape {weights[name].shape}, but {_CONFIG} implies {shape}")
+            weight = weights[name]
+            if (found := weight.shape[::-1] if isinstance(weight, te.FrozenWeight) else weight.shape) != shape:
+                raise UsageError(f"{name} has shape {found}, but {_CONFIG} implies {shape}")
+            if weight.dtype.name not in ("bfloat16", "float16", "float32"):
+                raise UsageError(f"{name} is stored as {weight.dtype}, and only FP8 and wider floats can be read")
         return weights
 
-    def save(self, weights: Weights, folder: Path) -> None:
-        """Writes this model with other weights, in float32: bfloat16 would round small updates away."""
-        tensors = {name: np.ascontiguousarray(value, np.float32) for name, value in weights.items()}
-        _library("safetensors.numpy").save_file(tensors, folder / _WEIGHTS, metadata={"format": "pt"})
+    def save(self, weights: Weights, folder: Path, quant_method: str | None = None) -> None:
+        """Writes this model with other weights."""
+        settings, dtype = _read_json(self.folder / _CONFIG), weights[NORM].dtype.name
+        settings |= {name: dtype for name in ("dtype", "torch_dtype") if name in settings}
+        te.write_safetensors(folder, weights, settings, quant_method=quant_method)
         for name in (_TOKENIZER, *_COMPANIONS):
             if (self.folder / name).exists():
                 shutil.copyfile(self.folder / name, folder / name)
-        settings = _read_json(self.folder / _CONFIG)
-        settings |= {name: "float32" for name in ("dtype", "torch_dtype") if name in settings}
-        (folder / _CONFIG).write_text(json.dumps(settings, indent=2) + "\n")  # Last: without it, nothing loads.
-
-    def _weight_files(self) -> list[Path]:
-        if (self.folder / _WEIGHTS).exists():
-            return [self.folder / _WEIGHTS]
-        if not (self.folder / _INDEX).exists():
-            raise UsageError(f"{self.folder} has neither {_WEIGHTS} nor {_INDEX}; only safetensors can be read")
-        files = _read_json(self.folder / _INDEX).get("weight_map")
-        if not isinstance(files, dict) or not all(isinstance(n, str) and Path(n).name == n for n in files.values()):
-            raise UsageError(f"{self.folder / _INDEX} must have a weight_map from tensors to files in its folder")
-        return [self.folder / name for name in sorted(set(files.values()))]
 
 
 def shapes(config: Config) -> dict[str, tuple[int, ...]]:
@@ -120,6 +127,10 @@ def shapes(config: Config) -> dict[str, tuple[int, ...]]:
         "self_attn.o_proj": (width, queries),
         "post_attention_layernorm": (width,),
     }
+    if config.qk_norm:
+        layer["self_attn.q_norm"] = layer["self_attn.k_norm"] = (config.head_dim,)
+    if config.qkv_bias:
+        layer |= {f"self_attn.{x}_proj.bias": (size,) for x, size in zip("qkv", (queries, keys, keys), strict=True)}
     if config.experts:
         layer[ROUTER] = config.experts, width
         layer[EXPERTS_IN] = config.experts, 2 * config.mlp_width, width
@@ -134,7 +145,7 @@ def shapes(config: Config) -> dict[str, tuple[int, ...]]:
 
 def layer_tensor(index: int, part: str) -> str:
     """The name of a layer's tensor."""
-    return f"model.layers.{index}.{part}.weight"
+    return f"model.layers.{index}.{part}{'' if part.endswith('.bias') else '.weight'}"
 
 
 def claim(folder: Path) -> None:
@@ -169,19 +180,6 @@ def _read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise UsageError(f"{path} must hold a JSON object")
     return content
-
-
-def _read_tensors(path: Path) -> dict[str, np.ndarray]:
-    safetensors = _library("safetensors")
-    try:
-        with safetensors.safe_open(path, "numpy") as file:
-            names = file.keys()
-            for name in names:
-                if (dtype := file.get_slice(name).get_dtype()) not in ("BF16", "F16", "F32"):
-                    raise UsageError(f"{name} is stored as {dtype}, and only BF16, F16 and F32 can be read")
-            return {name: file.get_tensor(name) for name in names}
-    except (OSError, safetensors.SafetensorError) as error:
-        raise UsageError(f"cannot read {path}: {error}") from error
 
 
 def _library(name: str) -> Any:

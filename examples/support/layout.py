@@ -48,6 +48,11 @@ def present(axes: Split) -> tuple[str, ...]:
     return tuple(axis for axis in wanted if axis in jax.sharding.get_abstract_mesh().axis_names)
 
 
+def batch_devices() -> int:
+    """How many parts the mesh in force splits a batch into."""
+    return math.prod(jax.sharding.get_abstract_mesh().shape[axis] for axis in present(BATCH_AXES))
+
+
 def spec(*dimensions: Split) -> jax.P:
     """A `PartitionSpec` with only the axes that are `present`."""
     return jax.P(*(present(axes) or None for axes in dimensions))

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from flax import nnx
+from flax import nnx, traverse_util
 from jax.sharding import Mesh, NamedSharding
 
 import pallas_te as te
@@ -96,6 +96,12 @@ class Trainer:
 
         `params`, nested dictionaries of arrays, replace those of the model's parameters that they name.
         """
+        if params is not None:  # Otherwise each device would first get all of them.
+            shardings = traverse_util.flatten_dict(self._shardings.params)
+            given = traverse_util.flatten_dict(params)
+            params = traverse_util.unflatten_dict(
+                {path: jax.device_put(x, shardings[path]) for path, x in given.items()}
+            )
         initialize = self._on_mesh(lambda seed, params: self._initialize(seed, params)[1])
         return jax.jit(initialize, out_shardings=self._shardings)(seed, params)
 
@@ -108,6 +114,10 @@ class Trainer:
         totals = [jax.device_get(self._evaluate(params, self.shard(batch))) for batch in batches]
         loss, correct, weight = np.sum(totals, axis=0, dtype=np.float64)
         return Scores(float(loss / weight), float(correct / weight))
+
+    def model(self, params: Any) -> Any:
+        """The module that has these parameters."""
+        return nnx.merge(self._graph, params)
 
     def _on_mesh(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def on_mesh(*arguments: Any) -> Any:

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from safetensors.numpy import load_file, save_file
 
 from examples import finetune
@@ -16,88 +15,7 @@ from examples.data import text
 from examples.models import pretrained, pretrained_config, pretrained_files
 from examples.models.pretrained_files import EMBEDDING, HEAD, Checkpoint
 from examples.support import common
-
-WORDS = ["<s>", "all", "work", "and", "no", "play", "makes", "jack", "a", "dull", "boy"]
-BOOK = "all work and no play makes jack a dull boy " * 40
-TINY = {
-    "model_type": "llama",
-    "vocab_size": 16,
-    "hidden_size": 32,
-    "intermediate_size": 48,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "max_position_embeddings": 64,
-}
-# With heads of 16, these put some frequencies in each of Llama 3's three bands.
-LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
-VARIANTS = {
-    "llama3": {
-        "num_key_value_heads": 2,
-        "head_dim": 16,
-        "rms_norm_eps": 0.01,
-        "rope_theta": 500.0,
-        "rope_scaling": {"rope_type": "llama3", **LLAMA3},
-    },
-    "tied": {"tie_word_embeddings": True},
-    "mistral": {
-        "model_type": "mistral",
-        "num_key_value_heads": 1,
-        "rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 100.0},
-    },
-    "granite": {
-        "model_type": "granitemoe",
-        "num_local_experts": 5,
-        "num_experts_per_tok": 3,
-        "attention_multiplier": 8**-0.5 / 4,
-        "embedding_multiplier": 3.0,
-        "residual_multiplier": 0.4,
-        "logits_scaling": 1.5,
-    },
-}
-TINY_TOKENS = np.arange(24)[None] * 7 % 16
-
-
-def write(folder, settings=None, dtype=np.float32):
-    """A checkpoint of random weights, from NumPy's one generator whose stream never changes."""
-    folder.mkdir(exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(TINY | (settings or {})))
-    random = np.random.RandomState(0)
-    weights = {
-        name: (random.normal(1, 0.3, shape) if len(shape) == 1 else random.normal(0, 0.25, shape)).astype(dtype)
-        for name, shape in sorted(pretrained_files.shapes(Checkpoint.open(str(folder)).config).items())
-    }
-    save_file(weights, folder / "model.safetensors")
-    sequence = [{"SpecialToken": {"id": "<s>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]
-    tokenizer = {
-        "version": "1.0",
-        "truncation": {"direction": "Right", "max_length": 4, "strategy": "LongestFirst", "stride": 0},
-        "added_tokens": [],
-        "pre_tokenizer": {"type": "WhitespaceSplit"},
-        "post_processor": {
-            "type": "TemplateProcessing",
-            "single": sequence,
-            "pair": [*sequence, {"Sequence": {"id": "B", "type_id": 1}}],
-            "special_tokens": {"<s>": {"id": "<s>", "ids": [0], "tokens": ["<s>"]}},
-        },
-        "model": {"type": "WordLevel", "vocab": {word: i for i, word in enumerate(WORDS)}, "unk_token": "<s>"},
-    }
-    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
-    return weights
-
-
-def logits(checkpoint, tokens):
-    """In float32, with no recipe."""
-    model = nnx.eval_shape(lambda: pretrained.Llama(checkpoint.config, None, nnx.Rngs(0), dtype=jnp.float32))
-    params = pretrained.from_weights(checkpoint.config, checkpoint.read())
-    return np.asarray(jax.jit(lambda params: nnx.merge(nnx.graphdef(model), params)(tokens))(params))
-
-
-def refusal(capsys, folder, *options):
-    """The message with which the command stops."""
-    (book := folder.parent / "book.txt").write_text(BOOK)
-    with pytest.raises(SystemExit, match="2"):
-        finetune.main(["--model", str(folder), "--text", str(book), "--length", "8", "--steps", "0", *options])
-    return capsys.readouterr().err.splitlines()[-1]
+from tests.support.pretrained import BOOK, LLAMA3, TINY, TINY_TOKENS, VARIANTS, WORDS, logits, refusal, write
 
 
 @pytest.fixture
@@ -191,6 +109,15 @@ def test_shards_and_redundant_tensors_load_as_one_plain_file_does(folder):
     np.testing.assert_equal(Checkpoint.open(str(folder)).read(), written)
 
 
+@pytest.mark.parametrize("saved_as", [b"\xef\xbb\xbfa\nb\n", b"a\r\nb\r\n", b"a\rb\r"], ids=["BOM", "CRLF", "CR"])
+def test_a_text_is_read_as_its_editor_showed_it(folder, monkeypatch, saved_as):
+    write(folder)
+    seen, tokenize = [], Checkpoint.tokenize
+    monkeypatch.setattr(Checkpoint, "tokenize", lambda self, text: seen.append(text) or tokenize(self, BOOK))
+    finetune.Tokens.split(Checkpoint.open(str(folder)), saved_as, batch_size=2, length=8, scored=20)
+    assert seen == ["a\nb\n"]
+
+
 def test_sequences_open_with_the_models_start_token_and_score_each_held_out_token_once(folder):
     write(folder)
     tokens = finetune.Tokens.split(Checkpoint.open(str(folder)), BOOK.encode(), batch_size=2, length=8, scored=20)
@@ -239,7 +166,8 @@ def test_the_command_scores_recipes_fine_tunes_and_saves(folder, tmp_path, capsy
         ({"architectures": ["LlamaForSequenceClassification"]}, "architectures is .*LlamaForCausalLM"),
         ({"attention_bias": True}, "attention_bias is true.* must be false"),
         ({"hidden_act": "gelu"}, 'hidden_act is "gelu".* "silu"'),
-        ({"quantization_config": {"bits": 4}}, "quantization_config is .* must be null"),
+        ({"quantization_config": {"bits": 4}}, "quant_method is missing"),
+        ({"model_type": "qwen3", "num_key_value_heads": 4, "use_sliding_window": True}, "use_sliding_window is true"),
         ({"final_logit_softcapping": 30.0}, "final_logit_softcapping is 30.0"),
         ({"rope_scaling": {"type": "yarn", "factor": 2.0}}, 'rope_type is "yarn"'),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 2.0}}, "low_freq_factor is missing"),
@@ -291,9 +219,9 @@ def test_a_missing_or_damaged_file_is_named(folder, capsys, file, content, messa
     assert re.search(message, refusal(capsys, folder))
 
 
-def test_quantized_weights_are_refused(folder, capsys):
+def test_integer_weights_are_refused(folder, capsys):
     write(folder, dtype=np.int8)
-    assert "is stored as I8" in refusal(capsys, folder)
+    assert "is stored as int8" in refusal(capsys, folder)
 
 
 @pytest.mark.parametrize(
@@ -306,6 +234,10 @@ def test_quantized_weights_are_refused(folder, capsys):
         ("--batch-size 3 --devices 2", "must divide --batch-size"),
         ("--learning-rate nan", "must be a positive number"),
         ("--save {folder}/new", "--save needs --steps"),
+        ("--format fp8-block", "--format needs --save"),
+        ("--lora 2 --steps 1 --recipe delayed", "a --recipe with no history"),
+        ("--prompt jack --new-tokens 63", "--prompt has 2 tokens"),
+        ("--mesh tensor=8", "must divide the model's num_key_value_heads"),
         ("--save {folder} --steps 1 --plot {folder}/loss.csv", "is not empty"),
     ],
 )

@@ -4,6 +4,9 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from pallas_te.numerics.frozen import FrozenWeight
 from pallas_te.numerics.scheme import BLOCK_SIZE, ROW, SQUARE, TENSOR, ScaleScheme
 
 FP8, COMPRESSED = "fp8", "compressed-tensors"
@@ -82,26 +85,36 @@ def convention_for(name: str, scheme: ScaleScheme, method: str | None) -> Conven
     return Convention(method or allowed[0], (scheme,))
 
 
-def describe(convention: Convention, wide: Sequence[str], *, has_input_scales: bool, powers_of_two: bool) -> Any:
-    """The `quantization_config`. `wide` names the modules that are not quantized."""
+def describe(
+    convention: Convention, weights: Sequence[FrozenWeight], wide: Sequence[str], *, has_input_scales: bool
+) -> dict[str, Any]:
+    """The `quantization_config` of `weights`. `wide` names the modules that are not quantized."""
     (scheme,) = convention.schemes
     if convention.method == FP8:
         config = {"quant_method": FP8, "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": _BLOCK}
         # `transformers` reads the first list, and vLLM the second.
         lists = {"modules_to_not_convert": list(wide), "ignored_layers": list(wide)}
-        return config | lists | ({"scale_fmt": "ue8m0"} if powers_of_two else {})
-    weights: dict[str, Any] = _FLOAT8 | {"strategy": _STRATEGIES[scheme], "dynamic": False}
-    inputs: dict[str, Any] = _FLOAT8 | {"strategy": "token" if scheme.is_per_row else "tensor", "dynamic": True}
-    if has_input_scales:
-        inputs |= {"strategy": "tensor", "dynamic": False}
-    elif scheme.is_2d:
-        inputs |= {"strategy": "group", "group_size": BLOCK_SIZE}
+        are_powers_of_two = all((np.frexp(np.asarray(weight.scale_inv))[0] == 0.5).all() for weight in weights)
+        return config | lists | ({"scale_fmt": "ue8m0"} if are_powers_of_two else {})
+    stored: dict[str, Any] = _FLOAT8 | {"strategy": _STRATEGIES[scheme], "dynamic": False}
     if scheme.is_2d:
-        weights["block_structure"] = _BLOCK
+        stored["block_structure"] = _BLOCK
+    group = {"targets": ["Linear"], "weights": stored, "input_activations": _inputs(scheme, weights, has_input_scales)}
     return {
         "quant_method": COMPRESSED,
         "format": "float-quantized",
         "quantization_status": "compressed",
         "ignore": list(wide),
-        "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights, "input_activations": inputs}},
+        "config_groups": {"group_0": group},
     }
+
+
+def _inputs(scheme: ScaleScheme, weights: Sequence[FrozenWeight], has_input_scales: bool) -> dict[str, Any] | None:
+    """How a server is to quantize the inputs. compressed-tensors cannot cut them into partial blocks."""
+    if has_input_scales or scheme.is_global:
+        return _FLOAT8 | {"strategy": "tensor", "dynamic": not has_input_scales}
+    if scheme.is_per_row:
+        return _FLOAT8 | {"strategy": "token", "dynamic": True}
+    if any(weight.shape[0] % BLOCK_SIZE for weight in weights):
+        return None
+    return _FLOAT8 | {"strategy": "group", "group_size": BLOCK_SIZE, "dynamic": True}

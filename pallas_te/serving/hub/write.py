@@ -120,8 +120,7 @@ def _quantization_config(convention: Convention, tensors: Mapping[str, Any], wei
     wide = [name.removesuffix(_WEIGHT) for name in matrices]
     if _HEAD + _WEIGHT not in tensors:  # A tied head is a module with no tensor.
         wide.append(_HEAD)
-    powers_of_two = all((np.frexp(np.asarray(x.scale_inv))[0] == 0.5).all() for x in weights.values())
-    return schemes.describe(convention, wide, has_input_scales=not lacking, powers_of_two=powers_of_two)
+    return schemes.describe(convention, list(weights.values()), wide, has_input_scales=not lacking)
 
 
 def _fused_with(module: str, suffix: str, tensors: Mapping[str, Any]) -> list[Any]:
