@@ -64,7 +64,7 @@ class Tuned(NamedTuple):
     weights: Callable[[], Weights]
 
 
-def _steps(name: str, job: Job, step: Callable[[Any, training.Batch], tuple[Any, Any]], state: Any) -> tuple[Any, Any]:
+def _steps(name: str, job: Job, step: Callable[..., tuple[Any, Any]], state: Any) -> tuple[Any, list[float]]:
     """The state after all steps, and the loss at each."""
     losses = []
     with common.progress_bar() as bar:
@@ -89,7 +89,8 @@ def train_whole(name: str, job: Job, recipe: te.Recipe | None) -> Tuned:
     config = job.checkpoint.config
     trainer = make_trainer(config, recipe, _optimizer(job.options, recipe), job.mesh)
     state = trainer.initial_state(job.options.seed, pretrained.from_weights(config, job.weights))
-    (_, params, _), losses = _steps(name, job, trainer.step, state)
+    state, losses = _steps(name, job, trainer.step, state)
+    params = state.params
     held_out = trainer.evaluate(params, job.tokens.held_out_batches()).loss
     return Tuned(trainer.model(params), losses, held_out, lambda: pretrained.to_weights(config, jax.device_get(params)))
 

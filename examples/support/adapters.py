@@ -30,7 +30,7 @@ def load(config: Config, weights: Weights, recipe: te.Recipe | None, dtype: Any 
     if recipe is not None and has_codes:
         values |= {f"layers/{path}": x for path, x in pretrained_fp8.frozen_kernels(config, weights, recipe).items()}
     for path, variable in nnx.to_flat_state(nnx.state(model)):
-        name = "/".join(path)
+        name = "/".join(map(str, path))
         value, sharding = (
             values.pop(name),
             NamedSharding(jax.sharding.get_mesh(), jax.typeof(variable.get_value()).sharding.spec),
@@ -57,7 +57,7 @@ def step(
 
 
 @jax.jit
-def _total(model: pretrained.Llama, batch: Batch) -> tuple[jax.Array, jax.Array]:
+def _total(model: pretrained.Llama, batch: Any) -> tuple[jax.Array, jax.Array]:
     weight = batch.weights.sum()
     return model.loss(*batch) * weight, weight
 

@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 from pallas_te.layers import _attention
 from pallas_te.layers._attention import AttentionConfig, Extras
 from pallas_te.numerics import scaling
-from pallas_te.numerics.formats import FORMATS, Float8, check_count, check_wide
+from pallas_te.numerics.formats import FORMATS, Float8, are_float8, check_count, check_wide
 from pallas_te.ops.attention.rotary import rotate
 from pallas_te.sharding import axes as mesh_axes
 from pallas_te.sharding.axes import AxesLike, Spec, partition
@@ -79,8 +79,10 @@ class KVCache:
             split = partition(((),) * len(stack) + spec) if any(spec) else None
             return jnp.full(stack + shape, value, dtype, out_sharding=split)
 
-        is_fp8, slots = isinstance(dtype, Float8), (batch, heads.kv, capacity)
-        stored = dtype.dtype if isinstance(dtype, Float8) else check_wide("dtype", dtype)
+        stored = dtype.dtype if isinstance(dtype, Float8) else jnp.dtype(dtype)
+        is_fp8, slots = are_float8(stored), (batch, heads.kv, capacity)
+        if not is_fp8:
+            check_wide("dtype", stored)
         keys, values = (full((*slots, heads.dim), by_head, 0, stored) for _ in range(2))
         key_scales, value_scales = (full((*slots, 1), by_head, 1, jnp.float32) if is_fp8 else None for _ in range(2))
         places, length = full((batch, capacity), by_sequence, _EMPTY, jnp.int32), full((), (), 0, jnp.int32)

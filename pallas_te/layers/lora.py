@@ -62,7 +62,8 @@ def merge_lora[Model](model: Model, key: jax.Array | None = None) -> Model:
         than half a step of the format. The default is a fixed key.
 
     Returns:
-      A copy with the parameter tree that the model had before `add_lora`.
+      A copy with the parameter tree that the model had before `add_lora`, except that a merged kernel is no longer
+      tied to any other variable.
     """
     key = jax.random.key(0) if key is None else noise.checked(key)
     merged: Any

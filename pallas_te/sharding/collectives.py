@@ -9,13 +9,19 @@ from jax import lax
 from pallas_te.sharding.axes import Axes, Spec, summable
 
 
-def gather(x: jax.Array, spec: Spec) -> jax.Array:
-    """All-gathers each dimension over its axes. FP8 travels as bytes, which no pass of XLA widens."""
+def gather(x: jax.Array, spec: Spec, *, is_stored: bool = False) -> jax.Array:
+    """All-gathers each dimension over its axes. FP8 travels as bytes, which no pass of XLA widens.
+
+    XLA gathers along the major dimension. If x `is_stored`, perhaps in a stack of layers, it would make another one
+    major by transposing the whole stack ahead of the loop. So such shards are gathered side by side, then reordered.
+    """
     if not any(spec):
         return x
     wire = lax.bitcast_convert_type(x, jnp.uint8) if x.dtype.itemsize == 1 else x
     for dim, axes in enumerate(spec):
-        if axes:
+        if axes and is_stored:
+            wire = lax.collapse(jnp.moveaxis(lax.all_gather(wire, axes), 0, dim), dim, dim + 2)
+        elif axes:
             wire = lax.all_gather(wire, axes, axis=dim, tiled=True)
     return lax.bitcast_convert_type(wire, x.dtype)
 

@@ -108,7 +108,9 @@ def lora_step(recipe, gpus, length):
 
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         graph, arguments = jax.eval_shape(make)
-    arguments = jax.tree.map(lambda x: x.update(sharding=jax.NamedSharding(mesh, x.sharding.spec)), arguments)
+    arguments = jax.tree.map(
+        lambda x: x.update(sharding=jax.NamedSharding(mesh, jax.typeof(x).sharding.spec)), arguments
+    )
     compiled = compiler.compile_for_gpu(functools.partial(adapters.step, optimizer, graph), *arguments, mesh=mesh)
     return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(arguments[0])), traffic.peak_mib(compiled) / 1024
 

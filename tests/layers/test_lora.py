@@ -142,6 +142,30 @@ def test_merging_keeps_an_update_that_is_far_smaller_than_the_formats_step(recip
     ) == pytest.approx(1, abs=0.1)
 
 
+@pytest.mark.parametrize("recipe", [te.BlockScaling(power_of_two=True), te.MXFP8()], ids=["block", "mxfp8"])
+def test_scales_that_are_powers_of_two_stay_so(recipe):
+    model = te.freeze(call, layers.nnx.Dense(32, 32, recipe=recipe, rngs=nnx.Rngs(0)), X)
+    merged = merge_lora(add_lora(model, rank=1, key=KEY))
+    np.testing.assert_array_equal(merged.kernel.get_value().dequantize(), model.kernel.get_value().dequantize())
+
+
+def test_merging_unties_a_shared_kernel():
+    first, second = (layers.nnx.Dense(32, 32, recipe=None, rngs=nnx.Rngs(seed)) for seed in range(2))
+    second.kernel = first.kernel
+    model = add_lora(nnx.Sequential(first, second), rank=2, key=KEY)
+    nnx.update(model, filled(nnx.state(model, nnx.LoRAParam)))
+    assert oracle.error(merge_lora(model)(X), model(X)) < 1e-5
+
+
+def test_a_layer_under_nn_jit_takes_each_calls_rank():
+    model = nn.jit(linen.Dense)(4)
+    variables = model.init(KEY, X)
+    assert [add_lora(model, variables, X, rank=rank, key=KEY)["lora"]["kernel"]["a"].shape[1] for rank in (2, 4)] == [
+        2,
+        4,
+    ]
+
+
 def test_a_mesh_gives_one_devices_gradients_and_merges_in_place():
     def gradients(model, x):
         return nnx.grad(lambda m: jnp.sin(m(x) / 30).sum(), argnums=nnx.DiffState(0, nnx.LoRAParam))(model)

@@ -81,6 +81,15 @@ def test_a_fused_mlp_gives_its_other_parameters_their_gradients(name):
     assert max(jax.tree.leaves(errors)) < (1e-6 if name in ("current", "block") else 0.1)
 
 
+@pytest.mark.parametrize("name", ["rowwise", "int8", "reused"])
+def test_outputs_whose_weights_are_all_zero_do_not_flush_the_others_gradients(name):
+    def apply(w, x):
+        return te.dense(x, w, recipe=(RECIPES | OTHERS)[name])
+
+    frozen = te.freeze(apply, (W * 1e-5).at[:, 100:].set(0), X)
+    assert oracle.error(input_gradient(apply, frozen, X, DY), oracle.f64(DY) @ oracle.f64(frozen.dequantize()).T) < 0.04
+
+
 def test_batched_weights_with_row_scales():
     def apply(w, x):
         return te.einsum("btd,bdf->btf", x, w, recipe=te.RowwiseScaling())

@@ -130,10 +130,10 @@ def test_parts_that_a_server_fuses_share_the_largest_scale(tmp_path):
 
 def test_the_config_lists_wide_modules_and_powers_of_two(tmp_path):
     tensors = {NAME: frozen(te.BlockScaling(power_of_two=True), 128, 128), "router.weight": np.ones((4, 2), "f4").T}
-    te.write_safetensors(tmp_path, tensors, {"quantization_config": {"bits": 4}})
+    te.write_safetensors(tmp_path, tensors, {"quantization_config": {"bits": 4, "kv_cache_scheme": FLOAT8}})
     config = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
     assert config["modules_to_not_convert"] == config["ignored_layers"] == ["router", "lm_head"]
-    assert config["scale_fmt"] == "ue8m0" and "bits" not in config
+    assert config["scale_fmt"] == "ue8m0" and "bits" not in config and config["kv_cache_scheme"] == FLOAT8
 
 
 def test_partial_blocks_are_written_with_a_warning(tmp_path):

@@ -1,9 +1,9 @@
 """Adapters in a Linen model: the `"lora"` collection has `{"a": ..., "b": ...}` under each adapted kernel's path."""
 
-import contextvars
+import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 from flax import core, traverse_util
@@ -17,14 +17,15 @@ from pallas_te.ops.weights.weight import Adapter
 COLLECTION = "lora"
 
 
-class _Request(NamedTuple):
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Request:
     """While `add` traces the model: the ranks, and the kernels that have been seen."""
 
     ranks: _lora.Ranks
     kernels: set[Path]
 
 
-_request = contextvars.ContextVar[_Request | None]("lora_request", default=None)
+_request = jax.make_user_context(None)  # So that `nn.jit` traces again for each request.
 
 
 def with_adapters(layer: Any, parameters: _shared.Parameters, values: _shared.Values) -> _shared.Values:
@@ -33,7 +34,7 @@ def with_adapters(layer: Any, parameters: _shared.Parameters, values: _shared.Va
     for name, parameter in parameters.items():
         if parameter is None or not _lora.can_adapt(layer, name):
             continue
-        if (request := _request.get()) is not None:
+        if (request := _request.value) is not None:
             _declare(layer, name, parameter, request)
         if layer.has_variable(COLLECTION, name):
             adapted[name] = _lora.attached(name, values[name], Adapter(**layer.get_variable(COLLECTION, name)))
@@ -62,17 +63,15 @@ def add(model: nn.Module, ranks: _lora.Ranks, key: jax.Array, args: Any, kwargs:
         raise ValueError(_lora.ALREADY)
     mutable = kwargs.pop("mutable", False)
     mutable = core.scope.union_filters(mutable, COLLECTION)
-    token = _request.set(request := _Request(ranks, set()))
-    try:
+    with _request(request := _Request(ranks, set())):
         _, created = jax.eval_shape(lambda *args: model.apply(*args, mutable=mutable, **kwargs), *args)
-    finally:
-        _request.reset(token)
     ranks.check(request.kernels)
     shapes, kernels, adapters = _adapters(created), _kernels(args[0]), {}
     for (path, (a, b)), own_key in zip(shapes.items(), jax.random.split(key, len(shapes)), strict=True):
         *stack, fan_in, rank = a.shape
         kernel = nn.unbox(kernels[path])
-        if kernel.shape[: len(stack)] != tuple(stack) or b.shape[:-1] != (*stack, rank):
+        is_stacked_alike = kernel.shape[: len(stack)] == tuple(stack) and b.shape[:-1] == (*stack, rank)
+        if not is_stacked_alike or math.prod(kernel.shape[len(stack) :]) != fan_in * b.shape[-1]:
             raise ValueError(f"{'/'.join(path)} and its adapter must be stacked along their leading dimensions.")
         adapters[path] = _lora.initial(own_key, tuple(stack), fan_in, rank, b.shape[-1])._asdict()
     return {**args[0], COLLECTION: traverse_util.unflatten_dict(adapters)}

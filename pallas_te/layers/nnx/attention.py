@@ -98,7 +98,7 @@ class MultiHeadAttention(_WithDropout):
         inits = _transformer.kernel_inits(kernel_init, fsdp_axes, tensor_axes, nnx.with_partitioning)
         options: dict[str, Any] = {"use_bias": use_bias, "dtype": dtype, "param_dtype": param_dtype, "recipe": recipe}
         options["rngs"] = rngs
-        inward = options | {"use_bias": use_bias if attention.qkv_bias is None else attention.qkv_bias}
+        inward: dict[str, Any] = options | {"use_bias": use_bias if attention.qkv_bias is None else attention.qkv_bias}
         normed: dict[str, Any] = {"norm": norm, "epsilon": epsilon, **inward}
         if memory_features is None:
             features = heads.kv, heads.queries // heads.kv + 2, heads.dim

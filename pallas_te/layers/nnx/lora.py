@@ -48,6 +48,8 @@ def merge(model: nnx.Module, key: jax.Array) -> tuple[nnx.Module, int]:
     for _, layer, name in list(_kernels(model)):
         if (adapter := adapter_of(layer, name)) is not None:
             kernel, count = getattr(layer, name), count + 1
+            # In a variable of its own, since the old one may be tied to another layer.
+            setattr(layer, name, kernel := kernel.copy())
             kernel.set_raw_value(freezing.merged_in_place(kernel.get_value(), adapter, jax.random.fold_in(key, count)))
             delattr(layer, name + LORA)
     return model, count

@@ -182,7 +182,8 @@ class Operand(NamedTuple):
             spec = rotate(spec, dims.batch, dims.rows)
         if not codes.scheme.is_global:
             scale_inv = _gather_scales(scale_inv, codes.stored_tiling, codes.data.shape, spec)
-        return dataclasses.replace(codes, data=collectives.gather(codes.data, spec), scale_inv=scale_inv)
+        data = collectives.gather(codes.data, spec, is_stored=self.is_served)
+        return dataclasses.replace(codes, data=data, scale_inv=scale_inv)
 
 
 class Gemm(NamedTuple):

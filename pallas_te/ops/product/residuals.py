@@ -164,7 +164,7 @@ class IncomingGradient:
         operand, codes = gemm.rhs, saved.codes
         if saved.recast is not None and saved.frozen is not None:
             weight = LazyTensor(self._after_dy(saved.frozen), history=saved.recast.history, seeds=saved.recast.seeds)
-            codes = served.codes_for(self._ctx, gemm, weight)
+            codes, operand = served.codes_for(self._ctx, gemm, weight), operand._replace(is_served=True)
         elif saved.recast is not None:
             codes = operand.cast(self._ctx, self._lazy(saved.recast, operand), gemm.compute_dtype)
         # Without a delay, XLA would keep the forward pass's gather.

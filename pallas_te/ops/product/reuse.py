@@ -11,6 +11,7 @@ from pallas_te.numerics.codes import Codes
 from pallas_te.ops.product.operand import Gemm, Operand
 from pallas_te.ops.stages.lazy import LazyTensor, TraceContext
 from pallas_te.sharding import collectives
+from pallas_te.sharding.axes import flatten
 
 
 def operands(ctx: TraceContext, gemm: Gemm, dy: LazyTensor, saved: Codes) -> tuple[Codes, Codes]:
@@ -24,7 +25,11 @@ def operands(ctx: TraceContext, gemm: Gemm, dy: LazyTensor, saved: Codes) -> tup
         shared = [name in dy_layout.names for name in layout.names]
         shape = [size if is_shared else 1 for size, is_shared in zip(data.shape, shared, strict=True)]
         spec = tuple(axes if is_shared else () for axes, is_shared in zip(layout.gather, shared, strict=True))
-        scale_inv = collectives.gather(jnp.broadcast_to(scale_inv, shape), spec)
+        # A row of zeros has an arbitrary scale, which must not set the gradient's amax.
+        along_row = [dim for dim, is_shared in enumerate(shared) if not is_shared]
+        nonzero = jnp.any(data != 0, along_row, keepdims=True).astype(jnp.int32)
+        is_live = collectives.total(nonzero, flatten(layout.held[dim] for dim in along_row)) > 0
+        scale_inv = collectives.gather(jnp.where(is_live, jnp.broadcast_to(scale_inv, shape), 0), spec)
         sizes = dict(zip(layout.names, scale_inv.shape, strict=True))
         scale_inv = scale_inv.reshape([sizes.get(name, 1) for name in dy_layout.names])
     values = collectives.gather(data, layout.gather).astype(jnp.bfloat16 if data.dtype.itemsize == 1 else jnp.float32)

@@ -18,6 +18,7 @@ from pallas_te.numerics.tensor import QuantizedTensor
 from pallas_te.ops.product.operand import Gemm, Operand
 from pallas_te.ops.stages.lazy import LazyTensor, TraceContext
 from pallas_te.sharding import collectives
+from pallas_te.sharding.axes import flatten
 
 _FLOAT32 = np.dtype(jnp.float32)
 
@@ -41,7 +42,10 @@ def scaled_gradient(ctx: TraceContext, dgrad: Gemm, dy: LazyTensor, weight: Quan
     """dy times the scale of each output. Its cast computes that as it would a norm with no statistics."""
     dims, layout = dgrad.lhs.layout.dims, dgrad.rhs.layout
     kept = layout.dims.batch + layout.dims.rows
-    scales = collectives.gather(weight.scale_inv.reshape(weight.shape[:kept]), layout.gather[:kept])
+    # An output whose weights are all zero has an arbitrary scale, which must not set dy's amax.
+    nonzero = jnp.any(weight.data != 0, range(kept, weight.ndim)).astype(jnp.int32)
+    is_live = collectives.total(nonzero, flatten(layout.held[kept:])) > 0
+    scales = collectives.gather(jnp.where(is_live, weight.scale_inv.reshape(is_live.shape), 0), layout.gather[:kept])
     gradient, tokens = ctx.materialize(dy, dgrad.compute_dtype), range(dims.batch, dims.batch + dims.rows)
     if dims.batch:  # A formula's vectors are the same in every batch.
         value = Expression.of(gradient * jnp.expand_dims(scales, tokens), dims)

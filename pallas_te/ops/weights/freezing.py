@@ -78,5 +78,11 @@ def merged(weight: Any, adapter: Adapter, key: jax.Array) -> Any:
     values += reshape(update, values.shape, spec_of(values))
     if not is_frozen(weight):
         return values.astype(weight.dtype)
-    quantizer = Quantizer(weight.format, weight.granularity, rounding="stochastic")
-    return dataclasses.replace(frozen_from(quantizer, weight.layout, values, None, key), dtype=weight.dtype)
+
+    def quantized(power_of_two: bool) -> FrozenWeight:
+        quantizer = Quantizer(weight.format, weight.granularity, power_of_two=power_of_two, rounding="stochastic")
+        return dataclasses.replace(frozen_from(quantizer, weight.layout, values, None, key), dtype=weight.dtype)
+
+    # Scales that are powers of two stay so. Others would move every value off its grid.
+    fractions, _ = jnp.frexp(weight.scale_inv.astype(jnp.float32))
+    return lax.cond((fractions == 0.5).all(), lambda: quantized(True), lambda: quantized(False))

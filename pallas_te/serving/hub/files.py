@@ -114,7 +114,8 @@ def _header(file: Path) -> tuple[int, dict[str, Any]]:
 
 def write(folder: Path, groups: Iterable[Mapping[str, np.ndarray]], shard_bytes: int) -> None:
     """Writes tensors a shard at a time. Those of one group, a weight and its scales, stay in one file."""
-    places, total, count = {}, 0, 0
+    places: dict[str, int] = {}
+    total = count = 0
     for count, shard in enumerate(_shards(groups, shard_bytes), 1):
         library().numpy.save_file(shard, folder / str(count), metadata={"format": "pt"})
         places |= dict.fromkeys(shard, count)

@@ -42,7 +42,8 @@ def read_safetensors(
     """
     folder = Path(folder).expanduser()
     config, stored = files.read_json(folder / files.CONFIG), files.contents(folder)
-    named = config.get("dtype") or config.get("torch_dtype")
+    settings = (config.get("text_config") or {}) | config  # A multimodal model has its language model's apart.
+    named = settings.get("dtype") or settings.get("torch_dtype")
     default = next((known for known in WIDE_DTYPES if np.dtype(known).name == named), jnp.bfloat16)
     dtype = check_wide("dtype", default if dtype is None else dtype)
     weights = {name: _weight(name, stored, config, dtype) for name, tensor in stored.items() if _are_codes(tensor)}

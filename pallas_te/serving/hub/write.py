@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from pallas_te.numerics.formats import E4M3, check_count
+from pallas_te.numerics.formats import E4M3, E5M2, check_count
 from pallas_te.numerics.frozen import MATRIX, FrozenWeight
 from pallas_te.numerics.scheme import BLOCK_SIZE
 from pallas_te.ops.weights import frozen as frozen_weights
@@ -41,7 +41,8 @@ def write_safetensors(
       folder: A new or empty one.
       tensors: As `read_safetensors` returns them. The frozen weights must be E4M3 matrices with one granularity.
         Per-tensor weights may each have an `input_scale` beside them, and otherwise inputs are scaled dynamically.
-      config: The model's `config.json`. Its `quantization_config` is replaced by one that describes `tensors`.
+      config: The model's `config.json`. Its `quantization_config` is replaced by one that describes `tensors`,
+        but for any `kv_cache_scheme`.
       quant_method: For blocks, `"fp8"`, which is DeepSeek's and the default, or `"compressed-tensors"`.
       shard_bytes: The size at which a new file is begun. One shard is in host memory at a time.
     """
@@ -54,10 +55,13 @@ def write_safetensors(
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise FileExistsError(f"{folder} exists and is not an empty folder. Write to a new one.")
     weights = {name: _checked(name, x) for name, x in tensors.items() if is_frozen(x)}
-    config = {name: value for name, value in config.items() if name != "quantization_config"}
+    config = dict(config)
+    earlier = config.pop("quantization_config", None) or {}
     convention = _convention(weights, quant_method) if weights else None
     if convention is not None:
         config["quantization_config"] = _quantization_config(convention, tensors, weights)
+        if cache_scheme := earlier.get("kv_cache_scheme"):  # It describes tensors such as `k_scale`, which are kept.
+            config["quantization_config"]["kv_cache_scheme"] = cache_scheme
     text = json.dumps(config, indent=2) + "\n"
 
     folder.parent.mkdir(parents=True, exist_ok=True)
@@ -81,7 +85,7 @@ def _checked(name: str, weight: FrozenWeight) -> FrozenWeight:
         )
     if not name.endswith(_WEIGHT):
         raise ValueError(f"The name of a frozen weight must end in {_WEIGHT!r}, got {name!r}.")
-    if not np.isfinite(weight.scale_inv).all():
+    if not np.isfinite(np.asarray(weight.scale_inv)).all():
         raise ValueError(f"{name} was frozen from values that are not finite.")
     return frozen_weights.checked(name, weight)
 
@@ -144,7 +148,7 @@ def _groups(
             yield {name: codes, name + convention.scale_suffix: scales.reshape(shape)}
         elif name.endswith(INPUT_SCALE):
             yield {name: np.max(_fused_with(name.removesuffix(INPUT_SCALE), INPUT_SCALE, tensors), axis=0)}
-        elif (array := np.asarray(tensor)).dtype in (object, E4M3.dtype):
+        elif (array := np.asarray(tensor)).dtype in (object, E4M3.dtype, E5M2.dtype):
             raise TypeError(
                 f"{name} must be a wide array or a FrozenWeight, got {type(tensor).__name__} of {array.dtype}."
             )
