@@ -107,7 +107,7 @@ def train_adapters(name: str, job: Job, recipe: te.Recipe | None) -> Tuned:
     """Only adapters, over weights that are frozen under a recipe, and otherwise bf16."""
     options, optimizer = job.options, _optimizer(job.options, None)
     model = layers.add_lora(_load(job, job.weights, recipe), rank=options.lora, key=jax.random.key(options.seed))
-    graph, trained, base = nnx.split(model, nnx.LoRAParam, ...)
+    graph, (trained, base) = nnx.graphdef(model), nnx.state(model, nnx.LoRAParam, ...)
     sizes = (sum(x.nbytes for x in jax.tree.leaves(state)) / 2**20 for state in (base, trained))
     print("{}: {:,.1f} MiB of fixed weights, and {:,.1f} MiB of adapters".format(name, *sizes))
     print(f"{name}: held-out loss as loaded {adapters.held_out_loss(model, job.tokens.held_out_batches()):.4f}")
