@@ -1,21 +1,17 @@
 """Fine-tunes a Llama-family, Qwen or Granite MoE model from Hugging Face, in bf16 or FP8, whole or with adapters."""
 
 import argparse
-import dataclasses
-import functools
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 if not __package__:  # Run as a script, it has this folder on the path instead of the one that holds it.
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
 import jax
 import numpy as np
-import optax
-from flax import nnx
 from jax.sharding import Mesh
 
 import pallas_te as te
@@ -23,107 +19,12 @@ from examples.data import text
 from examples.data.tokens import Tokens
 from examples.models import pretrained, pretrained_files, pretrained_fp8
 from examples.models.pretrained_config import Config
-from examples.models.pretrained_files import Checkpoint, Weights
-from examples.support import adapters, common, generation, layout, training
+from examples.models.pretrained_files import Checkpoint
+from examples.support import adapters, common, generation, layout, tuning
 from examples.support.common import user_path
-from pallas_te import layers
+from examples.support.tuning import Job, Tuned, held_out_loss
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-
-def make_trainer(
-    config: Config, recipe: te.Recipe | None, optimizer: optax.GradientTransformation, mesh: Mesh
-) -> training.Trainer:
-    """The model and `optimizer` on `mesh`."""
-    return training.Trainer(functools.partial(pretrained.Llama, config, recipe), optimizer, mesh)
-
-
-def held_out_loss(config: Config, params: Any, recipe: te.Recipe | None, tokens: Tokens, mesh: Mesh) -> float:
-    """The loss of `params`, in nats per token."""
-    trainer = make_trainer(config, recipe, optax.identity(), mesh)
-    return trainer.evaluate(trainer.initial_state(0, params).params, tokens.held_out_batches()).loss
-
-
-@dataclasses.dataclass(frozen=True)
-class Job:
-    """What every run shares."""
-
-    options: argparse.Namespace
-    checkpoint: Checkpoint
-    weights: Weights
-    tokens: Tokens
-    mesh: Mesh
-
-
-class Tuned(NamedTuple):
-    """The end of a run. `weights` gives the checkpoint's tensors, in float32."""
-
-    model: pretrained.Llama
-    losses: list[float]
-    held_out: float
-    weights: Callable[[], Weights]
-
-
-def _steps(name: str, job: Job, step: Callable[..., tuple[Any, Any]], state: Any) -> tuple[Any, list[float]]:
-    """The state after all steps, and the loss at each."""
-    losses = []
-    with common.progress_bar() as bar:
-        task = bar.add_task(name, total=job.options.steps, status="compiling")
-        for number in range(job.options.steps):
-            state, loss = step(state, adapters.shard(job.tokens.training_batch(job.options.seed, number)))
-            losses.append(float(loss))
-            bar.update(task, advance=1, status=f"loss {losses[-1]:.3f}")
-    if skipped := int(optax.tree.get(state, "total_notfinite")):
-        print(f"{name}: {skipped} of {job.options.steps} steps had gradients that were not finite")
-    return state, losses
-
-
-def _optimizer(options: argparse.Namespace, recipe: te.Recipe | None) -> optax.GradientTransformation:
-    """Decay would pull the weights towards zero, and not towards what they have learnt."""
-    learning_rate = options.learning_rate or (1e-3 if options.lora else 1e-4)
-    return training.make_optimizer(learning_rate, options.steps, recipe, weight_decay=0.0)
-
-
-def train_whole(name: str, job: Job, recipe: te.Recipe | None) -> Tuned:
-    """Every parameter, from float32 master weights."""
-    config = job.checkpoint.config
-    trainer = make_trainer(config, recipe, _optimizer(job.options, recipe), job.mesh)
-    state = trainer.initial_state(job.options.seed, pretrained.from_weights(config, job.weights))
-    state, losses = _steps(name, job, trainer.step, state)
-    params = state.params
-    held_out = trainer.evaluate(params, job.tokens.held_out_batches()).loss
-    return Tuned(trainer.model(params), losses, held_out, lambda: pretrained.to_weights(config, jax.device_get(params)))
-
-
-def _load(job: Job, weights: Weights, recipe: te.Recipe | None) -> pretrained.Llama:
-    """An FP8 checkpoint brings its own recipe."""
-    config = job.checkpoint.config
-    if recipe and pretrained_fp8.is_quantized(weights):
-        recipe = pretrained_fp8.recipe_for(config, weights)
-    return adapters.load(config, weights, recipe)
-
-
-def train_adapters(name: str, job: Job, recipe: te.Recipe | None) -> Tuned:
-    """Only adapters, over weights that are frozen under a recipe, and otherwise bf16."""
-    options, optimizer = job.options, _optimizer(job.options, None)
-    model = layers.add_lora(_load(job, job.weights, recipe), rank=options.lora, key=jax.random.key(options.seed))
-    graph, (trained, base) = nnx.graphdef(model), nnx.state(model, nnx.LoRAParam, ...)
-    sizes = (sum(x.nbytes for x in jax.tree.leaves(state)) / 2**20 for state in (base, trained))
-    print("{}: {:,.1f} MiB of fixed weights, and {:,.1f} MiB of adapters".format(name, *sizes))
-    print(f"{name}: held-out loss as loaded {adapters.held_out_loss(model, job.tokens.held_out_batches()):.4f}")
-    jitted = jax.jit(functools.partial(adapters.step, optimizer, graph))
-
-    def step(state: Any, batch: training.Batch) -> tuple[Any, jax.Array]:
-        trained, optimizer_state, loss = jitted(base, *state, batch)
-        return (trained, optimizer_state), loss
-
-    (trained, _), losses = _steps(name, job, step, (trained, optimizer.init(trained)))
-    model = nnx.merge(graph, trained, base)
-    keep_codes = bool(recipe) and pretrained_fp8.is_quantized(job.weights) and options.format in pretrained_fp8.FORMATS
-    merge = functools.partial(
-        adapters.merged_weights, job.checkpoint.config, job.weights, model, options.lora, keep_codes
-    )
-    return Tuned(model, losses, adapters.held_out_loss(model, job.tokens.held_out_batches()), merge)
 
 
 def _rate(text: str) -> float:
@@ -184,7 +85,7 @@ def _save(job: Job, tuned: Tuned) -> None:
     if method := pretrained_fp8.quant_method(config, options.format):
         print(f"This model's sizes are not all multiples of 128, so its blocks are saved as {method} names them")
     job.checkpoint.save(weights, options.save, method)
-    saved = _load(job, Checkpoint.open(str(options.save)).read(), pretrained_fp8.FORMATS[options.format])
+    saved = tuning.load(job, Checkpoint.open(str(options.save)).read(), pretrained_fp8.FORMATS[options.format])
     print(f"As saved, its held-out loss is {adapters.held_out_loss(saved, job.tokens.held_out_batches()):.4f}")
 
 
@@ -207,7 +108,7 @@ def _print_sample(job: Job, model: pretrained.Llama, prompt: np.ndarray) -> None
 def _fine_tune(job: Job, prompt: np.ndarray | None) -> None:
     options, curves, held_out = job.options, {}, []
     for name, recipe in common.runs(options).items():
-        tuned = (train_adapters if options.lora else train_whole)(name, job, recipe)
+        tuned = (tuning.train_adapters if options.lora else tuning.train_whole)(name, job, recipe)
         curves[name] = tuned.losses
         held_out.append(f"{name} {tuned.held_out:.4f}")
         if options.save and name == (options.only or "FP8"):
@@ -283,9 +184,9 @@ def _run(options: argparse.Namespace) -> None:
             _fine_tune(job, prompt)
         elif prompt is not None:
             recipe = None if options.only == "bf16" else common.RECIPES[options.recipe]
-            _print_sample(
-                job, _load(job, job.weights, te.CurrentScaling() if recipe and recipe.history else recipe), prompt
-            )
+            if recipe and recipe.history:  # A frozen weight has no use for one.
+                recipe = te.CurrentScaling()
+            _print_sample(job, tuning.load(job, job.weights, recipe), prompt)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -32,7 +32,7 @@ def write_safetensors(
     quant_method: str | None = None,
     shard_bytes: int = 5 * 10**9,
 ) -> None:
-    """Writes a checkpoint that `transformers` and vLLM load. The folder appears whole, or not at all.
+    """Writes a checkpoint in Hugging Face's layout. The folder appears whole, or not at all.
 
     Under one scale a tensor, the parts that a server fuses, such as q, k and v, must share their scale. They get the
     largest, and a part that had a smaller one is rounded again.
