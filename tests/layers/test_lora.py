@@ -127,6 +127,40 @@ def test_each_scanned_layer_has_its_own_adapter(is_frozen):
     assert oracle.error(after, before + a @ b) < (0.05 if is_frozen else 1e-6)
 
 
+class Around(nn.Module):
+    """A scan over layers, as a model for training and one for serving may each define it."""
+
+    collections: tuple[str, ...]
+
+    @nn.compact
+    def __call__(self, x):
+        return scanned(*self.collections)(x)
+
+
+@pytest.mark.parametrize("model", [Around, nn.remat(Around)])
+def test_a_scan_that_would_run_without_the_adapters_it_was_given_is_an_error(model):
+    training, serving = model(("params", "lora")), model(("params",))
+    variables = training.init(KEY, X)
+    serving.apply(variables, X)
+    with pytest.raises(ValueError, match=r"Dense_0/kernel is under an nn\.scan .* hide its adapter"):
+        serving.apply(add_lora(training, variables, X, rank=2, key=KEY), X)
+
+
+def test_a_model_that_is_applied_inside_an_adapted_one_needs_no_adapters():
+    teacher = scanned("params")
+    base = teacher.init(KEY, X)
+
+    class Student(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            return linen.Dense(32)(x), teacher.apply(base, x)[0]
+
+    variables = Student().init(KEY, X)
+    variables["lora"] = {"Dense_0": {"kernel": {"a": jnp.ones((32, 2)), "b": jnp.ones((2, 32))}}}
+    _, taught = Student().apply(variables, X)
+    np.testing.assert_array_equal(taught, teacher.apply(base, X)[0])
+
+
 @pytest.mark.parametrize(
     "recipe", [te.CurrentScaling(), te.BlockScaling(), te.Int8()], ids=["current", "block", "int8"]
 )

@@ -38,7 +38,30 @@ def with_adapters(layer: Any, parameters: _shared.Parameters, values: _shared.Va
             _declare(layer, name, parameter, request)
         if layer.has_variable(COLLECTION, name):
             adapted[name] = _lora.attached(name, values[name], Adapter(**layer.get_variable(COLLECTION, name)))
+        elif _was_given(path := (*layer.path, name)):
+            raise _hidden(path)
     return values | adapted
+
+
+def _was_given(path: Path) -> bool:
+    """Whether `apply` got an adapter for this kernel.
+
+    A lifted transformation cuts its scope off from the collections that it does not list, so only the modules that
+    are being called around it still know. The innermost scope with no path is this `apply`'s, and not an outer one's.
+    """
+    scopes = (module.scope for module in reversed(nn.module._context.module_stack) if module is not None)
+    root = next((scope.root for scope in scopes if scope is not None and not scope.root.path), None)
+    found = None if root is None else root.get_variable(COLLECTION, path[0])
+    for name in path[1:]:
+        found = found.get(name) if isinstance(found, Mapping) else None
+    return found is not None
+
+
+def _hidden(path: Path) -> ValueError:
+    return ValueError(
+        f"{'/'.join(path)} is under an nn.scan or nn.vmap that would hide its adapter. "
+        f"Add {COLLECTION!r}: 0 to variable_axes there, beside 'params'."
+    )
 
 
 def _declare(layer: Any, name: str, parameter: _shared.Parameter, request: _Request) -> None:
@@ -47,10 +70,7 @@ def _declare(layer: Any, name: str, parameter: _shared.Parameter, request: _Requ
     if not (rank := request.ranks[path]):
         return
     if not layer.is_mutable_collection(COLLECTION):
-        raise ValueError(
-            f"{'/'.join(path)} is under an nn.scan or nn.vmap that would hide its adapter. "
-            f"Add {COLLECTION!r}: 0 to variable_axes there, beside 'params'."
-        )
+        raise _hidden(path)
     fan_in, fan_out = math.prod(parameter.shape[: parameter.inputs]), math.prod(parameter.shape[parameter.inputs :])
     layer.put_variable(COLLECTION, name, _lora.initial(jax.random.key(0), (), fan_in, rank, fan_out)._asdict())
 
