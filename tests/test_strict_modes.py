@@ -258,9 +258,9 @@ def test_the_numerics_report():
     assert report.rows
 
 
-@pytest.mark.exhaustive(unless="x64-block")
 @pytest.mark.parametrize("recipe", ["current", "block", "delayed", "int8", "none"])
 @pytest.mark.parametrize("mode", ["strict", "x64"])
+@pytest.mark.exhaustive
 def test_experts(mode, recipe):
     config = linen.MoEConfig(4, 2, selection_bias=True, num_groups=2, shared_experts=1)
     layer = linen.MoE(8, config, norm="rms", dtype=X.dtype, expert_axes="t", recipe=ALL_RECIPES[recipe])

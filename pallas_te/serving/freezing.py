@@ -27,6 +27,7 @@ def freeze(
     Returns:
       `parameters`, with a `FrozenWeight` for each such weight. `apply` gives the same result from either.
 
+    >>> import jax.numpy as jnp
     >>> import pallas_te as te
     >>> def apply(parameters, x):
     ...     return te.dense(x, parameters["kernel"], recipe=te.Int8())

@@ -30,6 +30,7 @@ def test_each_fault_costs_one_job_and_the_jobs_after_it_get_a_sound_process():
     ]
 
 
+@pytest.mark.exhaustive
 def test_check_names_a_hang_a_crash_and_a_sticky_error_and_runs_the_rest_meanwhile(monkeypatch, capsys):
     monkeypatch.setattr(machine, "gpu", lambda: None)
     monkeypatch.setattr(check, "run_named", faults.run_named)

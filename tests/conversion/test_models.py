@@ -195,8 +195,8 @@ def test_a_decoder_trains_on_an_auto_mesh_as_it_does_on_one_device():
 
 
 @pytest.mark.offline
-@pytest.mark.exhaustive(unless="current")
 @pytest.mark.parametrize("recipe", [te.CurrentScaling(), te.BlockScaling()], ids=["current", "block"])
+@pytest.mark.exhaustive
 def test_a_decoder_on_h100s_gathers_no_more_than_in_bf16(recipe):
     config = decoder.Config(layers=6, embed=1024, heads=8, mlp=1024, vocab=1024)
     mesh = compiler.gpu_mesh(AxisType.Auto, "hopper", fsdp=4, tensor=2)

@@ -81,6 +81,7 @@ def test_a_data_by_fsdp_by_tensor_mesh_trains_as_one_device_does(quick_compiles)
 
 
 @pytest.mark.parametrize("devices", [1, 4])
+@pytest.mark.exhaustive(unless="4")
 def test_the_interpreted_kernels_train_as_their_twins_do(devices, quick_compiles):
     # With a sequence on each device, both cases launch the same kernels, which are slow to trace.
     assert_same_training(*(two_steps("current", backend, devices, data=devices) for backend in ("interpret", "xla")))
@@ -203,7 +204,7 @@ def test_a_bad_option_is_explained_before_any_training(options, message, tmp_pat
 
 
 @pytest.mark.parametrize("mesh", ["data=1", "fsdp=2,expert=2,tensor=2"])
-@pytest.mark.exhaustive(unless="expert")
+@pytest.mark.exhaustive
 def test_experts_train_on_a_mesh(mesh, tmp_path, capsys, quick_compiles):
     train_lm.main(f"--size tiny --steps 12 --experts 4 --only FP8 --mesh {mesh} --plot {tmp_path}/plot.png".split())
     output = capsys.readouterr().out

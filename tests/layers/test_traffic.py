@@ -110,7 +110,7 @@ def test_with_cublaslt_chosen_the_casts_stay_fused_and_nothing_else_moves(variab
     [(te.BlockScaling(), 4288, 4465), (te.DelayedScaling(), 4288, 4450), (te.RowwiseScaling(), 6768, 6950)],
     ids=["block", "delayed", "rowwise"],
 )
-@pytest.mark.exhaustive(unless="block|delayed")
+@pytest.mark.exhaustive(unless="block")
 def test_block_and_delayed_scaling_take_one_pass_a_cast_and_rowwise_two(recipe, by_hand, most):
     block = BLOCK.clone(recipe=recipe)
     compiled = compiler.compile_for_gpu(

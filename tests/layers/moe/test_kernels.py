@@ -109,8 +109,8 @@ def deepseek_on_64_h100s(recipe, expert):
 
 
 @pytest.mark.offline
-@pytest.mark.exhaustive(unless="block")
 @pytest.mark.parametrize("name", ["block", "current"])
+@pytest.mark.exhaustive
 def test_tokens_and_weights_cross_the_wire_as_codes(name):
     found = wire.collectives(deepseek_on_64_h100s(RECIPES[name], expert=8))
     large = sorted((each.kind, each.operand.dtype) for each in found if each.bytes_sent > 32 * traffic.MIB)

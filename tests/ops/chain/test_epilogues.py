@@ -194,7 +194,7 @@ def compiled_launches(recipe, wrap=lambda function: function, mesh=None, specs=N
 @pytest.mark.offline
 @pytest.mark.parametrize("recipe", ["current", "delayed", "block"])
 @pytest.mark.parametrize("recast", [False, True])
-@pytest.mark.exhaustive(unless="False-current")
+@pytest.mark.exhaustive
 def test_a_policy_that_saves_matmuls_runs_no_fused_one_twice(recipe, recast):
     checkpointed = functools.partial(jax.checkpoint, policy=te.dots_saveable)
     launches = compiled_launches(dataclasses.replace(RECIPES[recipe], recast=recast), checkpointed)

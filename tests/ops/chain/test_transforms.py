@@ -145,10 +145,10 @@ def test_vmap_over_weights_equals_a_loop(backend, in_axes):
 @pytest.mark.offline
 @pytest.mark.parametrize("examples", [(70000,), (300, 300)], ids=str)
 def test_a_long_vmap_is_launched_in_pieces_that_a_grid_can_hold(examples):
-    function = functools.partial(te.rms_norm, scale=None)
+    function = te.rms_norm  # With one scale for all examples, they would be the rows of one launch.
     for _ in examples:
         function = jax.vmap(function)
-    compiled = compiler.compile_for_gpu(function, shaped(*examples, 2048))
+    compiled = compiler.compile_for_gpu(function, shaped(*examples, 2048), shaped(*examples, 2048))
     kernels = [line for lines in traffic.computations(compiled).values() for line in lines if line.kernel]
     sizes = [math.prod(kernel.inputs[0].shape) // 2048 for kernel in kernels]
     assert max(sizes) <= 65535

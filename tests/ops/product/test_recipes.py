@@ -190,7 +190,7 @@ ERRORS = {
     "margin must be an integer from 0": lambda: te.DelayedScaling(margin=-1),
     "'max' or 'most_recent'": lambda: te.DelayedScaling(algorithm="mean"),
     "agree on the length": lambda: dataclasses.replace(te.DelayedScaling(), drhs=te.DelayedScaling(history=2).drhs),
-    "Use a layer from": lambda: te.dense(X, X.T, recipe=te.DelayedScaling()),
+    "with_history": lambda: te.dense(X, X.T, recipe=te.DelayedScaling()),
     "nowhere to keep one": lambda: te.make_dot_general(te.DelayedScaling())(X, X.T, (((1,), (0,)), ((), ()))),
     "Leave history out": lambda: te.quantize(X, te.DelayedScaling().forward.lhs),
     "contradicts": lambda: te.quantize(X, STRIP, scale=1.0),
