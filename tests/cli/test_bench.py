@@ -71,6 +71,7 @@ def test_each_kind_of_workload_runs_and_its_rates_and_ratios_follow_the_timer(mo
         assert re.search(rf"{OURS}, {recipe} .* {bf16['seconds'] / block['seconds']:.2f}x *\n", out)
 
 
+@pytest.mark.exhaustive
 def test_the_layer_and_the_step_come_first_in_tokens_a_second_and_the_step_trains(monkeypatch, run_bench):
     losses = []
 

@@ -99,6 +99,7 @@ def test_the_extra_kernels_keep_to_their_recorded_loads():
     assert [problem for each in extras for problem in report.problems(each.name, report.inspect(each))] == []
 
 
+@pytest.mark.exhaustive
 def test_a_kernel_fails_while_it_is_worse_than_its_record(no_records, capsys):
     command = ["report", "--chip", "hopper", "--only", "matmul square precise 128x256 cluster 2"]
     assert main(command) == 1

@@ -88,6 +88,7 @@ def test_the_interpreted_kernels_train_as_their_twins_do(devices, quick_compiles
 
 
 @pytest.mark.offline
+@pytest.mark.exhaustive
 def test_every_quantized_matmul_norm_and_cast_of_a_step_compiles_to_a_pallas_kernel(quick_compiles):
     job = dataclasses.replace(TINY, length=128)  # Whole tiles, and few distinct shapes.
     mesh = compiler.gpu_mesh(AxisType.Explicit, data=4)

@@ -28,6 +28,7 @@ GPU, B200 = Target("pallas"), machine.card("blackwell")
 SIZES = workloads.Sizes(256, (Model("tiny", 256, 256, 512),))
 
 
+@pytest.mark.exhaustive
 def test_the_gpu_cases_trace_and_reach_every_kind_of_kernel(monkeypatch):
     # Tracing each body would take a minute, and the kernels' own tests compile them.
     every, sizes = cases.all_cases(GPU), workloads.Sizes(256, (Model("tiny", 256, 256, 256),))

@@ -100,6 +100,7 @@ def test_a_residual_of_another_shape_or_kind_is_refused(residual, error):
         te.dense(X, W, residual=residual)
 
 
+@pytest.mark.exhaustive
 def test_a_transformer_layer_gives_the_same_when_its_sublayers_are_watched_and_shows_their_own_results():
     layer = linen.TransformerLayer(ATTENTION, 16, "swiglu", "rms", dtype=jnp.bfloat16)
     variables = layer.init(jax.random.key(0), X)

@@ -35,7 +35,7 @@ def training(variables):
     ("chip", "implementation", "most"),
     [("hopper", models.OURS, 9400), ("blackwell", models.OURS, 8700), ("hopper", f"{models.OURS}, block", 7400)],
 )
-@pytest.mark.exhaustive(unless="block")
+@pytest.mark.exhaustive
 def test_a_layer_moves_at_most_its_target_with_2500_mib_of_temporaries(chip, implementation, most):
     layer = workloads.layer(Target("auto"), workloads.Sizes(), "", [implementation])
     counts = counted.count_program(layer.programs[implementation], chip)
@@ -89,6 +89,7 @@ def test_with_weights_already_cast_it_moves_at_most_5200_mib(variables):
     assert traffic.mib_moved(compiled) == pytest.approx(5105, abs=10)  # The figure in docs/reference/performance.md.
 
 
+@pytest.mark.exhaustive
 def test_with_recast_8_blocks_hold_no_more_than_bf16_and_repeat_no_matmul():
     program = workloads.stack(Target("pallas"), workloads.Sizes(), models.RECAST)
     compiled = compiler.compile_for_gpu(program.function, *inputs.abstract(program.inputs))
@@ -148,6 +149,7 @@ def test_with_current_scaling_the_mlp_casts_each_tensor_to_one_orientation_and_m
     assert all(launch.kernel for launch in launches if launch.bytes > 16 * traffic.MIB)
 
 
+@pytest.mark.exhaustive
 def test_with_mxfp8_no_scale_passes_through_xla_and_the_mlp_moves_at_most_4500_mib():
     compiled = compiled_for_b200(te.MXFP8())
     assert 4288 <= traffic.mib_moved(compiled) <= 4500  # The lower bound is the count by hand, without scales.

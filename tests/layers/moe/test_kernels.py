@@ -75,7 +75,7 @@ def test_the_gpu_matches_the_oracle(name):
 
 @pytest.mark.offline
 @pytest.mark.parametrize("chip", ["hopper", "blackwell"])
-@pytest.mark.exhaustive(unless="hopper")
+@pytest.mark.exhaustive
 def test_a_block_scaled_ragged_dot_moves_at_most_1300_mib(chip):
     def step(x, w, sizes, dy):
         y, pullback = jax.vjp(lambda x, w: te.ragged_dot(x, w, sizes, recipe=te.BlockScaling()), x, w)
@@ -127,6 +127,7 @@ def test_block_scaling_sends_under_four_fifths_of_bf16s_bytes(expert):
 
 
 @pytest.mark.offline
+@pytest.mark.exhaustive
 def test_the_permutation_is_one_pass_with_the_cast_and_so_is_the_sum_and_the_activation_is_in_an_epilogue():
     layer, x = linen.MoE(512, MoEConfig(16, 4), dtype=jnp.bfloat16, recipe=te.BlockScaling()), shaped(4096, 1024)
     compiled = compiler.compile_for_gpu(layer.apply, jax.eval_shape(layer.init, jax.random.key(0), x), x)

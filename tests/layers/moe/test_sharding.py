@@ -75,8 +75,8 @@ def test_experts_data_and_fsdp_together_give_one_devices_results(way, name):
     assert_close(routing, expected, 1e-6)
 
 
-@pytest.mark.exhaustive(unless="block")
 @pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.exhaustive
 def test_expert_parallelism_alone_changes_no_code(name, monkeypatch):
     monkeypatch.setattr(exchange, "_MIN_SLICE_BYTES", 1024)  # So that slices are cut, as large ones are.
     problem = experts.problem(CONFIG, (8, 70), 136, 40)
@@ -124,6 +124,7 @@ def test_every_token_can_go_to_one_device_and_a_smaller_capacity_gives_nan():
     assert routing.counts[0] == 320
 
 
+@pytest.mark.exhaustive
 def test_pipeline_stages_keep_their_own_counts_and_scales():
     stages = [experts.problem(CONFIG, (12,), 24, 16) for _ in range(2)]
     stages[1] = stages[1][0] | {"router": -stages[1][0]["router"]}, 50 * stages[1][1], stages[1][2]

@@ -56,6 +56,7 @@ def test_each_expert_has_a_history_of_its_own_tokens():
     assert oracle.error(train(layer, grown, x, dy)[1][0], 8 * y) > 0.3  # The history sets the scale.
 
 
+@pytest.mark.exhaustive
 def test_a_mesh_records_the_histories_of_one_device():
     parameters, x, dy = experts.problem(CONFIG, (40,), 24, 16)
 
