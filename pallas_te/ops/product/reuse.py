@@ -3,6 +3,8 @@
 The codes' scales run along that GEMM's sum, so they are multiplied into the incoming gradient first.
 """
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +13,7 @@ from pallas_te.numerics.codes import Codes
 from pallas_te.ops.product.operand import Gemm, Operand
 from pallas_te.ops.stages.lazy import LazyTensor, TraceContext
 from pallas_te.sharding import collectives
-from pallas_te.sharding.axes import flatten
+from pallas_te.sharding.axes import Spec, flatten
 
 
 def operands(ctx: TraceContext, gemm: Gemm, dy: LazyTensor, saved: Codes) -> tuple[Codes, Codes]:
@@ -25,10 +27,8 @@ def operands(ctx: TraceContext, gemm: Gemm, dy: LazyTensor, saved: Codes) -> tup
         shared = [name in dy_layout.names for name in layout.names]
         shape = [size if is_shared else 1 for size, is_shared in zip(data.shape, shared, strict=True)]
         spec = tuple(axes if is_shared else () for axes, is_shared in zip(layout.gather, shared, strict=True))
-        # A row of zeros has an arbitrary scale, which must not set the gradient's amax.
         along_row = [dim for dim, is_shared in enumerate(shared) if not is_shared]
-        nonzero = jnp.any(data != 0, along_row, keepdims=True).astype(jnp.int32)
-        is_live = collectives.total(nonzero, flatten(layout.held[dim] for dim in along_row)) > 0
+        is_live = nonzero_rows(data, layout.held, along_row).reshape(shape)
         scale_inv = collectives.gather(jnp.where(is_live, jnp.broadcast_to(scale_inv, shape), 0), spec)
         sizes = dict(zip(layout.names, scale_inv.shape, strict=True))
         scale_inv = scale_inv.reshape([sizes.get(name, 1) for name in dy_layout.names])
@@ -40,3 +40,12 @@ def operands(ctx: TraceContext, gemm: Gemm, dy: LazyTensor, saved: Codes) -> tup
         return operand.after_gather().cast(ctx, x, gemm.compute_dtype)
 
     return cast(gemm.lhs, gradient), cast(gemm.rhs, values)
+
+
+def nonzero_rows(data: jax.Array, held: Spec, along_row: Sequence[int]) -> jax.Array:
+    """Which rows have a code other than zero, on any device.
+
+    A row of zeros has an arbitrary scale, which must not set the amax of a gradient that it is multiplied into.
+    """
+    nonzero = jnp.any(data != 0, along_row).astype(jnp.int32)
+    return collectives.total(nonzero, flatten(held[dim] for dim in along_row)) > 0

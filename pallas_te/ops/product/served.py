@@ -16,9 +16,9 @@ from pallas_te.numerics.formulas import Norm
 from pallas_te.numerics.scheme import TENSOR
 from pallas_te.numerics.tensor import QuantizedTensor
 from pallas_te.ops.product.operand import Gemm, Operand
+from pallas_te.ops.product.reuse import nonzero_rows
 from pallas_te.ops.stages.lazy import LazyTensor, TraceContext
 from pallas_te.sharding import collectives
-from pallas_te.sharding.axes import flatten
 
 _FLOAT32 = np.dtype(jnp.float32)
 
@@ -42,9 +42,7 @@ def scaled_gradient(ctx: TraceContext, dgrad: Gemm, dy: LazyTensor, weight: Quan
     """dy times the scale of each output. Its cast computes that as it would a norm with no statistics."""
     dims, layout = dgrad.lhs.layout.dims, dgrad.rhs.layout
     kept = layout.dims.batch + layout.dims.rows
-    # An output whose weights are all zero has an arbitrary scale, which must not set dy's amax.
-    nonzero = jnp.any(weight.data != 0, range(kept, weight.ndim)).astype(jnp.int32)
-    is_live = collectives.total(nonzero, flatten(layout.held[kept:])) > 0
+    is_live = nonzero_rows(weight.data, layout.held, range(kept, weight.ndim))
     scales = collectives.gather(jnp.where(is_live, weight.scale_inv.reshape(is_live.shape), 0), layout.gather[:kept])
     gradient, tokens = ctx.materialize(dy, dgrad.compute_dtype), range(dims.batch, dims.batch + dims.rows)
     if dims.batch:  # A formula's vectors are the same in every batch.
