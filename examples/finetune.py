@@ -52,10 +52,10 @@ def _parser() -> argparse.ArgumentParser:
         "--save",
         type=user_path,
         metavar="FOLDER",
-        help="write the FP8 run's model, or that of --only, for --model",
+        help="write the quantized run's model, or that of --only, for --model",
     )
     add("--format", choices=("float32", *pretrained_fp8.FORMATS), help="of what --save writes (default: float32)")
-    add("--prompt", help="print how the model of the FP8 run, or of --only, continues this text")
+    add("--prompt", help="print how the model of the quantized run, or of --only, continues this text")
     add("--new-tokens", type=count, default=48, help="the most that follow --prompt (default: %(default)s)")
     add(
         "--mesh", type=layout.parse, help="such as fsdp=4,tensor=2, to split the model; --devices N is short for data=N"
@@ -111,10 +111,10 @@ def _fine_tune(job: Job, prompt: np.ndarray | None) -> None:
         tuned = (tuning.train_adapters if options.lora else tuning.train_whole)(name, job, recipe)
         curves[name] = tuned.losses
         held_out.append(f"{name} {tuned.held_out:.4f}")
-        if options.save and name == (options.only or "FP8"):
+        if options.save and name == (options.only or common.quantized_run(options)):
             _save(job, tuned)
             print(f"Saved the {name} run's model to {options.save}")
-        if prompt is not None and name == (options.only or "FP8"):
+        if prompt is not None and name == (options.only or common.quantized_run(options)):
             _print_sample(job, tuned.model, prompt)
         del tuned  # The next run needs the room.
     summary = f"Held-out loss: {', '.join(held_out)} nats per token"

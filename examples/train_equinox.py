@@ -134,7 +134,7 @@ def _run(options: argparse.Namespace) -> None:
             curves[name], held_out[name] = train(name, recipe, corpus, mesh, options.steps, options.seed)
     summary = f"Held-out loss: {', '.join(f'{name} {loss:.4f}' for name, loss in held_out.items())} nats per byte"
     if not options.only:
-        summary += f", ratio {held_out['FP8'] / held_out['bf16']:.4f}"
+        summary += f", ratio {held_out[common.quantized_run(options)] / held_out['bf16']:.4f}"
     print(summary)
     common.save_curves(path, curves, summary)
     print(f"Saved the loss curves to {path}")

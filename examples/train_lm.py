@@ -185,7 +185,7 @@ def _run(options: argparse.Namespace) -> None:
     held_out = ", ".join(f"{name} {result.held_out:.4f}" for name, result in results.items())
     summary = f"Held-out loss: {held_out} nats per byte"
     if not options.only:
-        summary += f", ratio {results['FP8'].held_out / results['bf16'].held_out:.4f}"
+        summary += f", ratio {results[common.quantized_run(options)].held_out / results['bf16'].held_out:.4f}"
     print(summary)
     common.save_curves(path, {name: result.losses for name, result in results.items()}, summary)
     print(f"Saved the loss curves to {path}")

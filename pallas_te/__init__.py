@@ -3,19 +3,10 @@
 from pallas_te import emulated, sharding
 from pallas_te.conversion.function import convert_function
 from pallas_te.diagnostics.collect import numerics_report
-from pallas_te.numerics.formats import E4M3, E5M2, Int, MiniFloat
+from pallas_te.numerics.formats import E2M1, E4M3, E5M2, Int, MiniFloat
 from pallas_te.numerics.frozen import FrozenWeight
-from pallas_te.numerics.recipe import (
-    MXFP8,
-    BlockScaling,
-    CurrentScaling,
-    DelayedScaling,
-    Int8,
-    Matmul,
-    Quantizer,
-    Recipe,
-    RowwiseScaling,
-)
+from pallas_te.numerics.presets import MXFP8, NVFP4, BlockScaling, CurrentScaling, DelayedScaling, Int8, RowwiseScaling
+from pallas_te.numerics.recipe import Matmul, Quantizer, Recipe
 from pallas_te.numerics.tensor import QuantizedTensor
 from pallas_te.ops.checkpoint import dots_saveable, dots_with_no_batch_dims_saveable, offload_dot_with_no_batch_dims
 from pallas_te.ops.context import INHERIT, autocast, backend
@@ -41,10 +32,12 @@ from pallas_te.serving.placement import frozen_specs
 __version__ = "0.1.0"
 
 __all__ = [
+    "E2M1",
     "E4M3",
     "E5M2",
     "INHERIT",
     "MXFP8",
+    "NVFP4",
     "BlockScaling",
     "CurrentScaling",
     "DelayedScaling",

@@ -26,6 +26,7 @@ RECIPES = {
     "rowwise": te.RowwiseScaling(),
     "block": te.BlockScaling(),
     "mxfp8": te.MXFP8(),
+    "nvfp4": te.NVFP4(),
 }
 _MOST_VIRTUAL_DEVICES = 64  # Each has its own threads, so a mistyped count could exhaust the machine.
 _BACKEND_MEANINGS = {
@@ -58,17 +59,24 @@ def user_path(text: str) -> Path:
 def add_options(parser: argparse.ArgumentParser, plot: str) -> None:
     """Adds `--recipe`, `--only`, `--backend`, `--devices`, `--seed` and `--plot`, whose default is `plot`."""
     add = parser.add_argument
-    add("--recipe", choices=RECIPES, default="current", help="how the FP8 run scales (default: %(default)s)")
-    add("--only", choices=("FP8", "bf16"), help="make just one of the two runs")
+    add("--recipe", choices=RECIPES, default="current", help="how the quantized run scales (default: %(default)s)")
+    add("--only", choices=("FP8", "FP4", "bf16"), help="make just one of the two runs")
     add("--backend", choices=context.BACKENDS, default="auto", help="default: pallas on Hopper or Blackwell, else xla")
     add("--devices", type=integer_from(1), default=1, help="for data parallelism; virtual on a CPU (default: 1)")
     add("--seed", type=integer_from(0), default=0, help="for the parameters and the batches (default: 0)")
     add("--plot", type=user_path, default=Path(plot), help="where to save the loss curves (default: %(default)s)")
 
 
+def quantized_run(options: argparse.Namespace) -> str:
+    """The name of the run that has `--recipe`."""
+    return "FP4" if options.recipe == "nvfp4" else "FP8"
+
+
 def runs(options: argparse.Namespace) -> dict[str, te.Recipe | None]:
     """The name and the recipe of each run that `--recipe` and `--only` ask for."""
-    both = {"FP8": RECIPES[options.recipe], "bf16": None}
+    both = {quantized_run(options): RECIPES[options.recipe], "bf16": None}
+    if options.only not in (None, *both):
+        raise UsageError(f"--recipe {options.recipe} has no {options.only} run: --only takes {' or '.join(both)}")
     return {name: recipe for name, recipe in both.items() if options.only in (None, name)}
 
 

@@ -67,6 +67,18 @@ def make_optimizer(
     return te.with_scaling_state(optimizer) if recipe and recipe.history else optimizer
 
 
+def rounding_streams(like: Any, step: int | jax.Array) -> Any:
+    """Keys for stochastic rounding, in place of a model's `nnx.RngState`. They follow from `step`, so none is saved."""
+    leaves, structure = jax.tree.flatten(like)
+
+    def fresh(index: int, leaf: Any) -> jax.Array:
+        if not jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+            return jnp.zeros(leaf.shape, leaf.dtype)  # How many keys a stream has given.
+        return jax.random.split(jax.random.fold_in(jax.random.key(index), step), leaf.shape)
+
+    return jax.tree.unflatten(structure, [fresh(index, leaf) for index, leaf in enumerate(leaves)])
+
+
 class Trainer:
     """Pure functions over a `TrainState`.
 
@@ -84,7 +96,7 @@ class Trainer:
     ) -> None:
         self._make_model, self._optimizer, self._mesh = make_model, optimizer, mesh
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-            self._graph, state = jax.eval_shape(self._initialize, 0)
+            (self._graph, self._streams), state = jax.eval_shape(self._initialize, 0)
             self.batch_sharding = NamedSharding(mesh, layout.spec(layout.BATCH_AXES))
         self._shardings = jax.tree.map(lambda x: NamedSharding(mesh, jax.typeof(x).sharding.spec), state)
         self.abstract_state = jax.tree.map(lambda x, s: x.update(sharding=s), state, self._shardings)
@@ -115,9 +127,9 @@ class Trainer:
         loss, correct, weight = np.sum(totals, axis=0, dtype=np.float64)
         return Scores(float(loss / weight), float(correct / weight))
 
-    def model(self, params: Any) -> Any:
-        """The module that has these parameters."""
-        return nnx.merge(self._graph, params)
+    def model(self, params: Any, step: int | jax.Array = 0) -> Any:
+        """The module that has these parameters, and that step's keys."""
+        return nnx.merge(self._graph, params, nnx.to_pure_dict(rounding_streams(self._streams, step)))
 
     def _on_mesh(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def on_mesh(*arguments: Any) -> Any:
@@ -127,14 +139,14 @@ class Trainer:
         return on_mesh
 
     def _initialize(self, seed: jax.Array, given: Any = None) -> tuple[Any, TrainState]:
-        graph, variables = nnx.split(self._make_model(nnx.Rngs(jax.random.key(seed))))
+        graph, streams, variables = nnx.split(self._make_model(nnx.Rngs(jax.random.key(seed))), nnx.RngState, ...)
         if given is not None:
             nnx.replace_by_pure_dict(variables, given)
         params = nnx.to_pure_dict(variables)
-        return graph, TrainState(jnp.zeros((), jnp.int32), params, self._optimizer.init(params))
+        return (graph, streams), TrainState(jnp.zeros((), jnp.int32), params, self._optimizer.init(params))
 
-    def _totals(self, params: Any, batch: Batch) -> tuple[jax.Array, jax.Array, jax.Array]:
-        logits = nnx.merge(self._graph, params)(batch.inputs)
+    def _totals(self, params: Any, batch: Batch, step: int | jax.Array = 0) -> tuple[jax.Array, jax.Array, jax.Array]:
+        logits = self.model(params, step)(batch.inputs)
         # The model may split more than the batch, such as the sequence.
         targets, weights = jax.reshard((batch.targets, batch.weights), jax.P(*jax.typeof(logits).sharding.spec[:-1]))
         losses = optax.softmax_cross_entropy_with_integer_labels(logits, targets)
@@ -142,9 +154,9 @@ class Trainer:
 
     def _step(self, state: TrainState, batch: Batch) -> tuple[TrainState, jax.Array]:
         def mean_loss(params: Any) -> jax.Array:
-            if isinstance(model := nnx.merge(self._graph, params), HasOwnLoss):
+            if isinstance(model := self.model(params, state.step), HasOwnLoss):
                 return model.loss(*batch)
-            loss, _, weight = self._totals(params, batch)
+            loss, _, weight = self._totals(params, batch, state.step)
             return loss / weight
 
         loss, gradients = jax.value_and_grad(mean_loss)(state.params)

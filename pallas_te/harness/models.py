@@ -18,7 +18,7 @@ from pallas_te.layers import linen
 from pallas_te.numerics import scaling
 from pallas_te.numerics.delayed import history
 from pallas_te.numerics.formats import E4M3, E5M2, Format
-from pallas_te.numerics.recipe import CurrentScaling
+from pallas_te.numerics.presets import CurrentScaling
 
 OURS, BF16, XLA_FP8, FLAX_FP8 = "pallas_te", "XLA bf16", "XLA FP8", "Flax fp8_ops"
 RECAST = "pallas_te, recast"

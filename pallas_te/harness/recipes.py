@@ -6,16 +6,8 @@ from pallas_te.kernels.matmul.config import MnMajor
 from pallas_te.kernels.matmul.tuning import GemmKey
 from pallas_te.kernels.target import Chip
 from pallas_te.numerics.formats import INT8
-from pallas_te.numerics.recipe import (
-    MXFP8,
-    BlockScaling,
-    CurrentScaling,
-    DelayedScaling,
-    Int8,
-    Matmul,
-    Recipe,
-    RowwiseScaling,
-)
+from pallas_te.numerics.presets import MXFP8, BlockScaling, CurrentScaling, DelayedScaling, Int8, RowwiseScaling
+from pallas_te.numerics.recipe import Matmul, Recipe
 
 RECIPES = {
     "current": CurrentScaling(),

@@ -24,9 +24,9 @@ BAND = BLOCK_SIZE
 _ROWS_FOR_CLUSTERS: dict[Chip, int] = {"hopper": 2048, "blackwell": 256}
 
 
-def alignment_for(chip: Chip, rows: int, groups: int) -> int:
-    """For `groups` that share about `rows`."""
-    return 2 * BAND if rows >= groups * _ROWS_FOR_CLUSTERS[chip] else BAND
+def alignment_for(chip: Chip, rows: int, groups: int, has_four_bits: bool = False) -> int:
+    """For `groups` that share about `rows`. A k-step of four-bit codes sums over two bands."""
+    return 2 * BAND if has_four_bits or rows >= groups * _ROWS_FOR_CLUSTERS[chip] else BAND
 
 
 def room_for(rows: int, groups: int, alignment: int) -> int:

@@ -63,7 +63,7 @@ class LoopCost(NamedTuple):
     Attributes:
       bytes_in_flight: The loads that an SM has outstanding, at the worst moment.
       bytes_moved: What one iteration of a memory-bound kernel's main loop reads and writes.
-      macs: The multiply-adds in one iteration of a matmul's main loop.
+      macs: The multiply-adds in one iteration of a matmul's main loop, or as many of FP8 as take the same time.
       warpgroups: How many warpgroups run that iteration.
       awaits_mmas: Whether each of them waits for its own MMAs before it goes on.
       epilogue: That of a matmul's fused epilogue.

@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
@@ -39,9 +38,9 @@ def swizzled(shape: tuple[int, ...], dtype: DTypeLike, tma_rows: int = TMA_ROWS)
 
     A copy into it has to start on a multiple of `tma_rows` in global memory. `wgmma` needs the default.
     """
-    itemsize = np.dtype(dtype).itemsize
-    swizzle = min(128, shape[-1] * itemsize)
-    tiling = plgpu.TilingTransform((tma_rows, swizzle // itemsize))  # type: ignore[abstract]
+    bits = jax.dtypes.itemsize_bits(dtype)
+    swizzle = min(128, shape[-1] * bits // 8)
+    tiling = plgpu.TilingTransform((tma_rows, 8 * swizzle // bits))  # type: ignore[abstract]
     swizzling = plgpu.SwizzleTransform(swizzle)  # type: ignore[abstract]
     return plgpu.SMEM(shape, dtype, transforms=(tiling, swizzling))
 

@@ -178,12 +178,18 @@ def amax_slots(blocks: int) -> int:
 
 
 def write_amax(ref: Any, workers: int, amax: jax.Array, worker: jax.Array | None = None) -> None:
-    """Stores a worker's amax in its own entry, and in its share of the padding. By default the workers are blocks."""
+    """Stores a worker's amax in its own entry, and in its share of the padding. By default the workers are blocks.
+
+    The amax may also be a short vector, if `ref` has a second dimension for that.
+    """
     worker = lax.axis_index(BLOCK_AXIS) if worker is None else worker
 
     @pl.loop(0, lax.div(ref.shape[0] + workers - 1 - worker, workers))
     def _(index: jax.Array) -> None:
-        ref[worker + index * workers] = amax
+        if amax.ndim:
+            memory.store(ref.at[worker + index * workers], amax)
+        else:
+            ref[worker + index * workers] = amax
 
 
 def read_amax(ref: Any) -> jax.Array:

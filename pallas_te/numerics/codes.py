@@ -24,6 +24,7 @@ class Codes:
       amax: Under delayed scaling, the global amax that the cast found.
       is_gathered: Whether the tensor had to be gathered before it was cast.
       padded_shard: If the contracted dimensions are laid out in padded blocks, the `unaligned.Shard` that did so.
+      tensor_scale_inv: Under a two-level scheme, the float32 that every block's inverse scale is multiplied by.
     """
 
     data: jax.Array
@@ -33,6 +34,7 @@ class Codes:
     amax: jax.Array | None = None
     is_gathered: bool = dataclasses.field(default=False, metadata={"static": True})
     padded_shard: Any = dataclasses.field(default=None, metadata={"static": True})
+    tensor_scale_inv: Any = None
 
     @property
     def scheme(self) -> ScaleScheme:
@@ -65,7 +67,8 @@ class Codes:
 
     def spread_scales(self) -> jax.Array:
         """The inverse scales, as float32 that broadcasts against `data`."""
-        return self.stored_tiling.spread(self.scale_inv, self.data.shape)
+        scales = self.stored_tiling.spread(self.scale_inv, self.data.shape)
+        return scales * self.tensor_scale_inv if self.scheme.is_two_level else scales
 
     def dequantize(self) -> jax.Array:
         """The float32 values, in the order of `data`."""

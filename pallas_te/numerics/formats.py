@@ -83,8 +83,8 @@ class Format(abc.ABC):
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Float8(Format):
-    """An 8-bit float that the hardware has. It rounds to nearest even, and NaN stays NaN."""
+class Float(Format):
+    """A float that the hardware has. It rounds to nearest even."""
 
     name: str
     scalar_type: Any
@@ -103,6 +103,14 @@ class Float8(Format):
 
     def __repr__(self) -> str:
         return self.name
+
+
+class Float8(Float):
+    """An 8-bit float. NaN stays NaN."""
+
+
+class Float4(Float):
+    """A 4-bit float, which devices store two to a byte. It has no NaN, so a scale has to carry that."""
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -242,8 +250,9 @@ class MiniFloat(Format):
 
 E4M3 = Float8("E4M3", jnp.float8_e4m3fn)
 E5M2 = Float8("E5M2", jnp.float8_e5m2)
+E2M1 = Float4("E2M1", jnp.float4_e2m1fn)
 # For each dtype that tensor cores multiply, a format that holds all the codes ever stored in it.
-FORMATS: dict[np.dtype, Format] = {format.dtype: format for format in (E4M3, E5M2, Int(8))}
+FORMATS: dict[np.dtype, Format] = {format.dtype: format for format in (E4M3, E5M2, E2M1, Int(8))}
 
 
 def are_float8(*dtypes: np.dtype) -> bool:
@@ -251,10 +260,15 @@ def are_float8(*dtypes: np.dtype) -> bool:
     return all(isinstance(FORMATS.get(dtype), Float8) for dtype in dtypes)
 
 
+def bytes_of(elements: int, dtype: DTypeLike) -> int:
+    """What they take on a device. NumPy's `itemsize` is 1 for four bits too."""
+    return -(-elements * jax.dtypes.itemsize_bits(dtype) // 8)
+
+
 def check_format(name: str, value: object) -> None:
     """Raises `TypeError` unless argument `name` is a `Format`."""
     if not isinstance(value, Format):
-        raise TypeError(f"{name} must be pallas_te.E4M3 or pallas_te.E5M2, an Int or a MiniFloat, got {value!r}.")
+        raise TypeError(f"{name} must be pallas_te.E4M3 or pallas_te.E5M2, E2M1, an Int or a MiniFloat, got {value!r}.")
 
 
 def check_wide(name: str, dtype: DTypeLike) -> np.dtype:

@@ -53,11 +53,12 @@ MATRIX = Layout.of(2, (), (0,))  # For `x @ weight`.
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class FrozenWeight:
-    """What `freeze` puts in a weight's place. A pytree, whose arrays both lead with any stack of layers.
+    """What `freeze` puts in a weight's place. A pytree, whose arrays all lead with any stack of layers.
 
     Attributes:
       codes: With the dimensions that the product sums over last.
-      scale_inv: Float32, or E8M0 for MX blocks, with an entry for the tensor, or for each row or block of the codes.
+      scale_inv: As in `QuantizedTensor`, with an entry for the tensor, or for each row or block of the codes.
+      tensor_scale_inv: As in `QuantizedTensor`.
       format: That of the codes.
       granularity: What shares a scale, as in `Quantizer`.
       dtype: The weight's.
@@ -66,6 +67,7 @@ class FrozenWeight:
 
     codes: jax.Array
     scale_inv: jax.Array
+    tensor_scale_inv: jax.Array | None = None
     format: Format = dataclasses.field(metadata={"static": True})
     granularity: Granularity = dataclasses.field(metadata={"static": True})
     dtype: np.dtype = dataclasses.field(metadata={"static": True})
@@ -80,6 +82,11 @@ class FrozenWeight:
     def ndim(self) -> int:
         """The weight's rank."""
         return self.codes.ndim
+
+    @property
+    def stack_shape(self) -> Shape:
+        """Internal. The leading dimensions, which count layers or experts."""
+        return self.codes.shape[: self.ndim - len(self.layout.order)]
 
     @property
     def scheme(self) -> ScaleScheme:
@@ -119,8 +126,7 @@ def scale_dims[T](weight: FrozenWeight, natural: tuple[T, ...], blank: T) -> tup
 
 def natural_shape(weight: FrozenWeight) -> Shape:
     """The shape of the scales that the codes need, in `Tiling`'s natural layout."""
-    tiling, shape = weight.tiling, weight.codes.shape
-    return shape[: len(shape) - len(weight.layout.order)] if tiling is None else tiling.natural_shape(shape)
+    return weight.stack_shape if weight.tiling is None else weight.tiling.natural_shape(weight.codes.shape)
 
 
 def with_scales(weight: FrozenWeight, natural: jax.Array) -> FrozenWeight:
@@ -133,6 +139,7 @@ def as_tensor(weight: FrozenWeight) -> QuantizedTensor:
     return QuantizedTensor(
         data=weight.codes,
         scale_inv=weight.scale_inv.reshape(natural_shape(weight)),
+        tensor_scale_inv=weight.tensor_scale_inv,
         dtype=np.dtype(np.float32),
         code_format=weight.format,
         tiling=weight.tiling,

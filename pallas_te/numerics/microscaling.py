@@ -1,7 +1,7 @@
-"""MX scales, in the layout that Blackwell's tensor cores read.
+"""The block scales of MXFP8 and NVFP4, in the layout that Blackwell's tensor cores read.
 
-A scale is an E8M0 byte, the exponent field of a float32 power of two, with 255 for NaN. The four that cover
-128 contracted elements make a little-endian 32-bit *word*, so words have the shape that 1 x 128 scales have.
+An MX scale is an E8M0 byte, the exponent field of a float32 power of two, with 255 for NaN. NVFP4's is an E4M3 byte.
+Four neighbours along the contraction make a little-endian 32-bit *word*, which covers 128 or 64 elements.
 
 `tcgen05.mma` wants the words of 128 rows interleaved: row `r` at place `r % 32 * 4 + r // 32`. They are kept
 in that order if the free dimensions hold a multiple of 128 rows. Otherwise they are kept in plain order,
@@ -17,7 +17,7 @@ from jax import lax
 
 E8M0 = np.dtype(jnp.float8_e8m0fnu)
 WORD = np.dtype(jnp.uint32)
-WIDTH = 32  # The elements that share a scale.
+WIDTH = 32  # The elements that share an MX scale.
 PER_WORD = 4
 ROWS = 128  # The rows whose words are interleaved.
 _MANTISSA_BITS = 23
@@ -38,10 +38,10 @@ def interleaved(words: jax.Array, free: int, *, undo: bool = False) -> jax.Array
 
 
 def pack(scales: jax.Array, free: int) -> jax.Array:
-    """From E8M0 `(..., *free, 4)` to words."""
+    """From scales `(..., *free, 4)` to words."""
     return interleaved(lax.bitcast_convert_type(scales, WORD), free)
 
 
-def unpack(words: jax.Array, free: int) -> jax.Array:
+def unpack(words: jax.Array, free: int, dtype: np.dtype) -> jax.Array:
     """The inverse of `pack`."""
-    return lax.bitcast_convert_type(interleaved(words, free, undo=True), E8M0)
+    return lax.bitcast_convert_type(interleaved(words, free, undo=True), dtype)

@@ -4,8 +4,6 @@ import dataclasses
 from typing import Literal
 
 from pallas_te.numerics.formats import (
-    E4M3,
-    E5M2,
     Format,
     Int,
     MiniFloat,
@@ -15,7 +13,7 @@ from pallas_te.numerics.formats import (
     check_format,
 )
 from pallas_te.numerics.rounding import ROUNDINGS, Rounding
-from pallas_te.numerics.scheme import BLOCK, MX, SQUARE, Granularity, ScaleScheme
+from pallas_te.numerics.scheme import Granularity, ScaleScheme
 
 type Accumulation = Literal["fast", "precise"]
 type Algorithm = Literal["max", "most_recent"]
@@ -33,18 +31,21 @@ class Quantizer:
     """How one operand is quantized.
 
     Attributes:
-      format: `E4M3`, `E5M2`, an `Int` or a `MiniFloat`.
+      format: `E4M3`, `E5M2`, `E2M1`, an `Int` or a `MiniFloat`.
       granularity: What shares a scale: the whole `"tensor"`; a `"row"`, which is all that one sum of
-        the product reads; `(1, 128)`, 128 neighbours along the contraction; a `(128, 128)` block; or
-        `(1, 32)`, the MX formats' block, which is for FP8 and always has `power_of_two`.
+        the product reads; `(1, 128)`, 128 neighbours along the contraction; a `(128, 128)` block;
+        `(1, 32)`, the MX formats' block, which is for FP8 and always has `power_of_two`; or NVFP4's `(1, 16)`
+        or `(16, 16)`, which are for `E2M1`, and whose E4M3 scales are relative to one for the whole tensor.
       power_of_two: Round scales down to powers of two, so that scaling itself is exact.
       history: With `"tensor"`: take the scale from the amaxes of this many earlier optimizer steps,
         which only a layer can keep. With 0 it comes from the operand itself.
       margin: With a history: leave room for values `2**margin` times its amax.
       algorithm: With a history: use its `"max"`, or its `"most_recent"` entry.
-      rounding: `"nearest"` (ties to even); `"stochastic"`, for FP8 and integers, which needs a `key`;
+      rounding: `"nearest"` (ties to even); `"stochastic"`, for the hardware's floats and integers, which needs a `key`;
         or `"half_up"`, for integers.
       clip_gradient: Zero the gradient of each value that this cast clipped. A backward product ignores it.
+      four_over_six: With NVFP4's blocks: each tries taking its amax to 4 as well as to 6, and keeps the scale
+        with the smaller squared error.
     """
 
     format: Format
@@ -56,6 +57,7 @@ class Quantizer:
     algorithm: Algorithm = "max"
     rounding: Rounding = "nearest"
     clip_gradient: bool = False
+    four_over_six: bool = False
 
     def __post_init__(self) -> None:
         check_format("Quantizer's format", self.format)
@@ -71,9 +73,10 @@ class Quantizer:
         if self.rounding == "half_up" and not isinstance(self.format, Int):
             raise ValueError(f"rounding='half_up' is for an Int, got format {self.format}.")
         if self.is_stochastic and isinstance(self.format, MiniFloat):
-            raise ValueError(f"rounding='stochastic' is for FP8 or an Int, got format {self.format}.")
+            raise ValueError(f"rounding='stochastic' is for FP8 or an Int, or E2M1, got format {self.format}.")
         if self.clip_gradient and self.has_blocks:
             raise ValueError(f"clip_gradient needs granularity 'tensor' or 'row', got {self.granularity}.")
+        self._check_two_level()
         check_count("history", self.history, 0)
         check_count("margin", self.margin, 0, _MAX_MARGIN)
         if self.algorithm not in ("max", "most_recent"):
@@ -86,6 +89,15 @@ class Quantizer:
         if not self.history and (self.margin or self.algorithm != "max"):
             raise ValueError("margin and algorithm apply to an amax history. Give history= too, or leave them out.")
 
+    def _check_two_level(self) -> None:
+        check_flag("four_over_six", self.four_over_six)
+        if self.power_of_two and self.scheme.is_two_level:
+            raise ValueError(f"Blocks of {self.granularity} have E4M3 scales, so they cannot have power_of_two.")
+        if self.four_over_six and not self.scheme.is_two_level:
+            raise ValueError(f"four_over_six needs granularity (1, 16) or (16, 16), got {self.granularity!r}.")
+        if self.four_over_six and self.is_stochastic:
+            raise ValueError("four_over_six compares the errors of rounding to nearest, so it cannot be stochastic.")
+
     @property
     def scheme(self) -> ScaleScheme:
         """Internal. What follows from `granularity`."""
@@ -94,7 +106,7 @@ class Quantizer:
     @property
     def needs_amax_pass(self) -> bool:
         """Internal. Whether a cast has to wait for the whole tensor's amax."""
-        return self.scheme.is_global and not self.history
+        return (self.scheme.is_global and not self.history) or self.scheme.is_two_level
 
     @property
     def has_blocks(self) -> bool:
@@ -127,6 +139,8 @@ class Matmul:
       fake: Dequantize both operands and multiply them in the compute dtype, rather than multiply their codes.
       reuse_codes: For a backward product: take the forward pass's codes as `rhs`, instead of the
         original. Their inverse scales are first multiplied into the incoming gradient.
+      hadamard: For the weight's gradient in NVFP4: rotate both operands, 16 tokens at a time, before they are cast.
+        That spreads an outlier over its block, and cancels in the product.
     """
 
     lhs: Quantizer | None
@@ -135,6 +149,7 @@ class Matmul:
     _: dataclasses.KW_ONLY
     fake: bool = False
     reuse_codes: bool = False
+    hadamard: bool = False
 
     @property
     def multiplies_codes(self) -> bool:
@@ -150,6 +165,11 @@ class Matmul:
             raise ValueError(f"Matmul's accumulation must be 'fast' or 'precise', got {self.accumulation!r}.")
         check_flag("Matmul's fake", self.fake)
         check_flag("Matmul's reuse_codes", self.reuse_codes)
+        check_flag("Matmul's hadamard", self.hadamard)
+        if self.hadamard and not all(each and each.scheme.is_two_level for each in (self.lhs, self.rhs)):
+            raise ValueError(f"hadamard needs NVFP4's blocks in both operands, got {self.lhs} and {self.rhs}.")
+        if self.hadamard and self.reuse_codes:
+            raise ValueError("hadamard rotates the operands before they are cast, so it cannot go with reuse_codes.")
         if self.lhs is None or self.rhs is None or self.fake:
             return
         self.lhs.scheme.check_partner(self.rhs.scheme)
@@ -181,6 +201,8 @@ class Recipe:
             raise ValueError(f"A Recipe's quantizers must agree on the length of the history, got {sorted(lengths)}.")
         if self.forward and self.forward.reuse_codes:
             raise ValueError("reuse_codes is for a Recipe's dlhs and drhs: the forward product makes the codes.")
+        if any(product and product.hadamard for product in (self.forward, self.dlhs)):
+            raise ValueError("hadamard is for a Recipe's drhs, which sums over tokens. Leave it out of the others.")
         for name, product, side in (("dlhs", self.dlhs, "rhs"), ("drhs", self.drhs, "lhs")):
             if product is None:
                 continue
@@ -205,138 +227,11 @@ class Recipe:
         return any(quantizer.is_stochastic for quantizer in self.quantizers)
 
     @property
+    def has_two_level_scales(self) -> bool:
+        """Internal. Whether any operand is NVFP4."""
+        return any(quantizer.scheme.is_two_level for quantizer in self.quantizers)
+
+    @property
     def history(self) -> int:
         """How many steps' amaxes a layer keeps for this recipe: 0 if it needs no state."""
         return max((quantizer.history for quantizer in self.quantizers), default=0)
-
-
-def CurrentScaling(*, forward_format: Format = E4M3, gradient_format: Format = E5M2, recast: bool = False) -> Recipe:
-    """One scale a tensor, from the amax it has now. Accumulates fast forward, precisely backward.
-
-    Args:
-      forward_format: The format of inputs and weights.
-      gradient_format: The format of incoming gradients.
-      recast: As in `Recipe`.
-
-    Returns:
-      A `Recipe`.
-
-    >>> CurrentScaling().dlhs.lhs
-    Quantizer(format=E5M2)
-    """
-    return _fast_forward(Quantizer(forward_format), Quantizer(gradient_format), recast)
-
-
-def DelayedScaling(
-    *,
-    history: int = 1024,
-    margin: int = 0,
-    algorithm: Algorithm = "max",
-    forward_format: Format = E4M3,
-    gradient_format: Format = E5M2,
-    recast: bool = False,
-) -> Recipe:
-    """One scale a tensor, from the amaxes of earlier steps, so that a cast takes one pass.
-
-    The layers keep the history and `with_scaling_state` moves it. Values beyond its amax saturate.
-
-    Args:
-      history: How many optimizer steps to remember.
-      margin: As in `Quantizer`.
-      algorithm: As in `Quantizer`.
-      forward_format: The format of inputs and weights.
-      gradient_format: The format of incoming gradients.
-      recast: As in `Recipe`.
-
-    Returns:
-      A `Recipe`.
-    """
-    check_count("history", history, 1)
-    value = Quantizer(forward_format, history=history, margin=margin, algorithm=algorithm)
-    return _fast_forward(value, dataclasses.replace(value, format=gradient_format), recast)
-
-
-def RowwiseScaling(
-    *, forward_format: Format = E4M3, gradient_format: Format = E4M3, power_of_two: bool = False, recast: bool = False
-) -> Recipe:
-    """A scale for each row of a product's left operand and each column of its right one.
-
-    Args:
-      forward_format: The format of inputs and weights.
-      gradient_format: The format of incoming gradients.
-      power_of_two: As in `Quantizer`.
-      recast: As in `Recipe`.
-
-    Returns:
-      A `Recipe`.
-    """
-    value = Quantizer(forward_format, "row", power_of_two=power_of_two)
-    return _fast_forward(value, dataclasses.replace(value, format=gradient_format), recast)
-
-
-def BlockScaling(
-    *, forward_format: Format = E4M3, gradient_format: Format = E4M3, power_of_two: bool = False, recast: bool = False
-) -> Recipe:
-    """DeepSeek-V3's recipe: 1 x 128 blocks for activations and gradients, 128 x 128 for weights.
-
-    Args:
-      forward_format: The format of inputs and weights.
-      gradient_format: The format of incoming gradients.
-      power_of_two: As in `Quantizer`.
-      recast: As in `Recipe`.
-
-    Returns:
-      A `Recipe`.
-
-    >>> BlockScaling(power_of_two=True).forward.rhs
-    Quantizer(format=E4M3, granularity=(128, 128), power_of_two=True)
-    """
-    value = Quantizer(forward_format, BLOCK.granularity, power_of_two=power_of_two)
-    weight = dataclasses.replace(value, granularity=SQUARE.granularity)
-    gradient = dataclasses.replace(value, format=gradient_format)
-    return Recipe(Matmul(value, weight), Matmul(gradient, weight), Matmul(gradient, value), recast=recast)
-
-
-def MXFP8(*, forward_format: Format = E4M3, gradient_format: Format = E4M3, recast: bool = False) -> Recipe:
-    """An E8M0 scale, a power of two, for each 32 values along the contraction. Blackwell's tensor cores apply them.
-
-    Args:
-      forward_format: The format of inputs and weights.
-      gradient_format: The format of incoming gradients.
-      recast: As in `Recipe`.
-
-    Returns:
-      A `Recipe`.
-
-    >>> MXFP8().forward.rhs
-    Quantizer(format=E4M3, granularity=(1, 32), power_of_two=True)
-    """
-    value, gradient = Quantizer(forward_format, MX.granularity), Quantizer(gradient_format, MX.granularity)
-    return Recipe(Matmul(value, value), Matmul(gradient, value), Matmul(gradient, value), recast=recast)
-
-
-def Int8(*, stochastic: bool = False, weight_gradient: bool = False, recast: bool = False) -> Recipe:
-    """int8, with a scale for each row of a product's left operand and each column of its right one.
-
-    Args:
-      stochastic: Round incoming gradients stochastically, so that small ones count on average. It needs a key.
-      weight_gradient: Quantize the product that gives the weight's gradient too. It sums over all
-        tokens, so one large token sets the scale of the rest, and by default it stays wide.
-      recast: As in `Recipe`.
-
-    Returns:
-      A `Recipe`.
-
-    >>> Int8(stochastic=True).dlhs.lhs
-    Quantizer(format=Int(8), granularity='row', rounding='stochastic')
-    """
-    check_flag("stochastic", stochastic)
-    check_flag("weight_gradient", weight_gradient)
-    value = Quantizer(Int(8), "row")
-    backward = Matmul(dataclasses.replace(value, rounding="stochastic") if stochastic else value, value)
-    return Recipe(Matmul(value, value), backward, backward if weight_gradient else None, recast=recast)
-
-
-def _fast_forward(value: Quantizer, gradient: Quantizer, recast: bool) -> Recipe:
-    backward = Matmul(gradient, value, "precise")
-    return Recipe(Matmul(value, value, "fast"), backward, backward, recast=recast)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pallas_te.numerics.formats import Float8, Format, Int, floor
+from pallas_te.numerics.formats import Float4, Float8, Format, Int, floor
 
 type Rounding = Literal["nearest", "half_up", "stochastic"]
 ROUNDINGS = ("nearest", "half_up", "stochastic")
@@ -65,6 +65,8 @@ def nudge(format: Format, rounding: Rounding, scaled: jax.Array, bits: jax.Array
     assert bits is not None
     if isinstance(format, Float8):
         return _to_random_neighbour(format, scaled, bits)
+    if isinstance(format, Float4):
+        return _to_random_e2m1(scaled, bits)
     # Sixteen bits, in (-0.5, 0.5): added to an 8-bit integer they are exact, so it stays itself.
     uniform = lax.bitcast_convert_type(_shifted(bits, 9) & -128 | (_ONE | 64), jnp.float32) - 1.5
     scaled = _unfused(format, scaled)
@@ -88,3 +90,12 @@ def _to_random_neighbour(format: Float8, x: jax.Array, bits: jax.Array) -> jax.A
     cut = (lax.bitcast_convert_type(size + lift, jnp.int32) + _shifted(bits, 32 - lost)) & -(1 << lost)
     rounded = lax.bitcast_convert_type(cut, jnp.float32) - lift
     return jnp.where(size < format.max, jnp.where(x < 0, -rounded, rounded), x)
+
+
+def _to_random_e2m1(x: jax.Array, bits: jax.Array) -> jax.Array:
+    """The same in fewer instructions, which a format with no NaN to keep allows. The result may lie beyond 6."""
+    sign = lax.bitcast_convert_type(x, jnp.int32) & -(2**31)
+    lift = jnp.where(jnp.abs(x) < 1, jnp.float32(1), jnp.float32(0))
+    lift = lax.bitcast_convert_type(lax.bitcast_convert_type(lift, jnp.int32) | sign, jnp.float32)
+    cut = (lax.bitcast_convert_type(x + lift, jnp.int32) + _shifted(bits, 10)) & -(1 << 22)
+    return lax.bitcast_convert_type(cut, jnp.float32) - lift

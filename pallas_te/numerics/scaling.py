@@ -5,6 +5,7 @@ operations that Mosaic GPU lowers.
 """
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -47,6 +48,29 @@ def scale_from_amax(amax: jax.Array, format: Format, power_of_two: bool = False)
     difference = jnp.minimum(jnp.maximum(difference, -126 * _EXPONENT_STEP), 126 * _EXPONENT_STEP)
     scale = lax.bitcast_convert_type((difference + 127 * _EXPONENT_STEP) & _EXPONENT_MASK, jnp.float32)
     return jnp.where(usable, scale, 2.0 ** math.floor(math.log2(idle)))
+
+
+def divide(a: jax.Array | float, b: jax.Array) -> jax.Array:
+    """`a / b`, correctly rounded, where all three are positive and normal. A GPU's own division can be 2 ulp off."""
+
+    def fields(x: jax.Array | float) -> tuple[Any, Any]:
+        """The exponent, left in its place, and the significand as an integer."""
+        bits = int(np.float32(x).view(np.int32)) if isinstance(x, float) else lax.bitcast_convert_type(x, jnp.int32)
+        return bits & _EXPONENT_MASK, bits & (_EXPONENT_STEP - 1) | _EXPONENT_STEP
+
+    (a_exponent, dividend), (b_exponent, divisor) = fields(a), fields(b)
+    is_less = dividend < divisor
+    dividend = jnp.where(is_less, jnp.int32(2) * dividend, dividend)
+    exponent = a_exponent - b_exponent + jnp.where(is_less, jnp.int32(125 << 23), jnp.int32(126 << 23))
+    estimate = (dividend.astype(jnp.float32) / divisor.astype(jnp.float32) * _EXPONENT_STEP).astype(jnp.int32)
+    return lax.bitcast_convert_type(exponent + corrected(estimate, dividend, divisor), jnp.float32)
+
+
+def corrected(estimate: jax.Array, dividend: jax.Array, divisor: jax.Array) -> jax.Array:
+    """The integer nearest to `2**23 * dividend / divisor`, from an estimate that is at most 3 off. None is a tie."""
+    remainder = dividend * _EXPONENT_STEP - estimate * divisor  # The products wrap around, and their difference fits.
+    steps = sum((2 * jnp.abs(remainder) > halves * divisor).astype(jnp.int32) for halves in (1, 3, 5))
+    return jnp.where(remainder < 0, estimate - steps, estimate + steps)
 
 
 def invert(scale: jax.Array, amax: jax.Array) -> jax.Array:

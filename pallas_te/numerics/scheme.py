@@ -6,8 +6,8 @@ from typing import Final, Literal
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_te.numerics import microscaling
-from pallas_te.numerics.formats import Float8, Format
+from pallas_te.numerics import microscaling, nvfp4
+from pallas_te.numerics.formats import E2M1, E4M3, Float8, Format
 
 # What users write. Inside the package, a `ScaleScheme` takes its place.
 type Granularity = Literal["tensor", "row"] | tuple[int, int]
@@ -29,6 +29,7 @@ class ScaleScheme:
       block_rows: How many neighbours across the contraction do.
       scale_dtype: The dtype of the inverse scales that users see.
       is_packed: Whether the tensor cores apply the scales, which are then kept as the words of `microscaling`.
+      is_two_level: Whether the block scales are relative to one for the whole tensor, whose amax all devices share.
     """
 
     name: str
@@ -39,6 +40,7 @@ class ScaleScheme:
     block_rows: int = 1
     scale_dtype: np.dtype = np.dtype(jnp.float32)  # noqa: RUF009
     is_packed: bool = False
+    is_two_level: bool = False
 
     @staticmethod
     def of(granularity: object) -> "ScaleScheme":
@@ -49,7 +51,7 @@ class ScaleScheme:
         *others, last = (repr(scheme.granularity) for scheme in SCHEMES.values())
         raise ValueError(
             f"Quantizer's granularity must be {', '.join(others)} or {last}, got {granularity!r}. "
-            "The matmul applies scales every 128 or 32 terms, and no others."
+            "The matmul applies scales every 128, 32 or 16 terms, and no others."
         )
 
     @property
@@ -80,7 +82,19 @@ class ScaleScheme:
     @property
     def as_1d(self) -> "ScaleScheme":
         """The scheme that reads these scales one row at a time, as is needed where shards cut through squares."""
-        return BLOCK if self.is_2d else self
+        if not self.is_2d:
+            return self
+        return NV_BLOCK if self.is_two_level else BLOCK
+
+    @property
+    def span(self) -> int:
+        """The contracted elements that one entry of a kernel's block scales covers: a float32 or a word."""
+        return microscaling.PER_WORD * self.block_length if self.is_packed else BLOCK_SIZE
+
+    @property
+    def alignment(self) -> int:
+        """A device casts its shard by itself if that is made of runs of this length."""
+        return self.block_length if self.is_two_level else BLOCK_SIZE
 
     @property
     def description(self) -> str:
@@ -89,16 +103,16 @@ class ScaleScheme:
 
     def check_format(self, format: Format) -> None:
         """Raises `ValueError` unless codes of `format` can have such scales."""
-        if self.is_packed and not isinstance(format, Float8):
-            raise ValueError(
-                f"Tensor cores scale blocks of {self.granularity} only in E4M3 or E5M2, got format {format}."
-            )
+        is_known = format == E2M1 if self.is_two_level else isinstance(format, Float8)
+        if self.is_packed and not is_known:
+            known = "E2M1" if self.is_two_level else "E4M3 or E5M2"
+            raise ValueError(f"Tensor cores scale blocks of {self.granularity} only in {known}, got format {format}.")
 
     def check_partner(self, other: "ScaleScheme") -> None:
         """Raises `ValueError` unless one GEMM can apply both schemes' scales."""
         if self.has_blocks != other.has_blocks:
             advice = "blocks"
-        elif self.is_packed != other.is_packed:
+        elif self.block_length != other.block_length:
             advice = str(self.granularity if self.is_packed else other.granularity)
         else:
             return
@@ -109,6 +123,8 @@ class ScaleScheme:
 
     def of_gemm(self, rhs: "ScaleScheme") -> "ScaleScheme":
         """The scheme in which a GEMM takes both operands' scales, if this is the left operand's."""
+        if rhs.is_packed:  # The tensor cores read a scale for each row, even of a square.
+            return rhs.as_1d
         return self if rhs.is_global else rhs
 
     def __repr__(self) -> str:
@@ -122,4 +138,10 @@ SQUARE: Final = ScaleScheme("square", (BLOCK_SIZE, BLOCK_SIZE), block_length=BLO
 MX: Final = ScaleScheme(
     "mx", (1, microscaling.WIDTH), block_length=microscaling.WIDTH, scale_dtype=microscaling.E8M0, is_packed=True
 )
-SCHEMES: Final = {scheme.name: scheme for scheme in (TENSOR, ROW, BLOCK, SQUARE, MX)}
+NV_BLOCK: Final = ScaleScheme(
+    "nvfp4", (1, nvfp4.WIDTH), block_length=nvfp4.WIDTH, scale_dtype=E4M3.dtype, is_packed=True, is_two_level=True
+)
+NV_SQUARE: Final = dataclasses.replace(
+    NV_BLOCK, name="nvfp4_square", granularity=(nvfp4.WIDTH, nvfp4.WIDTH), block_rows=nvfp4.WIDTH
+)
+SCHEMES: Final = {scheme.name: scheme for scheme in (TENSOR, ROW, BLOCK, SQUARE, MX, NV_BLOCK, NV_SQUARE)}

@@ -25,12 +25,15 @@ class QuantizedTensor:
 
     Attributes:
       data: The codes, in x's shape.
-      scale_inv: Float32, or E8M0 for MX blocks: a scalar, or an entry for each row or block, in x's order.
-        An entry is NaN if what it covers held an infinity or a NaN.
+      scale_inv: Float32, or E8M0 for MX blocks and E4M3 for NVFP4's: a scalar, or an entry for each row or block,
+        in x's order. An entry is NaN if what it covers held an infinity or a NaN.
+      tensor_scale_inv: For NVFP4's blocks, a float32 scalar that multiplies all of `scale_inv`, and that is NaN in
+        its place. Otherwise `None`.
       dtype: The dtype of x.
       code_format: Internal. The format, if the dtype of `data` does not say it.
       tiling: Internal. What the row or block scales cover.
       power_of_two: Internal. Whether the scales were rounded to one.
+      four_over_six: Internal. As in the `Quantizer`.
       transposed: Internal. If present, codes with x's first dimension last, for a sum over that dimension.
       transposed_scale_inv: Internal. Their row or block scales, laid out for the kernels.
       carrier: Internal. The tensor's gradient sink. Codes and scale carry no gradient, since JAX would give
@@ -41,10 +44,12 @@ class QuantizedTensor:
 
     data: jax.Array
     scale_inv: jax.Array
+    tensor_scale_inv: jax.Array | None = None
     dtype: np.dtype = dataclasses.field(metadata={"static": True})
     code_format: Format | None = dataclasses.field(default=None, metadata={"static": True})
     tiling: Tiling | None = dataclasses.field(default=None, metadata={"static": True})
     power_of_two: bool = dataclasses.field(default=False, metadata={"static": True})
+    four_over_six: bool = dataclasses.field(default=False, metadata={"static": True})
     transposed: jax.Array | None = None
     transposed_scale_inv: jax.Array | None = None
     carrier: jax.Array | None = None
@@ -109,6 +114,7 @@ class QuantizedTensor:
                 f"{name} must have {format or 'FP8'} codes and a {x.scheme.scale_dtype} scale, "
                 f"got {x.data.dtype} and {x.scale_inv.dtype}. Convert dtypes before quantizing, not after."
             )
+        check_tensor_scale(name, x.scheme, x.tensor_scale_inv, x.stack_shape)
         if x.stack_shape:
             raise ValueError(
                 f"{name} is a stack of QuantizedTensors with scales of shape {x.scale_inv.shape}. Map over it."
@@ -127,15 +133,29 @@ class QuantizedTensor:
         if self.tiling is not None and (sharding := jax.typeof(self.data).sharding).mesh.explicit_axes:
             # Explicit axes refuse the reshapes from blocks to elements.
             multiply = jax.sharding.auto_axes(multiply, axes=sharding.mesh.explicit_axes, out_sharding=sharding)
-        value = multiply(*lax.stop_gradient((self.data, self.scale_inv))).astype(self.dtype if dtype is None else dtype)
+        arrays = lax.stop_gradient((self.data, self.scale_inv, self.tensor_scale_inv))
+        value = multiply(*arrays).astype(self.dtype if dtype is None else dtype)
         return value if self.carrier is None else straight_through(value, self.carrier)
 
 
-def _multiply(tiling: Tiling | None, data: jax.Array, scale_inv: jax.Array) -> jax.Array:
-    if tiling is None:  # Tensors stacked by `vmap` or `scan` have one scale for each leading index.
-        scale_inv = scale_inv.reshape(scale_inv.shape + (1,) * (data.ndim - scale_inv.ndim))
-    else:
-        scale_inv = tiling.spread(tiling.from_natural(scale_inv, data.shape), data.shape)
+def check_tensor_scale(name: str, scheme: ScaleScheme, scale_inv: Any, stack: tuple[int, ...]) -> None:
+    """Raises unless argument `name`, a stack of this shape, has a `tensor_scale_inv` just where its scheme has one."""
+    found = None if scale_inv is None else f"{scale_inv.dtype} of shape {scale_inv.shape}"
+    wanted = f"float32 of shape {stack}" if scheme.is_two_level else None
+    if found != wanted:
+        raise TypeError(f"With scales {scheme.description}, {name}'s tensor_scale_inv must be {wanted}, got {found}.")
+
+
+def _multiply(tiling: Tiling | None, data: jax.Array, scale_inv: jax.Array, tensor_scale_inv: Any) -> jax.Array:
+    def against_data(scalars: jax.Array) -> jax.Array:
+        """Tensors stacked by `vmap` or `scan` have one scale for each leading index."""
+        return scalars.reshape(scalars.shape + (1,) * (data.ndim - scalars.ndim))
+
+    if tiling is None:
+        return data.astype(jnp.float32) * against_data(scale_inv)
+    scale_inv = tiling.spread(tiling.from_natural(scale_inv, data.shape), data.shape)
+    if tiling.scheme.is_two_level:
+        scale_inv *= against_data(tensor_scale_inv)
     return data.astype(jnp.float32) * scale_inv
 
 

@@ -48,9 +48,9 @@ def max_shards(group: Shape) -> Shape:
     return (*group[:dim], math.gcd(group[dim], block_counts(group)[-1]), *(1,) * len(group[dim + 1 :]))
 
 
-def is_aligned(shard: Shape, is_split: Sequence[object]) -> bool:
+def is_aligned(shard: Shape, is_split: Sequence[object], length: int = BLOCK_SIZE) -> bool:
     """Whether one shard of a group, split along the dimensions marked true, is made of whole blocks."""
-    return all(math.prod(shard[dim:]) % BLOCK_SIZE == 0 for dim, split in enumerate(is_split) if split)
+    return all(math.prod(shard[dim:]) % length == 0 for dim, split in enumerate(is_split) if split)
 
 
 def _block_maxima(x: jax.Array, start: int, count: int, length: int = BLOCK_SIZE) -> jax.Array:
@@ -71,7 +71,7 @@ def _repeat_over_blocks(x: jax.Array, start: int, group: Shape, length: int = BL
 
 
 def _group_into_words(x: jax.Array, axis: int, fill: float) -> jax.Array:
-    """Pads an entry for each MX block, on `axis`, to whole words, and gives each word's entries a last dimension."""
+    """Pads an entry for each block, on `axis`, to whole words, and gives each word's entries a last dimension."""
     per_word = microscaling.PER_WORD
     words = -(-x.shape[axis] // per_word)
     padding = [(0, words * per_word - x.shape[axis] if dim == axis else 0, 0) for dim in range(x.ndim)]
@@ -97,8 +97,9 @@ class Tiling(NamedTuple):
     """The scales of a tensor `(*batch, *rows, *columns)`. They have two layouts.
 
     The *kernel* layout is `()` for one scale, `(*batch, *free)` for rows and `(*batch, *blocks, *free)` for blocks,
-    with a square block's scale repeated along `free`, and MX scales as the words of `microscaling`.
+    with a square block's scale repeated along `free`, and packed scales as the words of `microscaling`.
     Users see the *natural* layout: the tensor's own order, with one entry for each scale.
+    The tensor scale of a two-level scheme is kept apart from both.
 
     Attributes:
       scheme: What shares a scale.
@@ -146,10 +147,11 @@ class Tiling(NamedTuple):
 
     def is_aligned(self, shard: Shape, is_split: tuple[object, ...]) -> bool:
         """Whether no block reaches beyond this shard."""
-        return all(map(is_aligned, self._blocked_groups(shard), self._blocked_groups(is_split)))
+        groups = zip(self._blocked_groups(shard), self._blocked_groups(is_split), strict=True)
+        return all(is_aligned(sizes, splits, self.scheme.alignment) for sizes, splits in groups)
 
     def max_shards(self, shape: Shape) -> dict[int, int]:
-        """`max_shards`, by dimension, for those along which blocks run or MX words are interleaved."""
+        """`max_shards`, by dimension, for those along which blocks run or words are interleaved."""
         dims = tuple(range(len(shape)))
         limited = self._blocked_groups(dims)
         if self.scheme.is_packed and math.prod(self.groups(shape).free) % microscaling.ROWS == 0:
@@ -164,7 +166,7 @@ class Tiling(NamedTuple):
         if self.scheme.is_global:
             return ()
         batch, contracted, free = self.groups(shape)
-        return batch + (block_counts(contracted) if self.scheme.has_blocks else ()) + free
+        return batch + (block_counts(contracted, self.scheme.span) if self.scheme.has_blocks else ()) + free
 
     def scale_dims[T](self, shape: Shape, dims: tuple[T, ...], blank: T) -> tuple[T, ...]:
         """Given a name or a sharding for each dimension of the tensor, those of its scales in the kernel layout."""
@@ -180,7 +182,9 @@ class Tiling(NamedTuple):
         if not self.scheme.has_blocks:
             return self._in_tensor_order(batch, (1,) * len(contracted), free)
         contracted = block_counts(contracted, self.scheme.block_length)
-        return self._in_tensor_order(batch, contracted, block_counts(free) if self.scheme.is_2d else free)
+        if self.scheme.is_2d:
+            free = block_counts(free, self.scheme.block_rows)
+        return self._in_tensor_order(batch, contracted, free)
 
     def natural_dims[T](self, shape: Shape, dims: tuple[T, ...], blank: T) -> tuple[T, ...]:
         """`scale_dims` for the natural layout."""
@@ -215,12 +219,20 @@ class Tiling(NamedTuple):
         """From float32 scales, or inverse ones, in `amax`'s shape to the kernel layout."""
         return microscaling.pack(microscaling.encode(scales), self.free) if self.scheme.is_packed else scales
 
-    def _unpacked(self, scales: jax.Array, contracted: Shape) -> jax.Array:
-        """With an entry for each block."""
+    def by_block(self, scales: jax.Array, contracted: Shape) -> jax.Array:
+        """From the kernel layout to the same with an entry for each block, in place of each word."""
         if not self.scheme.is_packed:
             return scales
         count = block_counts(contracted, self.scheme.block_length)[-1]
-        return _ungroup_words(microscaling.unpack(scales, self.free), scales.ndim - self.free - 1, count)
+        unpacked = microscaling.unpack(scales, self.free, self.scheme.scale_dtype)
+        return _ungroup_words(unpacked, scales.ndim - self.free - 1, count)
+
+    def from_blocks(self, scales: jax.Array) -> jax.Array:
+        """The inverse of `by_block`. A last word is filled with what a block of zeros has."""
+        if not self.scheme.is_packed:
+            return scales
+        fill = 0 if self.scheme.is_two_level else 1
+        return microscaling.pack(_group_into_words(scales, scales.ndim - self.free - 1, fill), self.free)
 
     def spread(self, scales: jax.Array, shape: Shape) -> jax.Array:
         """From the kernel layout to a float32 array that broadcasts against the tensor."""
@@ -229,7 +241,7 @@ class Tiling(NamedTuple):
         if self.scheme.is_per_row:
             return scales.reshape(self.natural_shape(shape))
         batch, contracted, _ = self.groups(shape)
-        scales = self._unpacked(scales, contracted).astype(jnp.float32)
+        scales = self.by_block(scales, contracted).astype(jnp.float32)
         scales = _repeat_over_blocks(scales, len(batch), contracted, self.scheme.block_length)
         return scales if self.contracts_rows else move_to_end(scales, len(batch), len(contracted))
 
@@ -238,11 +250,11 @@ class Tiling(NamedTuple):
         if not self.scheme.has_blocks:
             return self.spread(scales, shape)
         batch, contracted, free = self.groups(shape)
+        scales = self.by_block(scales, contracted)
         if self.scheme.is_2d:
             kept = len(block_counts(free)) - 1
             scales = scales.reshape(*scales.shape[: scales.ndim - len(free) + kept], math.prod(free[kept:]))
             scales = lax.slice_in_dim(scales, 0, None, self.scheme.block_rows, axis=-1)
-        scales = self._unpacked(scales, contracted)
         return scales if self.contracts_rows else move_to_end(scales, len(batch), len(block_counts(contracted)))
 
     def from_natural(self, scales: jax.Array, shape: Shape) -> jax.Array:
@@ -253,6 +265,6 @@ class Tiling(NamedTuple):
         free_start = len(batch + block_counts(contracted))
         if not self.contracts_rows:
             scales = move_to_end(scales, len(batch), scales.ndim - free_start)
-        if self.scheme.is_packed:
-            return microscaling.pack(_group_into_words(scales, free_start - 1, 1), self.free)
-        return _repeat_over_blocks(scales, free_start, free) if self.scheme.is_2d else scales
+        if self.scheme.is_2d:
+            scales = _repeat_over_blocks(scales, free_start, free, self.scheme.block_rows)
+        return self.from_blocks(scales)

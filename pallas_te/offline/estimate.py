@@ -15,7 +15,7 @@ from pallas_te.offline.traffic import Buffer, Instruction
 # Assumptions: the share of the data sheet's rate that a well-tuned kernel sustains, and a launch's fixed cost.
 MATMUL_SHARE, ATTENTION_SHARE, BANDWIDTH_SHARE = 0.7, 0.5, 0.9
 LAUNCH_SECONDS = 3e-6
-_CODES = "f8e4m3fn", "f8e5m2", "s8"
+_CODES = "f8e4m3fn", "f8e5m2", "f4e2m1fn", "s8"
 
 
 class Estimate(NamedTuple):
@@ -52,10 +52,14 @@ def estimate(compiled: Any, kernels: Sequence[Inspection], card: Card) -> Estima
     return Estimate(**seconds)
 
 
+def _width(operand: Buffer) -> float:
+    """The bytes of an element."""
+    return operand.bytes / math.prod(operand.shape)
+
+
 def _at_peak(macs: float, operand: Buffer, card: Card) -> float:
     """Seconds. The rate of the tensor cores halves as their operands' width doubles."""
-    width = operand.bytes / math.prod(operand.shape)
-    return macs * width / (card.sms * card.macs_per_sm_clock * card.hertz)
+    return macs * _width(operand) / (card.sms * card.macs_per_sm_clock * card.hertz)
 
 
 class _Product(NamedTuple):
@@ -66,8 +70,8 @@ class _Product(NamedTuple):
 
 def _exposed_seconds(kernel: Inspection, product: _Product, card: Card) -> float:
     """The time for which the tensor cores wait for a fused epilogue."""
-    k_steps = math.ceil(product.k / TILE_K)
-    tiles = product.macs / (k_steps * kernel.loop_cost.macs)
+    k_steps = math.ceil(product.k * _width(product.lhs) / TILE_K)
+    tiles = product.macs * _width(product.lhs) / (k_steps * kernel.loop_cost.macs)
     return tiles * kernel.exposed_clocks(card, k_steps) / (card.sms * card.hertz)
 
 
@@ -79,6 +83,7 @@ def _product_of(launch: Instruction, computations: dict[str, list[Instruction]])
             if "_ragged_" in (launch.kernel or ""):
                 raise ValueError(f"Cannot estimate {launch.kernel}: its work depends on the sizes of the groups.")
             codes = [buffer for buffer in line.inputs if buffer.dtype in _CODES]
+            codes = [buffer for buffer in codes if len(buffer.shape) == 3]  # NVFP4's block scales have four dimensions.
             lhs, rhs = codes[0], codes[-1]  # An operand that is given twice is listed once.
             k = lhs.shape[1 if "_lhst_" in (launch.kernel or "") else 2]
             return _Product(lhs, math.prod(lhs.shape) * math.prod(rhs.shape[1:]) // k, k)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 # By the start of the opcode. Whatever is left is integer, predicate and control work.
 KINDS = {
-    "mma": ("QGMMA", "HGMMA", "IGMMA", "UTCQMMA", "UTCHMMA", "UTCIMMA"),
+    "mma": ("QGMMA", "HGMMA", "IGMMA", "UTCQMMA", "UTCHMMA", "UTCIMMA", "UTCOMMA"),
     "float": ("FADD", "FMUL", "FFMA", "FMNMX", "FSEL", "FSETP", "HADD2", "HMUL2", "HFMA2", "HMNMX2"),
     "special": ("MUFU",),
     "convert": ("F2F", "I2F", "F2I", "PRMT"),

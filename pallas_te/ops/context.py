@@ -18,7 +18,8 @@ from pallas_te.kernels.devices import CAPABILITIES, Capability, chip_of, device
 from pallas_te.kernels.matmul import tuning
 from pallas_te.kernels.target import INTERPRETERS, Chip, Target
 from pallas_te.numerics.formats import check_wide
-from pallas_te.numerics.recipe import CurrentScaling, Recipe
+from pallas_te.numerics.presets import CurrentScaling
+from pallas_te.numerics.recipe import Recipe
 from pallas_te.sharding.axes import device_count
 
 type BackendName = Literal["auto", "pallas", "interpret", "xla"]

@@ -17,9 +17,12 @@ def each_across(amaxes: jax.Array, axes: Axes) -> jax.Array:
     """Reduces each element over `axes`, which may be none."""
     if not axes:
         return amaxes
-    bits = scaling.magnitude_bits(amaxes)
-    bits = lax.pmax(mesh_axes.vary(bits, axes if mesh_axes.varying(bits) else ()), axes)
-    return lax.bitcast_convert_type(bits, jnp.float32)
+    return lax.bitcast_convert_type(bits_across(scaling.magnitude_bits(amaxes), axes), jnp.float32)
+
+
+def bits_across(bits: jax.Array, axes: Axes) -> jax.Array:
+    """The largest of each unsigned integer over `axes`."""
+    return lax.pmax(mesh_axes.vary(bits, axes if mesh_axes.varying(bits) else ()), axes) if axes else bits
 
 
 def across(partials: Sequence[jax.Array], axes: Axes) -> list[jax.Array]:

@@ -19,8 +19,8 @@ from pallas_te.numerics.tiling import move_to_end
 from pallas_te.sharding import amax as global_amaxes
 from pallas_te.sharding import auto, collectives
 
-# "given" and "found" are the vectors of partial amaxes that a kernel reads and writes.
-_NEVER_SPLIT = "parts", "outputs", "blocks", "given", "found"
+# The last four are the vectors of partial amaxes that a kernel reads and writes.
+_NEVER_SPLIT = "parts", "outputs", "blocks", "given", "found", "given_rotated", "found_rotated"
 
 
 class ShardyNames:
@@ -71,11 +71,14 @@ class ShardyNames:
         return " ".join(spec.tiling(self._value).scale_dims(self._value.shape, self.all, "blocks"))
 
     def amaxes(self, spec: CastSpec) -> str:
-        return "given" if spec.scheme.is_global else self.scales(spec)
+        if spec.rotated:
+            return "given_rotated"
+        return "given" if spec.scheme.is_global or spec.scheme.is_two_level else self.scales(spec)
 
     def codes(self, spec: CastSpec, has_scales: bool) -> Codes:
         data: Any = " ".join(spec.stored(self._value, self.all))
-        return Codes(data, self.scales(spec) if has_scales else None, spec.tiling(self._value), spec.transposed)
+        scales, tensor_scale = self.scales(spec) if has_scales else None, "" if spec.scheme.is_two_level else None
+        return Codes(data, scales, spec.tiling(self._value), spec.transposed, tensor_scale_inv=tensor_scale)
 
     def max_shards(self, specs: CastSpecs) -> dict[str, int]:
         """How far the value can be split without cutting a block."""
@@ -126,17 +129,24 @@ def cast(
 
 
 def measure(target: Target, value: Expression, specs: CastSpecs) -> tuple[jax.Array, ...]:
-    """`kernels.cast.measure`, with each row's amax taken over the whole row."""
-    names = ShardyNames(value)
+    """`kernels.cast.measure`, with each row's amax taken over the whole row, and a tensor's over all of it."""
+    names, is_two_level = ShardyNames(value), specs[0].scheme.is_two_level
+    wholes = jax.eval_shape(functools.partial(kernels.measure, target, specs=specs), value)
 
     def on_shards(split: auto.Split, value: Expression) -> tuple[jax.Array, ...]:
-        amaxes = []
-        for spec, amax in zip(specs, kernels.measure(target, value, specs), strict=True):
-            along_row = spec.tiling(value).groups(names.all).contracted if spec.scheme.is_per_row else ()
-            amaxes.append(global_amaxes.each_across(amax, split.axes(along_row)))
+        amaxes: list[Any] = []
+        for spec, amax, whole in zip(specs, kernels.measure(target, value, specs), wholes, strict=True):
+            if is_two_level:
+                amaxes.append(global_amaxes.of_whole_tensor(amax, split.axes(), whole))
+            else:
+                along_row = spec.tiling(value).groups(names.all).contracted if spec.scheme.is_per_row else ()
+                amaxes.append(global_amaxes.each_across(amax, split.axes(along_row)))
         return tuple(amaxes)
 
-    result_dims, limits = tuple(map(names.scales, specs)), names.max_shards(specs)
+    result_dims, limits = (
+        tuple("found" if is_two_level else names.scales(spec) for spec in specs),
+        names.max_shards(specs),
+    )
     return auto.call(target, on_shards, (value,), (names.inputs,), result_dims, whole=names.whole, max_shards=limits)
 
 

@@ -9,15 +9,21 @@ from jax import lax
 from pallas_te.sharding.axes import Axes, Spec, summable
 
 
+def as_integers(x: jax.Array) -> jax.Array:
+    """Codes travel as their bits, which no pass of XLA widens. Anything wider stays as it is."""
+    bits = jax.dtypes.itemsize_bits(x.dtype)
+    return lax.bitcast_convert_type(x, jnp.dtype(f"uint{bits}")) if bits <= 8 else x
+
+
 def gather(x: jax.Array, spec: Spec, *, is_stored: bool = False) -> jax.Array:
-    """All-gathers each dimension over its axes. FP8 travels as bytes, which no pass of XLA widens.
+    """All-gathers each dimension over its axes.
 
     XLA gathers along the major dimension. If x `is_stored`, perhaps in a stack of layers, it would make another one
     major by transposing the whole stack ahead of the loop. So such shards are gathered side by side, then reordered.
     """
     if not any(spec):
         return x
-    wire = lax.bitcast_convert_type(x, jnp.uint8) if x.dtype.itemsize == 1 else x
+    wire = as_integers(x)
     for dim, axes in enumerate(spec):
         if axes and is_stored:
             wire = lax.collapse(jnp.moveaxis(lax.all_gather(wire, axes), 0, dim), dim, dim + 2)

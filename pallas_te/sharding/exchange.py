@@ -12,6 +12,7 @@ from pallas_te.kernels.groups import Groups, room_for, starts_of, take_rows
 from pallas_te.kernels.memory import round_up
 from pallas_te.sharding import axes as mesh_axes
 from pallas_te.sharding.axes import Axes
+from pallas_te.sharding.collectives import as_integers
 
 # XLA's kernel gives each slice one thread block, so an exchange is cut into about this many to fill the links.
 # Through NCCL each slice is a message, so a small exchange is cut less.
@@ -101,10 +102,8 @@ def _uninitialized(rows: int, like: jax.Array) -> jax.Array:
 
 
 def ragged_all_to_all(x: jax.Array, output: jax.Array, slices: Slices, axes: Axes) -> jax.Array:
-    """JAX's on a GPU, and a twin on a CPU, which lacks it. FP8 travels as bytes, which no pass of XLA widens."""
-    dtype = x.dtype
-    if dtype.itemsize == 1:
-        x, output = (lax.bitcast_convert_type(array, jnp.uint8) for array in (x, output))
+    """JAX's on a GPU, and a twin on a CPU, which lacks it."""
+    dtype, x, output = x.dtype, as_integers(x), as_integers(output)
     varying = mesh_axes.varying((x, slices))
     x, output, slices = mesh_axes.vary((x, output, slices), varying)
     if _is_on_gpu():

@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from pallas_te.kernels.cast.spec import plain_and_rotated
 from pallas_te.kernels.expression import Expression
 from pallas_te.kernels.matmul import fused as kernels
-from pallas_te.kernels.matmul.fused import EpilogueResults
-from pallas_te.kernels.matmul.fused_epilogue import EpilogueRequest
+from pallas_te.kernels.matmul.request import EpilogueRequest, EpilogueResults
 from pallas_te.kernels.target import Target
 from pallas_te.numerics import scaling
 from pallas_te.sharding import amax as global_amaxes
@@ -97,7 +97,8 @@ def run(
         results, scale = on_one_device(split, product, others)
         amax, sums = global_amaxes.of_whole_tensor(results.amax, split.axes(), whole.amax), results.column_sums
         sums = None if sums is None else collectives.total(sums.astype(sums_dtype), split.axes(m))
-        return results._replace(amax=amax, column_sums=sums), scale
+        rotated_amax = global_amaxes.of_whole_tensor(results.rotated_amax, split.axes(), whole.rotated_amax)
+        return results._replace(amax=amax, column_sums=sums, rotated_amax=rotated_amax), scale
 
     result_dims = EpilogueResults(
         codes=tuple(names.codes(spec, spec.scheme.has_blocks) for spec in request.specs),
@@ -105,6 +106,7 @@ def run(
         amax="found" if request.amax else None,
         column_sums=names.column_sums if request.column_sums else None,
         product=" ".join(m + n) if request.keeps_product else None,
+        rotated_amax="found_rotated" if request.rotated_amax else None,
     )
     scalar = None if expected_amax is None else ""
     matrix_dims = {name: names.inputs.matrices[name] for name in matrices}
@@ -116,6 +118,6 @@ def run(
         others,
         (matrix_dims, scalar),
         whole=(*names.whole, *leaf_parts),
-        max_shards=names.max_shards(request.specs),
+        max_shards=names.max_shards(plain_and_rotated() if request.rotated_amax else request.specs),
         may_scatter=request == EpilogueRequest(wide=True),
     )

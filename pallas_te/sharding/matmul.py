@@ -15,9 +15,10 @@ from pallas_te.kernels.matmul import add_bias
 from pallas_te.kernels.matmul.accumulator import Accumulator
 from pallas_te.kernels.target import Target
 from pallas_te.numerics.codes import Codes
+from pallas_te.numerics.nvfp4 import TwoLevel
 from pallas_te.numerics.recipe import Accumulation
 from pallas_te.numerics.scheme import ScaleScheme
-from pallas_te.numerics.tiling import Grouped, Tiling, is_aligned
+from pallas_te.numerics.tiling import Grouped, Shape, Tiling, is_aligned
 from pallas_te.sharding import auto, cast, collectives
 from pallas_te.sharding.axes import flatten
 
@@ -69,8 +70,8 @@ class Product(Deferred):
         return Accumulator(
             lhs,
             rhs,
-            _flat_scales(scheme, self.lhs.scale_inv, lhs),
-            _flat_scales(scheme, self.rhs.scale_inv, rhs),
+            _flat_scales(scheme, self.lhs, lhs.shape),
+            _flat_scales(scheme, self.rhs, rhs.shape),
             None if is_partial or self.bias is None else self.bias.ravel(),
             self.shape,
             self.wire_dtype if is_partial else self.dtype,
@@ -118,13 +119,17 @@ def partitioned(
     abstract = jax.eval_shape(lambda: product)  # Shardy keeps its callback, which must hold no arrays.
 
     def on_shards(split: auto.Split, data: Any, scales: Any, bias: Any, hints: Any, others: Any) -> Any:
-        (lhs_data, rhs_data), (lhs_scale_inv, rhs_scale_inv) = data, scales
-        lhs = Codes(lhs_data, lhs_scale_inv, abstract.lhs.tiling, abstract.lhs.transposed)
-        rhs = Codes(rhs_data, rhs_scale_inv, abstract.rhs.tiling, abstract.rhs.transposed)
+        lhs, rhs = (
+            Codes(own_data, scale_inv, like.tiling, like.transposed, tensor_scale_inv=tensor_scale_inv)
+            for own_data, (scale_inv, tensor_scale_inv), like in zip(
+                data, scales, (abstract.lhs, abstract.rhs), strict=True
+            )
+        )
         return local(split, dataclasses.replace(abstract, lhs=lhs, rhs=rhs, bias=bias), others)
 
     hints = _precedence(lhs.data, rhs.data, lhs_names, rhs_names, m[0], n) if len(m) > 1 and not b else {}
-    operands = (lhs.data, rhs.data), (lhs.scale_inv, rhs.scale_inv), bias, tuple(hints.values()), others
+    scales = tuple((codes.scale_inv, codes.tensor_scale_inv) for codes in (lhs, rhs))
+    operands = (lhs.data, rhs.data), scales, bias, tuple(hints.values()), others
     data_dims = " ".join(lhs_names), " ".join(rhs_names)
     scale_dims = _scale_names(lhs, lhs_names), _scale_names(rhs, rhs_names)
     limits = _max_shards(lhs, lhs_names) | _max_shards(rhs, rhs_names)
@@ -154,8 +159,10 @@ def _flat(codes: Codes) -> jax.Array:
     return codes.data.reshape((batch, free, contracted) if codes.is_k_major else (batch, contracted, free))
 
 
-def _scale_names(codes: Codes, names: Names) -> str:
-    return " ".join(codes.stored_tiling.scale_dims(codes.data.shape, names, "blocks"))
+def _scale_names(codes: Codes, names: Names) -> tuple[str, str | None]:
+    """Those of `scale_inv`, and of any `tensor_scale_inv`."""
+    own = " ".join(codes.stored_tiling.scale_dims(codes.data.shape, names, "blocks"))
+    return own, "" if codes.scheme.is_two_level else None
 
 
 def _max_shards(codes: Codes, names: Names) -> dict[str, int]:
@@ -164,10 +171,11 @@ def _max_shards(codes: Codes, names: Names) -> dict[str, int]:
     return {names[dim]: count for dim, count in tiling.max_shards(codes.data.shape).items()}
 
 
-def _flat_scales(scheme: ScaleScheme, scales: jax.Array, codes: jax.Array) -> jax.Array:
+def _flat_scales(scheme: ScaleScheme, codes: Codes, flat: Shape) -> Any:
     """As the kernel takes them, for 3-D codes. A global scale that meets row scales becomes row scales too."""
-    shape = Tiling(scheme, 1, 1, contracts_rows=False).scale_shape(codes.shape)
-    return scales.reshape(shape) if scales.ndim else jnp.broadcast_to(scales, shape)
+    scales, shape = codes.scale_inv, Tiling(scheme, 1, 1, contracts_rows=False).scale_shape(flat)
+    scales = scales.reshape(shape) if scales.ndim else jnp.broadcast_to(scales, shape)
+    return TwoLevel(scales, codes.tensor_scale_inv) if scheme.is_two_level else scales
 
 
 def _precedence(

@@ -1,6 +1,8 @@
-"""How an array or a `QuantizedTensor` is split over Explicit mesh axes, scales included."""
+"""How an array or a `QuantizedTensor` is split over mesh axes, scales included."""
 
 import dataclasses
+import functools
+import math
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -9,10 +11,12 @@ import jax
 from jax import lax
 from jax.sharding import NamedSharding
 
+from pallas_te.numerics import microscaling
 from pallas_te.numerics.tensor import QuantizedTensor
-from pallas_te.numerics.tiling import Tiling, rotate
+from pallas_te.numerics.tiling import Grouped, Shape, Tiling, block_counts, is_aligned, rotate
 from pallas_te.sharding import axes as mesh_axes
-from pallas_te.sharding.axes import Spec, partition
+from pallas_te.sharding import collectives
+from pallas_te.sharding.axes import Axes, Spec, partition
 
 type Tensor = jax.Array | QuantizedTensor
 type OutSharding = jax.P | NamedSharding | None
@@ -48,7 +52,7 @@ def partitions(x: Any, spec: Spec) -> Any:
     """A `PartitionSpec` for each array in `x`."""
     if not isinstance(x, QuantizedTensor):
         return partition(spec)
-    specs = {"data": spec, "carrier": spec, "transposed": rotate(spec, 0, 1), "scale_inv": ()}
+    specs = {"data": spec, "carrier": spec, "transposed": rotate(spec, 0, 1), "scale_inv": (), "tensor_scale_inv": ()}
     if x.tiling is not None:
         specs["scale_inv"] = x.tiling.natural_dims(x.shape, spec, ())
         specs["transposed_scale_inv"] = x.tiling._replace(contracts_rows=True).scale_dims(x.shape, spec, ())
@@ -79,6 +83,34 @@ def is_splittable(x: QuantizedTensor, spec: Spec, mesh: Any) -> bool:
         return True
     warn_cast_again(x.shape, f"shards split over {spec} cut through its blocks")
     return False
+
+
+def gather_scales(scale_inv: jax.Array, tiling: Tiling, shape: Shape, spec: Spec) -> jax.Array:
+    """The kernel-layout scales of codes of `shape` that are gathered over the manual axes in `spec`."""
+    gather = functools.partial(collectives.gather, spec=tiling.scale_dims(shape, spec, ()))
+    sizes, axes = tiling.groups(shape), tiling.groups(spec)
+    if not tiling.scheme.is_packed:
+        return gather(scale_inv)
+    if not is_aligned(sizes.contracted, axes.contracted):
+        return _gather_by_block(scale_inv, tiling, sizes, axes)
+    if is_aligned(sizes.free, axes.free):
+        return gather(scale_inv)
+    # The shards cut through rows whose words are interleaved.
+    in_row_order = microscaling.interleaved(scale_inv, tiling.free, undo=True)
+    return microscaling.interleaved(gather(in_row_order), tiling.free)
+
+
+def _gather_by_block(words: jax.Array, tiling: Tiling, sizes: Grouped[int], axes: Grouped[Axes]) -> jax.Array:
+    """For shards that have whole blocks, but may cut through words."""
+    last, length = max(dim for dim, split in enumerate(axes.contracted) if split), tiling.scheme.block_length
+    counts = *sizes.contracted[:last], math.prod(sizes.contracted[last:]) // length
+    blocks = tiling.by_block(words, sizes.contracted).reshape(sizes.batch + counts + sizes.free)
+    blocks = collectives.gather(blocks, axes.batch + axes.contracted[: last + 1] + axes.free)
+    batch, contracted, free = (
+        tuple(size * lax.axis_size(split) for size, split in zip(*group, strict=True))
+        for group in zip(sizes, axes, strict=True)
+    )
+    return tiling.from_blocks(blocks.reshape(batch + block_counts(contracted, length) + free))
 
 
 def broadcasting_spec(x: jax.Array | None, spec: Spec) -> Spec:

@@ -1,8 +1,9 @@
 """Block scales for a shard that does not fall on block boundaries.
 
 Such a shard holds parts of blocks that continue on other devices. Each part goes into a *padded block*:
-128 places, with zeros where the other devices' elements would be. The kernels treat padded blocks as whole
-blocks. Devices exchange the amaxes of the blocks that they share, so every scale equals what one device would find.
+a block's places, with zeros where the other devices' elements would be. The kernels treat padded blocks as whole
+blocks. Devices exchange the amaxes of the blocks that they share, or for NVFP4 the elements themselves, so every scale
+equals what one device would find.
 """
 
 import math
@@ -42,17 +43,18 @@ def _group_max(bits: jax.Array, groups: jax.Array, count: int) -> jax.Array:
 
 
 class Shard(NamedTuple):
-    """This device's part of a group of dimensions: its shape, and the manual axes that split each.
+    """This device's part of a group of dimensions: its shape, the manual axes that split each, and a block's length.
 
     Flattened, it is a number of *runs*: stretches that are contiguous in the whole group too.
     """
 
     shape: tuple[int, ...]
     split: Spec
+    length: int = BLOCK_SIZE
 
     @property
     def is_aligned(self) -> bool:
-        return is_aligned(self.shape, self.split)
+        return is_aligned(self.shape, self.split, self.length)
 
     @property
     def _outer(self) -> int:
@@ -65,8 +67,8 @@ class Shard(NamedTuple):
 
     @property
     def _blocks_per_run(self) -> int:
-        latest_start = BLOCK_SIZE - math.gcd(self._run, BLOCK_SIZE)  # Runs start at multiples of their length.
-        return -(-(latest_start + self._run) // BLOCK_SIZE)
+        latest_start = self.length - math.gcd(self._run, self.length)  # Runs start at multiples of their length.
+        return -(-(latest_start + self._run) // self.length)
 
     @property
     def _whole(self) -> tuple[int, ...]:
@@ -84,7 +86,7 @@ class Shard(NamedTuple):
     def pad_to_blocks(self, x: jax.Array, axis: int) -> jax.Array:
         """Lays the flattened group, on `axis`, out in padded blocks."""
         starts, run = self._starts(), self._run
-        within = jnp.arange(self._blocks_per_run * BLOCK_SIZE) - starts % BLOCK_SIZE
+        within = jnp.arange(self._blocks_per_run * self.length) - starts % self.length
         is_local = (within >= 0) & (within < run)
         source = jnp.where(is_local, within + run * jnp.arange(len(starts))[:, None], x.shape[axis])
         return _take(x, source, axis)
@@ -92,29 +94,41 @@ class Shard(NamedTuple):
     def unpad(self, x: jax.Array, axis: int) -> jax.Array:
         """The inverse of `pad_to_blocks`."""
         starts = self._starts()
-        firsts = starts % BLOCK_SIZE + self._blocks_per_run * BLOCK_SIZE * jnp.arange(len(starts))[:, None]
+        firsts = starts % self.length + self._blocks_per_run * self.length * jnp.arange(len(starts))[:, None]
         return _take(x, firsts + jnp.arange(self._run), axis)
+
+    @property
+    def _blocks(self) -> jax.Array:
+        """Which block of the whole group each padded block is."""
+        return (self._starts() // self.length + jnp.arange(self._blocks_per_run)).ravel()
+
+    def in_whole_blocks(self) -> jax.Array:
+        """For each place of the padded blocks, whether the group is long enough to fill that block."""
+        return jnp.repeat(self._blocks < math.prod(self._whole) // self.length, self.length)
 
     def share_blocks(self, amax: jax.Array, axis: int) -> jax.Array:
         """From an amax for each padded block, on `axis`, to the amax of the whole block, across devices."""
-        return self._share(amax, axis, self._starts() // BLOCK_SIZE + jnp.arange(self._blocks_per_run))
+        return self._share(magnitude_bits(amax), axis, self._blocks)
 
     def share_elements(self, amax: jax.Array, axis: int) -> jax.Array:
         """`share_blocks`, from an amax for each element."""
-        return self._share(amax, axis, (self._starts() + jnp.arange(self._run)) // BLOCK_SIZE)
+        return self._share(magnitude_bits(amax), axis, (self._starts() + jnp.arange(self._run)).ravel() // self.length)
 
-    def _share(self, amax: jax.Array, axis: int, blocks: jax.Array) -> jax.Array:
-        bits, run = jnp.moveaxis(magnitude_bits(amax), axis, 0), self._run
+    def fill(self, x: jax.Array, axis: int) -> jax.Array:
+        """Gives float32 padded blocks the other devices' elements. Each has more bits set than the zeros elsewhere."""
+        blocks = x.reshape(*x.shape[:axis], x.shape[axis] // self.length, self.length, *x.shape[axis + 1 :])
+        return self._share(lax.bitcast_convert_type(blocks, jnp.uint32), axis, self._blocks).reshape(x.shape)
+
+    def _share(self, bits: jax.Array, axis: int, blocks: jax.Array) -> jax.Array:
+        """The float32 whose bits are the largest that any entry of the same block has."""
+        bits, run = jnp.moveaxis(bits, axis, 0), self._run
         # First take maxima among this device's entries, which may hold a block more than once.
-        blocks = blocks.ravel()
         local = jnp.cumsum(blocks != jnp.roll(blocks, 1))
         bits = _take(_group_max(bits, local, len(blocks) + 1), local, 0)
         # Only blocks that leave a run go on the wire. No two such blocks start within one run or block.
-        stride = max(run, BLOCK_SIZE)
-        slots, firsts = -(-math.prod(self._whole) // stride), blocks * BLOCK_SIZE
-        is_shared = firsts // run != (firsts + BLOCK_SIZE - 1) // run
+        stride = max(run, self.length)
+        slots, firsts = -(-math.prod(self._whole) // stride), blocks * self.length
+        is_shared = firsts // run != (firsts + self.length - 1) // run
         slot = jnp.where(is_shared, firsts // stride, slots)
-        table = lax.bitcast_convert_type(_group_max(bits, slot, slots), jnp.float32)
-        table = amaxes.each_across(table, mesh_axes.flatten(self.split))
-        shared = _take(magnitude_bits(table), slot, 0)
-        return lax.bitcast_convert_type(jnp.moveaxis(jnp.maximum(bits, shared), 0, axis), jnp.float32)
+        table = amaxes.bits_across(_group_max(bits, slot, slots), mesh_axes.flatten(self.split))
+        return lax.bitcast_convert_type(jnp.moveaxis(jnp.maximum(bits, _take(table, slot, 0)), 0, axis), jnp.float32)

@@ -1,7 +1,7 @@
 """One pass over an `Expression`: `cast` makes its codes, `measure` its row or block amaxes, and `sweep` the rest.
 
-Behind these functions are three kernels, `per_tensor`, `per_block` and `mx`, and their one `twin` in plain `jnp`.
-A fourth, `gather`, permutes the rows of an array as it casts them.
+Behind these functions are four kernels, `per_tensor`, `per_block`, `mx` and `nvfp4`, and their one `twin` in plain
+`jnp`. A fifth, `gather`, permutes the rows of an array as it casts them.
 """
 
 import functools
@@ -10,7 +10,7 @@ import math
 
 import jax
 
-from pallas_te.kernels.cast import mx, per_block, per_tensor, twin
+from pallas_te.kernels.cast import mx, nvfp4, per_block, per_tensor, twin
 from pallas_te.kernels.cast.spec import Amaxes, CastResult, CastSpec, CastSpecs, Noises
 from pallas_te.kernels.expression import Expression, SweepRequest, SweepResults
 from pallas_te.kernels.target import Target
@@ -36,7 +36,7 @@ def cast(
       specs: The codes to make. Each pair must satisfy `can_share_a_pass`.
       amaxes: For each spec, what its scales come from. Rows need `measure`'s result. Blocks find their own amaxes if
         given `None`, and MX blocks take only `None`. A global scale takes a vector of partial amaxes, the same for
-        each spec.
+        each spec. Two-level scales take such a vector too, from after any rotation, or each group's amax.
       scale: For a global scale, in place of `amaxes`: the float32 multiplier. With neither, the scale is 1.
         A value with groups takes only this, with an entry for each.
       noise: For each spec that rounds stochastically.
@@ -52,6 +52,8 @@ def cast(
         return twin.cast(value, specs, amaxes, scale, noise, find_amax, column_sums)
     if specs[0].scheme.is_global:
         return per_tensor.cast(target, value, specs, amaxes[0], scale, noise, find_amax, column_sums)
+    if specs[0].scheme.is_two_level:
+        return nvfp4.cast(target, value, specs, amaxes, noise, column_sums)
     if specs[0].scheme.is_packed:
         return mx.cast(target, value, specs, noise, column_sums)
     return per_block.cast(target, value, specs, amaxes, noise, column_sums)
@@ -59,8 +61,13 @@ def cast(
 
 @functools.partial(jax.jit, static_argnums=(0, 2), inline=True)
 def measure(target: Target, value: Expression, specs: CastSpecs) -> tuple[jax.Array, ...]:
-    """The amaxes that each spec's row or block scales would come from, in `Tiling`'s kernel layout."""
-    return twin.measure(value, specs) if _takes_twin(target, value) else per_block.measure(target, value, specs)
+    """The amaxes that each spec's row or block scales would come from, in `Tiling`'s kernel layout.
+
+    For two-level scales it is the tensor's amax after any rotation, as `SweepResults` has an amax.
+    """
+    if _takes_twin(target, value):
+        return twin.measure(value, specs)
+    return (nvfp4 if specs[0].scheme.is_two_level else per_block).measure(target, value, specs)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 2), inline=True)
@@ -86,7 +93,7 @@ def can_share_a_pass(first: CastSpec, second: CastSpec) -> bool:
     if first.scheme.is_global or second.scheme.is_global:
         mirrored = second._replace(contracts_rows=first.contracts_rows, transposed=not second.transposed)
         return first == mirrored
-    return first.scheme.is_packed == second.scheme.is_packed
+    return first.scheme.scale_dtype == second.scheme.scale_dtype
 
 
 def _takes_twin(target: Target, value: Expression) -> bool:
@@ -104,8 +111,8 @@ def _check(specs: CastSpecs, amaxes: Amaxes, noise: Noises, uses_global_options:
             raise ValueError(f"MX scales are stored as exponents, so every cast needs power_of_two, got {spec}.")
         if uses_global_options and not scheme.is_global:
             raise ValueError(f"scale and find_amax are for one scale a tensor, got {spec}.")
-        if amax is None and scheme.is_per_row:
+        if amax is None and (scheme.is_per_row or scheme.is_two_level):
             raise ValueError(f"{spec} needs the amaxes that `measure` finds.")
         # Mosaic cannot take a scalar's bits, which a global power of two would need.
-        if amax is not None and (scheme.is_packed or (scheme.is_global and spec.power_of_two)):
+        if amax is not None and (scheme.needs_power_of_two or (scheme.is_global and spec.power_of_two)):
             raise ValueError(f"The kernel for {spec} takes no amaxes.")

@@ -17,7 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_te.kernels import memory, stream
 from pallas_te.kernels.cast.per_block import with_whole_blocks
-from pallas_te.kernels.cast.quadrants import QUADRANT_SHAPE, QUADRANTS, Macrotile, QuadrantReader
+from pallas_te.kernels.cast.quadrants import QUADRANT_SHAPE, QUADRANTS, Macrotile, QuadrantReader, store_words
 from pallas_te.kernels.cast.reader import COLUMNS, LAYOUT, MAX_BLOCKS_PER_SM, ROWS, Reader
 from pallas_te.kernels.cast.spec import CastResult, CastSpec, CastSpecs, Noises
 from pallas_te.kernels.cast.store import store_codes
@@ -25,12 +25,9 @@ from pallas_te.kernels.expression import Expression
 from pallas_te.kernels.launch import Grid, LoopCost, Refs, Shapes, launch
 from pallas_te.kernels.memory import oriented
 from pallas_te.kernels.target import Target
-from pallas_te.numerics import microscaling
 from pallas_te.numerics.formulas import Activation, Identity, Norm
 from pallas_te.numerics.microscaling import WIDTH
 from pallas_te.numerics.scheme import BLOCK_SIZE
-
-_INTERLEAVED = 32, 4  # The scale words of a macrotile's 128 rows, as they are stored.
 
 
 def cast(target: Target, value: Expression, specs: CastSpecs, noise: Noises, column_sums: bool) -> CastResult:
@@ -41,7 +38,7 @@ def cast(target: Target, value: Expression, specs: CastSpecs, noise: Noises, col
     codes = []
     for index, spec in enumerate(specs):
         data = kernel.unpadded(out[f"codes{index}"], transposed=spec.transposed)
-        codes.append(spec.codes(value, data, kernel.unpadded_words(spec.contracts_rows, out[f"words{index}"])))
+        codes.append(spec.codes(value, data, kernel.unpadded_words(spec, out[f"words{index}"])))
     sums = kernel.summed_columns(value, out["column_sums"]) if column_sums else None
     return CastResult(tuple(codes), column_sums=sums)
 
@@ -59,19 +56,6 @@ def scaled_with_half_words(spec: CastSpec, tile: jax.Array) -> tuple[jax.Array, 
         exponents.append(jnp.where(amax < jnp.inf, exponent, 255))
     halves = plgpu.layout_cast(exponents[0] + exponents[1] * 256, LAYOUT.reduce(1))
     return plgpu.layout_cast(jnp.concatenate(scaled, axis=1), LAYOUT), halves
-
-
-def words_output(reader: QuadrantReader, contracts_rows: bool) -> jax.ShapeDtypeStruct:
-    """The shape in which `store_words` fills the scales of one direction."""
-    *lead, free = reader.vectors(contracts_rows).shape
-    return jax.ShapeDtypeStruct((*lead, free // BLOCK_SIZE, *_INTERLEAVED), microscaling.WORD)
-
-
-def store_words(halves: Any, words: Any) -> None:
-    """Each thread joins the two halves of one of a macrotile's words, and stores it in its interleaved place."""
-    layout = plgpu.Layout.WG_STRIDED((BLOCK_SIZE,), vec_size=1)
-    low, high = (memory.load(halves.at[half], layout, jnp.int32) for half in range(2))
-    memory.store(words.transpose((1, 0)), (low + high * 65536).reshape(_INTERLEAVED[::-1]))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -145,15 +129,6 @@ class MXKernel(QuadrantReader):
     def grid(self) -> Grid:
         return Grid(min(self.tile_count, self.sms * self.ring.blocks_per_sm))
 
-    def unpadded_words(self, contracts_rows: bool, words: jax.Array) -> jax.Array:
-        """The words that the kernel wrote, without the padding, in `microscaling`'s layout."""
-        words = words.reshape(self.vectors(contracts_rows).shape)
-        free = self.extents.columns if contracts_rows else self.extents.rows
-        if free % microscaling.ROWS == 0:
-            return words
-        plain = self.unpadded_vectors(contracts_rows, microscaling.interleaved(words, 1, undo=True))
-        return microscaling.interleaved(plain, plain.ndim - 2)
-
     def outputs(self) -> Shapes:
         outputs = {}
         if self.column_sums:
@@ -161,7 +136,7 @@ class MXKernel(QuadrantReader):
             outputs["column_sums"] = jax.ShapeDtypeStruct((batch, self.row_tiles, width), jnp.float32)
         for index, spec in enumerate(self.specs):
             outputs[f"codes{index}"] = self.matrix_output(spec.format.dtype, transposed=spec.transposed)
-            outputs[f"words{index}"] = words_output(self, spec.contracts_rows)
+            outputs[f"words{index}"] = self.words_output(spec)
         return outputs
 
     def scratch(self) -> dict[str, Any]:

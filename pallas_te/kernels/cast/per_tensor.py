@@ -24,7 +24,7 @@ from pallas_te.kernels.launch import BLOCK_AXIS, Grid, LoopCost, Refs, Shapes, l
 from pallas_te.kernels.memory import TMA_ROWS, oriented, resize, round_up
 from pallas_te.kernels.target import Target
 from pallas_te.numerics import scaling
-from pallas_te.numerics.formats import FORMATS
+from pallas_te.numerics.formats import FORMATS, bytes_of
 from pallas_te.numerics.rounding import Noise
 
 type Arrays = dict[str, jax.Array]
@@ -182,7 +182,7 @@ class TileKernel(Reader):
 
     @property
     def _bytes_written(self) -> int:
-        return sum(dtype.itemsize for dtype in self._stored.values()) * self.extents.parts * ROWS * self.tile_columns
+        return sum(bytes_of(self.extents.parts * ROWS * self.tile_columns, dtype) for dtype in self._stored.values())
 
     @property
     def loop_cost(self) -> LoopCost:

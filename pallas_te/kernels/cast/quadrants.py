@@ -1,20 +1,35 @@
-"""How the block and MX kernels walk a value: in *macrotiles* of 128 x 128, each loaded as four *quadrants*."""
+"""How the block, MX and NVFP4 kernels walk a value: in *macrotiles* of 128 x 128, each loaded as four *quadrants*."""
 
 import dataclasses
+import functools
+import operator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_te.kernels import memory
 from pallas_te.kernels.cast.reader import COLUMNS, ROWS, Position, Reader
-from pallas_te.kernels.cast.spec import CastSpecs, Noises
+from pallas_te.kernels.cast.spec import CastSpec, CastSpecs, Noises
 from pallas_te.kernels.expression import Expression
 from pallas_te.kernels.memory import resize
+from pallas_te.numerics import microscaling
 from pallas_te.numerics.scheme import BLOCK_SIZE
 
 QUADRANTS = 4  # Quadrant `q` lies in half `q // 2` of a macrotile's rows and half `q % 2` of its columns.
 QUADRANT_SHAPE = ROWS, COLUMNS
+_INTERLEAVED = 32, 4  # The scale words of a macrotile's 128 rows, as they are stored.
+
+
+def store_words(pieces: Any, words: Any) -> None:
+    """Each thread joins the `pieces` of one row's word, lowest first, and stores it in its interleaved place."""
+    count, *rows = pieces.shape
+    layout = plgpu.Layout.WG_STRIDED(tuple(rows), vec_size=1)
+    low, *higher = (memory.load(pieces.at[piece], layout, jnp.int32) for piece in range(count))
+    shifted = (piece * 2 ** (32 // count * place) for place, piece in enumerate(higher, 1))
+    memory.store(words.transpose((1, 0)), functools.reduce(operator.add, shifted, low).reshape(_INTERLEAVED[::-1]))
 
 
 class Macrotile(NamedTuple):
@@ -83,6 +98,22 @@ class QuadrantReader(Reader):
         if not contracts_rows:
             return resize(x, (*x.shape[:2], rows))
         return resize(x.reshape(*x.shape[:2], parts, -1), (*x.shape[:2], parts, columns))
+
+    def words_output(self, spec: CastSpec) -> jax.ShapeDtypeStruct:
+        """The shape in which `store_words` fills the packed scales of `spec`."""
+        batch, macrotiles, free = self.vectors(spec.contracts_rows).shape
+        shape = batch, macrotiles * BLOCK_SIZE // spec.scheme.span, free // BLOCK_SIZE, *_INTERLEAVED
+        return jax.ShapeDtypeStruct(shape, microscaling.WORD)
+
+    def unpadded_words(self, spec: CastSpec, words: jax.Array) -> jax.Array:
+        """The words that the kernel wrote, without the padding, in `microscaling`'s layout."""
+        _, rows, parts, columns = self.extents
+        k, free = (rows, columns) if spec.contracts_rows else (parts * columns, rows)
+        words = lax.collapse(words[:, : -(-k // spec.scheme.span)], 2)
+        if free % microscaling.ROWS == 0:
+            return words
+        plain = self.unpadded_vectors(spec.contracts_rows, microscaling.interleaved(words, 1, undo=True))
+        return microscaling.interleaved(plain, plain.ndim - 2)
 
     def summed_columns(self, value: Expression, partial_sums: jax.Array) -> jax.Array:
         """The value's column sums, from vectors of partial sums."""

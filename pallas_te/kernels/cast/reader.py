@@ -16,6 +16,7 @@ from pallas_te.kernels.groups import BAND, Groups, Unpadded
 from pallas_te.kernels.heads import SOURCES, HeadLayout, Heads
 from pallas_te.kernels.launch import Refs
 from pallas_te.kernels.memory import TMA_ROWS, oriented, resize, round_up
+from pallas_te.numerics.formats import bytes_of
 from pallas_te.numerics.formulas import Formula
 from pallas_te.numerics.rounding import Noise
 
@@ -137,7 +138,7 @@ class Reader:
 
     @property
     def stage_bytes(self) -> int:
-        return sum(matrix.dtype.itemsize * (matrix.parts or 1) for matrix in self.matrices) * ROWS * self.tile_columns
+        return sum(bytes_of((parts or 1) * ROWS * self.tile_columns, dtype) for _, dtype, parts in self.matrices)
 
     def operands(self, value: Expression) -> dict[str, jax.Array]:
         """The expression's arrays, flattened and padded."""
@@ -178,13 +179,15 @@ class Reader:
             f"{name}_column_words": resize(noise.columns.reshape(parts, columns), (parts, self.padded_columns)).ravel(),
         }
 
-    def load_noise(self, refs: Refs, name: str, position: Position, part: Any, *, transposed: bool = False) -> Noise:
+    def load_noise(
+        self, refs: Refs, name: str, position: Position, part: Any, *, transposed: bool = False, layout: Any = LAYOUT
+    ) -> Noise:
         """A tile's share of `noise_operands`, or its transpose's, straight from global memory."""
         rows, columns = self.window(position, part)
         row_words = getattr(refs, f"{name}_row_words").at[position.batch, rows]
         column_words = getattr(refs, f"{name}_column_words").at[columns]
         first, second = oriented(row_words, column_words, transposed)
-        return Noise(memory.load(first, LAYOUT.reduce(1), jnp.int32), memory.load(second, LAYOUT.reduce(0), jnp.int32))
+        return Noise(memory.load(first, layout.reduce(1), jnp.int32), memory.load(second, layout.reduce(0), jnp.int32))
 
     def unpadded(self, x: jax.Array, *, transposed: bool = False) -> jax.Array:
         """An output as `(batch, rows, parts, columns)`, or with the rows last."""

@@ -7,9 +7,9 @@ import jax
 from pallas_te.kernels.expression import Expression
 from pallas_te.numerics import scaling
 from pallas_te.numerics.codes import Codes
-from pallas_te.numerics.formats import Format
+from pallas_te.numerics.formats import E2M1, Format
 from pallas_te.numerics.rounding import Noise, Rounding
-from pallas_te.numerics.scheme import TENSOR, ScaleScheme
+from pallas_te.numerics.scheme import NV_BLOCK, TENSOR, ScaleScheme
 from pallas_te.numerics.tiling import Tiling, rotate
 
 
@@ -23,6 +23,8 @@ class CastSpec(NamedTuple):
       transposed: Whether the codes are stored with the columns before the rows.
       power_of_two: Whether scales are rounded down to a power of two.
       rounding: How the codes are rounded.
+      four_over_six: As in `Quantizer`.
+      rotated: Whether the codes are those of the value after the Hadamard rotation along the contraction.
     """
 
     format: Format
@@ -31,6 +33,8 @@ class CastSpec(NamedTuple):
     transposed: bool = False
     power_of_two: bool = False
     rounding: Rounding = "nearest"
+    four_over_six: bool = False
+    rotated: bool = False
 
     @property
     def is_stochastic(self) -> bool:
@@ -48,18 +52,27 @@ class CastSpec(NamedTuple):
     def scale(self, amax: jax.Array) -> jax.Array:
         return scaling.scale_from_amax(amax, self.format, self.power_of_two)
 
-    def codes(self, value: Expression, data: jax.Array, scale_inv: jax.Array | None) -> Codes:
+    def codes(
+        self, value: Expression, data: jax.Array, scale_inv: jax.Array | None, tensor_scale_inv: Any = None
+    ) -> Codes:
         """Gives a kernel's flat outputs their shapes."""
         tiling = self.tiling(value)
         if scale_inv is not None:
             scale_inv = scale_inv.reshape(tiling.scale_shape(value.shape))
-        return Codes(data.reshape(self.stored(value, value.shape)), scale_inv, tiling, self.transposed)
+        data = data.reshape(self.stored(value, value.shape))
+        return Codes(data, scale_inv, tiling, self.transposed, tensor_scale_inv=tensor_scale_inv)
 
 
 type CastSpecs = tuple[CastSpec, ...]
 # These have an entry for each spec.
 type Amaxes = tuple[jax.Array | None, ...]
 type Noises = tuple[Noise | None, ...]
+
+
+def plain_and_rotated(contracts_rows: bool = True) -> CastSpecs:
+    """What to give `measure` for a tensor's amax, and then for its amax after the Hadamard rotation."""
+    plain = CastSpec(E2M1, NV_BLOCK, contracts_rows)
+    return plain, plain._replace(rotated=True)
 
 
 class CastResult(NamedTuple):

@@ -1,14 +1,19 @@
 """The cast kernels in plain `jnp`, for every `ScaleScheme`."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_te.kernels.cast.spec import Amaxes, CastResult, CastSpecs, Noises
+from pallas_te.kernels.cast.spec import Amaxes, CastResult, CastSpec, CastSpecs, Noises
 from pallas_te.kernels.expression import Expression, SweepRequest, SweepResults
 from pallas_te.kernels.groups import BAND, Groups
-from pallas_te.numerics import scaling
+from pallas_te.kernels.memory import resize, round_up
+from pallas_te.numerics import nvfp4, scaling
+from pallas_te.numerics.formats import Format
 from pallas_te.numerics.rounding import nudge
+from pallas_te.numerics.tiling import block_counts
 
 
 def cast(
@@ -23,8 +28,13 @@ def cast(
     """See `kernels.cast.cast`."""
     x, made = value.evaluate(), []
     for spec, given, words in zip(specs, amaxes, noise, strict=True):
-        tiling = spec.tiling(value)
-        if spec.scheme.is_global and given is None:
+        tiling, tensor_scale_inv = spec.tiling(value), None
+        if spec.scheme.is_two_level:
+            assert given is not None
+            amax = scaling.amax_of(given) if value.groups is None else given
+            scaled, scale_inv = _at_two_levels(x, value, spec, amax)
+            tensor_scale_inv = nvfp4.tensor_scale_inv(amax, spec.four_over_six)
+        elif spec.scheme.is_global and given is None:
             scaled = x if scale is None else x * _against_rows(scale, value)
             scale_inv = None
         else:
@@ -39,7 +49,8 @@ def cast(
             scale_inv = tiling.packed(scaling.invert(own_scale, amax))
         bits = None if words is None else words.bits()
         data = spec.format.encode(nudge(spec.format, spec.rounding, scaled, bits))
-        made.append(spec.codes(value, data.transpose(spec.stored(value, tuple(range(x.ndim)))), scale_inv))
+        data = data.transpose(spec.stored(value, tuple(range(x.ndim))))
+        made.append(spec.codes(value, data, scale_inv, tensor_scale_inv))
     reduced = _reduce(x, value, SweepRequest(amax=find_amax, column_sums=column_sums))
     return CastResult(tuple(made), reduced.amax, reduced.column_sums)
 
@@ -47,6 +58,8 @@ def cast(
 def measure(value: Expression, specs: CastSpecs) -> tuple[jax.Array, ...]:
     """See `kernels.cast.measure`."""
     x = value.evaluate()
+    if specs[0].scheme.is_two_level:
+        return tuple(_amax(_rotated(x, value, spec), value.groups) for spec in specs)
     return tuple(spec.tiling(value).amax(x) for spec in specs)
 
 
@@ -54,6 +67,49 @@ def sweep(value: Expression, request: SweepRequest, known_amax: jax.Array | None
     """See `kernels.cast.sweep`."""
     results = _reduce(value.evaluate(), value, request)
     return results if known_amax is None else results._replace(amax=jnp.where(known_amax > 0, known_amax, results.amax))
+
+
+def _rotated(x: jax.Array, value: Expression, spec: CastSpec) -> jax.Array:
+    """The float32 value, as `spec` casts it."""
+    if not spec.rotated:
+        return x
+    tiling = spec.tiling(value)
+    return nvfp4.rotate(x, value.dims.batch + (0 if spec.contracts_rows else tiling.rows), tiling.contracted)
+
+
+def _at_two_levels(x: jax.Array, value: Expression, spec: CastSpec, amax: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The scaled value, and the words of its block scales. `amax` is the tensor's, or each group's."""
+    tiling, width = spec.tiling(value), nvfp4.WIDTH
+    batch, rows, parts, columns = value.extents
+    matrix = _rotated(x, value, spec).reshape(batch, rows, parts * columns)
+    matrix = matrix if spec.contracts_rows else matrix.mT
+    _, k, free = matrix.shape
+    blocks, padded_free = round_up(k, width) // width, round_up(free, spec.scheme.block_rows)
+    runs = resize(matrix, (batch, blocks * width, padded_free)).reshape(batch, blocks, width, padded_free)
+    if value.groups is not None:
+        by_row = jnp.repeat(amax[value.groups.band_groups], BAND)
+        amax = by_row[None, ::width, None] if spec.contracts_rows else by_row[None, None]
+
+    def rounded(format: Format, x: jax.Array) -> jax.Array:
+        return format.encode(x).astype(jnp.float32)
+
+    def over_square(reduce: Any, x: jax.Array) -> jax.Array:
+        if not spec.scheme.is_2d:
+            return x
+        squares = x.reshape(batch, blocks, padded_free // width, width)
+        return jnp.repeat(reduce(squares, axis=3), width, axis=2)
+
+    # Without the barrier, XLA may move the 1/6 into a later product, which then rounds differently.
+    tensor = lax.optimization_barrier(nvfp4.TensorScale.of(amax, spec.four_over_six))
+    scales, multipliers = nvfp4.block_scales(
+        jnp.unstack(runs, axis=2), tensor, spec.four_over_six, rounded, over_square
+    )
+    # Without the barrier, XLA would work out a block's multiplier again for each element.
+    scaled = lax.collapse(runs * lax.optimization_barrier(multipliers)[:, :, None], 1, 3)[:, :k, :free]
+    groups = tiling.groups(x.shape)
+    scales = scales[..., :free].reshape(groups.batch + block_counts(groups.contracted, width) + groups.free)
+    scaled = scaled if spec.contracts_rows else scaled.mT
+    return scaled.reshape(x.shape), tiling.from_blocks(scales.astype(spec.scheme.scale_dtype))
 
 
 def _against_rows(scale: jax.Array, value: Expression) -> jax.Array:

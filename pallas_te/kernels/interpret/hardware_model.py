@@ -4,8 +4,9 @@
 * A multicast copy lands in every block of the cluster, so it waits until every block has issued
   it, and each block must know that the others have finished with the buffer.
 * A pair of Blackwell blocks can split a copy, and report copies and arrivals to the first block alone.
-* `tcgen05` takes MX scales and works across such a pair: see the module `tcgen05`.
-* A conversion to FP8 saturates.
+* `tcgen05` takes block scales and works across such a pair: see the module `tcgen05`.
+* A conversion to FP8 or FP4 saturates.
+* A renaming of registers is the move that it stands for.
 * A maximum keeps NaN, which XLA's reductions on the CPU may drop.
 
 The changes hold only while one of our kernels runs.
@@ -27,7 +28,8 @@ from jax.experimental import io_callback
 
 from pallas_te.kernels.interpret import tcgen05
 from pallas_te.kernels.interpret.private import gpu_callbacks, gpu_primitives, jaxpr_interpret, shared_memory
-from pallas_te.numerics.formats import FORMATS, are_float8
+from pallas_te.kernels.registers import Renaming
+from pallas_te.numerics.formats import FORMATS, Float
 
 _wgmmas_in_flight: dict[Any, collections.deque[Any]] = collections.defaultdict(collections.deque)
 _multicasts_issued: dict[int, collections.deque[Any]] = collections.defaultdict(collections.deque)
@@ -137,6 +139,7 @@ def _as_plain_barrier(variable: Any) -> Any:
 _STAND_INS = {
     gpu_primitives.wgmma_wait_p: gpu_primitives.commit_smem_p,
     gpu_primitives.async_copy_scales_to_tmem_p: gpu_primitives.async_copy_smem_to_tmem_p,
+    gpu_primitives.inline_mgpu_p: lax.optimization_barrier_p,
 }
 
 
@@ -163,8 +166,8 @@ class _Interpreter(jaxpr_interpret.JaxprInterpreter):
             return super()._interpret_barrier_arrive_p(eqn, token, get_invals)
 
     def _interpret_async_copy_smem_to_tmem_p(self, eqn: Any, token: Any, *refs: Any, **params: Any) -> Any:
-        if eqn.invars[1].aval.dtype != jnp.float8_e8m0fnu:
-            raise NotImplementedError("The hardware model copies only MX scales to tensor memory.")
+        if eqn.invars[1].aval.dtype not in (jnp.float8_e8m0fnu, jnp.float8_e4m3fn):
+            raise NotImplementedError("The hardware model copies only block scales to tensor memory.")
         with mock.patch.object(gpu_callbacks, "async_copy_smem_to_tmem", tcgen05.copy_scales):
             return super()._interpret_async_copy_smem_to_tmem_p(eqn, token, *refs, **params)
 
@@ -186,7 +189,9 @@ class _Interpreter(jaxpr_interpret.JaxprInterpreter):
             return super()._interpret_copy_gmem_to_smem_p(eqn, token, get_invals)
 
     def _interpret_arithmetic_primitive(self, eqn: Any, get_invals: Any) -> Any:
-        if eqn.primitive is lax.convert_element_type_p and are_float8(eqn.params["new_dtype"]):
+        if isinstance(renaming := eqn.params.get("mgpu_fn"), Renaming):
+            return renaming.move(get_invals())
+        if eqn.primitive is lax.convert_element_type_p and isinstance(FORMATS.get(eqn.params["new_dtype"]), Float):
             return FORMATS[eqn.params["new_dtype"]].encode(*get_invals())
         result = super()._interpret_arithmetic_primitive(eqn, get_invals)
         if eqn.primitive is lax.reduce_max_p and jnp.issubdtype(result.dtype, jnp.floating):

@@ -1,4 +1,4 @@
-"""Blackwell's tensor core, for JAX's GPU interpreter, which has neither MX scales nor pairs of blocks.
+"""Blackwell's tensor core, for JAX's GPU interpreter, which has neither block scales nor pairs of blocks.
 
 A thread's `tcgen05` copies and MMAs run in order here, on a clock of their own. PTX promises that of an MMA, and
 CUTLASS assumes it of a copy. Other work is ordered after them only through a barrier that they were committed to.
@@ -71,13 +71,15 @@ def copy_scales(*, token: Any, **arguments: Any) -> Any:
     """`tcgen05.cp.32x128b`: each 512 bytes go to 32 lanes by four columns of 32 bits.
 
     The MMA finds row `r` of 128 in lane `r % 32` and column `r // 32` (Mosaic's `scales_layout`), and the
-    scale of its `j`th 32 of K in byte `j` (the PTX manual, on `scale_vec::1X`).
+    scale of its `j`th block in byte `j` (the PTX manual, on `scale_vec::1X` and `::4X`). Each further four blocks
+    have a tile of their own.
     """
     copy = _Instruction(arguments)
     for block in copy.blocks:
-        tiles = copy.read("smem", block, shared=True).reshape(-1, 32, 4, 4)
+        tiles = copy.read("smem", block, shared=True)
+        tiles = tiles.reshape(*tiles.shape[:2], 32, 4, 4)
         row = np.arange(128 * len(tiles))
-        copy.write("tmem", block, tiles[row // 128, row % 32, row % 128 // 32])
+        copy.write("tmem", block, tiles[row // 128, :, row % 32, row % 128 // 32].reshape(len(row), -1))
     return token
 
 
@@ -92,8 +94,10 @@ def mma(*, token: Any, **arguments: Any) -> Any:
         a, b = op.read("a", block, shared=True).astype(np.float64), np.hstack(halves).astype(np.float64)
         with np.errstate(over="ignore", invalid="ignore"):
             if arguments["a_scale_allocation_key_as_array"] is not None:
-                a *= op.read("a_scale", block, shared=False).astype(np.float64).repeat(32, axis=1)
-                b *= op.read("b_scale", block, shared=False).astype(np.float64).repeat(32, axis=1).T
+                a_scales, b_scales = (op.read(name, block, shared=False) for name in ("a_scale", "b_scale"))
+                length = a.shape[1] // a_scales.shape[1]
+                a *= a_scales.astype(np.float64).repeat(length, axis=1)
+                b *= b_scales.astype(np.float64).repeat(length, axis=1).T
             product = (a @ b).astype(total.dtype)
             op.write("acc", block, total + product if arguments["accumulate"] else product)
     if (barrier := arguments["barrier_allocation_key_as_array"]) is not None:

@@ -1,7 +1,8 @@
-"""The matmul of FP8 or int8 codes: its entry point and its twin."""
+"""The matmul of FP8, FP4 or int8 codes: its entry point and its twin."""
 
 import functools
 import warnings
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +12,9 @@ from jax import lax
 from pallas_te.kernels import devices
 from pallas_te.kernels.groups import Groups
 from pallas_te.kernels.launch import launch
-from pallas_te.kernels.matmul import cublaslt
-from pallas_te.kernels.matmul.blackwell import MX_TILE, BlackwellMatmul
-from pallas_te.kernels.matmul.config import TILE_K, Dtypes, MatmulConfig, MnMajor, Problem
+from pallas_te.kernels.matmul import cublaslt, packed_scales
+from pallas_te.kernels.matmul.blackwell import BlackwellMatmul
+from pallas_te.kernels.matmul.config import TILE_K, Dtypes, MatmulConfig, MnMajor, Problem, terms_per_k_step
 from pallas_te.kernels.matmul.cublaslt import K_MAJOR
 from pallas_te.kernels.matmul.fused_epilogue import FusedEpilogue
 from pallas_te.kernels.matmul.hopper import HopperMatmul
@@ -21,8 +22,7 @@ from pallas_te.kernels.matmul.schedule import SCHEDULES
 from pallas_te.kernels.matmul.tuning import CUBLASLT, GemmChoice, GemmKey
 from pallas_te.kernels.memory import TMA_ROWS, resize, round_up
 from pallas_te.kernels.target import Target
-from pallas_te.numerics import microscaling
-from pallas_te.numerics.formats import INT8, are_float8
+from pallas_te.numerics.formats import E2M1, INT8, are_float8
 from pallas_te.numerics.recipe import Accumulation
 from pallas_te.numerics.scaling import can_combine, rescale
 from pallas_te.numerics.scheme import TENSOR, ScaleScheme
@@ -41,8 +41,8 @@ def add_bias(y: jax.Array, bias: jax.Array | None, dtype: np.dtype) -> jax.Array
 def matmul_twin(
     lhs: jax.Array,
     rhs: jax.Array,
-    lhs_scale_inv: jax.Array,
-    rhs_scale_inv: jax.Array,
+    lhs_scale_inv: Any,
+    rhs_scale_inv: Any,
     bias: jax.Array | None,
     dtype: np.dtype,
     accumulation: Accumulation,
@@ -51,16 +51,25 @@ def matmul_twin(
 ) -> jax.Array:
     """`matmul` in plain `jnp`. It sums in float32 under either accumulation."""
     lhs, rhs = map(_k_major, (lhs, rhs), mn_major)
+    if scheme.is_two_level:
+        product = _product_of_blocks(lhs, rhs, lhs_scale_inv.words, rhs_scale_inv.words, scheme)
+        return add_bias(rescale(product, lhs_scale_inv.tensor, rhs_scale_inv.tensor), bias, dtype)
     if scheme.has_blocks:
-        spread = Tiling(scheme, 1, 1, contracts_rows=False).spread
-        operands = (lhs, lhs_scale_inv), (rhs, rhs_scale_inv)
-        lhs, rhs = (codes.astype(jnp.float32) * spread(scales, codes.shape) for codes, scales in operands)
-        # bf16 holds any FP8 code times a power of two, and a GPU multiplies it far faster.
-        if scheme.is_packed and _can_multiply_bf16():
-            lhs, rhs = lhs.astype(jnp.bfloat16), rhs.astype(jnp.bfloat16)
-        return add_bias(lax.dot_general(lhs, rhs, K_MAJOR, lax.Precision.HIGHEST, jnp.float32), bias, dtype)
+        return add_bias(_product_of_blocks(lhs, rhs, lhs_scale_inv, rhs_scale_inv, scheme), bias, dtype)
     scales = _against_result(lhs_scale_inv, rhs_scale_inv, scheme)
     return add_bias(rescale(_product_of_codes(lhs, rhs), *scales), bias, dtype)
+
+
+def _product_of_blocks(
+    lhs: jax.Array, rhs: jax.Array, lhs_scale_inv: jax.Array, rhs_scale_inv: jax.Array, scheme: ScaleScheme
+) -> jax.Array:
+    spread = Tiling(scheme, 1, 1, contracts_rows=False).spread
+    operands = (lhs, lhs_scale_inv), (rhs, rhs_scale_inv)
+    lhs, rhs = (codes.astype(jnp.float32) * spread(scales, codes.shape) for codes, scales in operands)
+    # bf16 holds any code times its packed scale, and a GPU multiplies it far faster.
+    if scheme.is_packed and _can_multiply_bf16():
+        lhs, rhs = lhs.astype(jnp.bfloat16), rhs.astype(jnp.bfloat16)
+    return lax.dot_general(lhs, rhs, K_MAJOR, lax.Precision.HIGHEST, jnp.float32)
 
 
 def _against_result(
@@ -123,8 +132,8 @@ def matmul(
     target: Target,
     lhs: jax.Array,
     rhs: jax.Array,
-    lhs_scale_inv: jax.Array,
-    rhs_scale_inv: jax.Array,
+    lhs_scale_inv: Any,
+    rhs_scale_inv: Any,
     bias: jax.Array | None,
     dtype: np.dtype,
     accumulation: Accumulation,
@@ -136,9 +145,10 @@ def matmul(
 
     Args:
       target: What runs.
-      lhs: FP8 or int8 codes, `(batch, m, k)`.
-      rhs: Codes, `(batch, n, k)`: int8 if `lhs` is, and otherwise in either FP8 format.
-      lhs_scale_inv: In `Tiling`'s kernel layout for `scheme`: a scalar, `(batch, m)` or `(batch, k / 128, m)`.
+      lhs: FP8, E2M1 or int8 codes, `(batch, m, k)`.
+      rhs: Codes, `(batch, n, k)`, in the format of `lhs` or, for FP8, the other one.
+      lhs_scale_inv: In `Tiling`'s kernel layout for `scheme`: a scalar, `(batch, m)` or `(batch, k / span, m)`.
+        NVFP4's come as a `TwoLevel`.
       rhs_scale_inv: The same, with `n` for `m`.
       bias: `(n,)` or `None`.
       dtype: The result's dtype.
@@ -163,7 +173,7 @@ def matmul(
     wants_cublaslt = target.cublaslt and are_float8(lhs.dtype, rhs.dtype)
     if 0 in problem or (target.backend == "xla" and not wants_cublaslt):
         return matmul_twin(*arguments, scheme)
-    _check_codes(lhs, rhs)
+    _check_codes(lhs, rhs, scheme)
     key = GemmKey.of(lhs, rhs, bias is not None, dtype, accumulation, scheme, mn_major)
     if target.backend == "xla" and not key.suits_cublaslt:
         if not scheme.has_blocks:
@@ -180,8 +190,11 @@ def matmul(
     return y if config.split_k == 1 else add_bias(y.reshape(batch, config.split_k, m, n).sum(1), bias, dtype)
 
 
-def _check_codes(lhs: jax.Array, rhs: jax.Array) -> None:
-    if not (lhs.dtype == rhs.dtype == INT8 or are_float8(lhs.dtype, rhs.dtype)):
+def _check_codes(lhs: jax.Array, rhs: jax.Array, scheme: ScaleScheme) -> None:
+    if scheme.is_two_level:
+        if not lhs.dtype == rhs.dtype == E2M1.dtype:
+            raise TypeError(f"NVFP4's scales are for E2M1 codes, got codes in {lhs.dtype} and {rhs.dtype}.")
+    elif not (lhs.dtype == rhs.dtype == INT8 or are_float8(lhs.dtype, rhs.dtype)):
         raise TypeError(
             f"Tensor cores multiply FP8 by FP8 or int8 by int8, got codes in {lhs.dtype} and {rhs.dtype}. "
             "Give both operands one kind of format, or use backend 'xla'."
@@ -192,7 +205,7 @@ def launch_kernel(
     target: Target,
     key: GemmKey,
     config: MatmulConfig,
-    scaled_codes: tuple[jax.Array, jax.Array, jax.Array, jax.Array],
+    scaled_codes: tuple[jax.Array, jax.Array, Any, Any],
     bias: jax.Array | None,
     fused: FusedEpilogue | None = None,
     groups: Groups | None = None,
@@ -202,9 +215,16 @@ def launch_kernel(
     lhs, rhs, lhs_scale_inv, rhs_scale_inv = scaled_codes
     problem, scheme, is_unsplit = key.problem, key.scheme, config.split_k == 1
     if not (key.ragged and lhs.dtype.itemsize == 2):
-        _check_codes(lhs, rhs)
+        _check_codes(lhs, rhs, scheme)
     if scheme.is_packed and (target.chip != "blackwell" or lhs.dtype == INT8):
-        raise ValueError(f"Tensor cores apply MX scales only to FP8 on Blackwell, got {lhs.dtype} on {target.chip}.")
+        raise ValueError(
+            f"Tensor cores apply MX scales only to FP8 on Blackwell, and NVFP4's to E2M1, got {lhs.dtype} on "
+            f"{target.chip}."
+        )
+    if scheme.is_two_level:
+        (lhs_scale_inv, operands["lhs_tensor_scale_inv"]), (rhs_scale_inv, operands["rhs_tensor_scale_inv"]) = (
+            (scales.words, scales.tensor.ravel()) for scales in (lhs_scale_inv, rhs_scale_inv)
+        )
     if (key.ragged or target.chip == "blackwell") and not key.allows(config, target.chip):
         raise ValueError(f"{target.chip.title()}'s kernel cannot run {config} on {key if key.ragged else problem}.")
     if is_unsplit and bias is not None:
@@ -212,7 +232,7 @@ def launch_kernel(
     has_bias, stored = "bias" in operands, Dtypes(lhs.dtype, rhs.dtype, np.dtype(key.out if is_unsplit else "float32"))
     if groups is not None:
         operands |= SCHEDULES[key.ragged].tables(groups, stored.tile_k)
-    problem = problem._replace(k=problem.k * lhs.dtype.itemsize)
+    problem = key.in_bytes
     promotes = _must_promote(problem, config, scheme, lhs.dtype)
     kernel: MatmulKernel
     if target.chip == "blackwell":
@@ -252,15 +272,13 @@ def _must_promote(problem: Problem, config: MatmulConfig, scheme: ScaleScheme, c
 def _padded_codes(codes: jax.Array) -> jax.Array:
     """Pads to whole swizzled groups of rows, whichever dimension is last. TMA fills the rest of a tile with zeros."""
     batch, rows, columns = codes.shape
-    return resize(codes, (batch, round_up(rows, TMA_ROWS), round_up(columns, TILE_K // codes.dtype.itemsize)))
+    return resize(codes, (batch, round_up(rows, TMA_ROWS), round_up(columns, terms_per_k_step(codes.dtype))))
 
 
 def _padded_scales(scales: jax.Array, scheme: ScaleScheme, tile: int) -> jax.Array:
     if scheme.is_global:
         return scales.ravel()
+    if scheme.is_packed:
+        return packed_scales.as_operand(scales, scheme)
     *lead, rows = scales.shape
-    if not scheme.is_packed:
-        return resize(scales, (*lead, round_up(rows, tile)))
-    if rows % microscaling.ROWS:  # A zero byte is a finite scale, here and where TMA fills.
-        scales = microscaling.interleaved(resize(scales, (*lead, round_up(rows, microscaling.ROWS))), 1)
-    return lax.bitcast_convert_type(scales, microscaling.E8M0).reshape(*lead, -1, *MX_TILE)
+    return resize(scales, (*lead, round_up(rows, tile)))

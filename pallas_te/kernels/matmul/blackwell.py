@@ -1,4 +1,4 @@
-"""Blackwell's FP8, MXFP8 and int8 matmul kernel: persistent and warp-specialized.
+"""Blackwell's FP8, MXFP8, NVFP4 and int8 matmul kernel: persistent and warp-specialized.
 
 One warp keeps a ring of shared-memory slots filled by TMA. Another multiplies them with `tcgen05.mma` into
 accumulators in tensor memory. The accumulators are used in rotation, so a consumer warpgroup stores one tile while the
@@ -6,14 +6,14 @@ next is multiplied. In a cluster the first block issues MMAs of 256 rows for bot
 the right operand.
 
 A *fill* is the MMAs that go into one accumulator before it is read: usually all of a tile's k-steps. The tensor cores
-apply MX scales themselves, but not float32 block scales. With those, each k-step is a fill of its own, and consumers
+apply packed scales, but not float32 block scales. With those, each k-step is a fill of its own, and consumers
 of 128 columns each *promote* it: they scale it and add it to a total in registers.
 
 A `FusedEpilogue` takes the place of the plain one, with a consumer for every 128 columns of its formula's value.
 It needs a cluster, whose blocks then hold one part each of a gated activation's weight.
 
 Barriers:
-  * `full[slot]`, in the first block, completes when the cluster's operands and MX scales have landed.
+  * `full[slot]`, in the first block, completes when the cluster's operands and packed scales have landed.
   * `scaled[slot]` completes when this block's float32 scales have landed.
   * `empty[slot]` completes when the slot's MMAs are done, and the consumers have read any float32 scales.
   * `ready[buffer]` completes when a fill's MMAs are done.
@@ -37,8 +37,9 @@ from pallas_te.kernels.launch import CLUSTER_AXIS, WARPGROUP_AXIS, Grid, LoopCos
 from pallas_te.kernels.matmul.config import Dtypes, MatmulConfig, MnMajor, Problem, Ragged, blackwell_stages
 from pallas_te.kernels.matmul.epilogue import Epilogue, Factors
 from pallas_te.kernels.matmul.fused_epilogue import FusedEpilogue, Share
+from pallas_te.kernels.matmul.packed_scales import PackedScales
 from pallas_te.kernels.matmul.schedule import SCHEDULES, Job, Schedule
-from pallas_te.numerics import microscaling, scaling
+from pallas_te.numerics import scaling
 from pallas_te.numerics.formats import INT8
 from pallas_te.numerics.scheme import BLOCK_SIZE, TENSOR, ScaleScheme
 
@@ -49,7 +50,6 @@ _TMEM_COLUMNS = 512
 # A promoting consumer's total takes 128 registers. Beside the total it reads one strip at a time.
 _PROMOTED_COLUMNS = 128
 _ISSUER_REGISTERS, _CONSUMER_REGISTERS = 56, 224
-MX_TILE = 1, 32, 16  # The bytes of 128 rows' scales for one k-step, as `tcgen05.cp` takes them.
 
 
 def epilogue_shares(config: MatmulConfig, parts: int) -> tuple[int, int, int]:
@@ -118,6 +118,10 @@ class BlackwellMatmul:
         return self.scheme.needs_promotion
 
     @property
+    def _packed_scales(self) -> PackedScales | None:
+        return PackedScales(self.config, self.scheme) if self.scheme.is_packed else None
+
+    @property
     def _pair(self) -> str | None:
         """The axis of a cluster of two blocks, if there is one."""
         return CLUSTER_AXIS if self.config.cluster > 1 else None
@@ -128,11 +132,13 @@ class BlackwellMatmul:
 
     @property
     def _overlap(self) -> int:
-        """The columns that the two accumulators share, where they would leave no room for MX scales.
+        """The columns that the two accumulators share, where they would leave no room for packed scales.
 
-        The consumer reads the shared strip first, so the next tile waits for one load and not for the epilogue.
+        The consumer reads the shared strips first, so the next tile waits for a load and not for the epilogue.
         """
-        return self._epilogue.width if self.scheme.is_packed and 2 * self.config.tile_n == _TMEM_COLUMNS else 0
+        if not self._packed_scales or 2 * self.config.tile_n < _TMEM_COLUMNS:
+            return 0
+        return memory.round_up(self._packed_scales.tmem_columns, self._epilogue.width)
 
     def outputs(self) -> Shapes:
         if self.fused:
@@ -141,8 +147,6 @@ class BlackwellMatmul:
 
     def scratch(self) -> dict[str, Any]:
         config, stages, buffers = self.config, self.stages, self._buffers
-        tmem = functools.partial(plgpu.TMEM, collective=config.cluster > 1)
-        tiles = dict(zip(_SIDES, (config.tile_m, config.tile_n), strict=True))
         held = config.tile_m, config.tile_n // config.cluster
         codes = self.dtypes.lhs, self.dtypes.rhs
         scratch = {
@@ -151,18 +155,13 @@ class BlackwellMatmul:
         }
         scratch |= self.fused.scratch() if self.fused else self._epilogue.scratch(self.consumers)
         columns = buffers * config.tile_n - self._overlap
-        scratch["acc"] = tmem((config.tile_m, columns), jnp.int32 if self.dtypes.lhs == INT8 else jnp.float32)
-        for side, size in tiles.items():
-            if self._has_float32_blocks:
-                scratch[f"{side}_scale_smem"] = plgpu.SMEM((stages, size), jnp.float32)
-            elif self.scheme.is_packed:
-                scratch[f"{side}_scale_smem"] = plgpu.SMEM(
-                    (stages, size // microscaling.ROWS, *MX_TILE), microscaling.E8M0
-                )
-                scratch[f"{side}_scale_tmem"] = tmem(
-                    (size, microscaling.PER_WORD), microscaling.E8M0, layout=plgpu.TMEMLayout.SCALES_LAYOUT
-                )
+        sums = jnp.int32 if self.dtypes.lhs == INT8 else jnp.float32
+        scratch["acc"] = plgpu.TMEM((config.tile_m, columns), sums, collective=config.cluster > 1)
+        if self._packed_scales:
+            scratch |= self._packed_scales.scratch(stages)
         if self._has_float32_blocks:
+            for side, size in zip(_SIDES, (config.tile_m, config.tile_n), strict=True):
+                scratch[f"{side}_scale_smem"] = plgpu.SMEM((stages, size), jnp.float32)
             scratch["scaled"] = plgpu.Barrier(num_arrivals=2, num_barriers=stages)
         released = (
             plgpu.Barrier
@@ -172,7 +171,7 @@ class BlackwellMatmul:
         readers = 1  # The MMAs.
         if self._has_float32_blocks:
             readers += self.consumers
-        copies = 2 + (1 + self._schedule.parts if self.scheme.is_packed else 0)
+        copies = 2 + (self._packed_scales.copies if self._packed_scales else 0)
         return scratch | {
             # `full` must not order the tensor core: jax 0.11 miscounts TMA's arrivals on a barrier that does.
             "full": plgpu.Barrier(num_arrivals=copies, num_barriers=stages),
@@ -199,7 +198,7 @@ class BlackwellMatmul:
             pl.when(warp == _LOADER)(lambda: self._load(refs, jobs, rank))
             pl.when((warp == _MULTIPLIER) & (rank == 0))(lambda: self._multiply(refs, jobs))
 
-    def _fetch(self, source: Any, destination: Any, barrier: Any, axis: int | None) -> None:
+    def _fetch(self, barrier: Any, source: Any, destination: Any, axis: int | None) -> None:
         """Gives each block its half of `source` along `axis`, or all of it, and tells the first block's barrier."""
         how = plgpu.CopyPartition.REPLICATED if axis is None else plgpu.CopyPartition.PARTITIONED(axis)
         options: dict[str, Any] = {"collective_axes": CLUSTER_AXIS, "leader_tracked": how} if self._pair else {}
@@ -219,8 +218,9 @@ class BlackwellMatmul:
                 self._load_codes(refs, job, job.first_k_step + k_step, slot, rank)
                 if self._has_float32_blocks:
                     self._load_float32_scales(refs, job, job.first_k_step + k_step, slot, rank)
-                elif self.scheme.is_packed:
-                    self._load_mx_scales(refs, job, job.first_k_step + k_step, slot)
+                elif self._packed_scales:
+                    fetch = functools.partial(self._fetch, refs.full.at[slot])
+                    self._packed_scales.load(refs, schedule, job, job.first_k_step + k_step, slot, fetch)
 
         k_steps, _carry = schedule.run(refs, jobs, load_job, None)
 
@@ -235,7 +235,7 @@ class BlackwellMatmul:
 
         def fetch(codes: Any, window: Any, destination: Any, mn_major: bool) -> None:
             source = codes.at[job.batch_in(codes), *memory.oriented(window, k, mn_major)]
-            self._fetch(source, destination, refs.full.at[slot], axis=1 if mn_major else 0)
+            self._fetch(refs.full.at[slot], source, destination, axis=1 if mn_major else 0)
 
         fetch(refs.lhs, pl.ds(job.row, config.tile_m * config.cluster), refs.lhs_smem.at[slot], lhs_mn_major)
         start = job.column
@@ -253,27 +253,12 @@ class BlackwellMatmul:
             source = scales.at[job.batch_in(scales), k_step, window]
             plgpu.copy_gmem_to_smem(source, getattr(refs, f"{side}_scale_smem").at[slot], refs.scaled.at[slot])
 
-    def _load_mx_scales(self, refs: Refs, job: Job, k_step: jax.Array, slot: jax.Array) -> None:
-        config, schedule, full = self.config, self._schedule, refs.full.at[slot]
-
-        def words(scales: Any, start: Any, size: int) -> Any:
-            window = pl.ds(lax.div(start, microscaling.ROWS), size // microscaling.ROWS)
-            return scales.at[job.batch_in(scales), k_step, window]
-
-        source = words(refs.lhs_scale_inv, job.row, config.tile_m * config.cluster)
-        self._fetch(source, refs.lhs_scale_smem.at[slot], full, axis=0)
-        # Both blocks' rows meet every column, so both blocks need all the right operand's scales.
-        count = schedule.part_columns // microscaling.ROWS
-        for part in range(schedule.parts):
-            source = words(refs.rhs_scale_inv, schedule.rhs_column(job, part), schedule.part_columns)
-            self._fetch(source, refs.rhs_scale_smem.at[slot, pl.ds(part * count, count)], full, axis=None)
-
     def _accumulator(self, refs: Refs, fill: jax.Array, offset: Any, columns: int) -> Any:
         start = lax.rem(fill, self._buffers) * (self.config.tile_n - self._overlap)
         return refs.acc.at[:, pl.ds(start + offset, columns)]
 
     def _multiply(self, refs: Refs, jobs: jax.Array) -> None:
-        # Fills are read in order, so once a fill's shared strip has been read, so has the whole fill before it.
+        # Fills are read in order, so once a fill's shared strips have been read, so has the whole fill before it.
         lead = 1 if self._overlap else self._buffers
         lhs_mn_major, rhs_mn_major = self.mn_major
 
@@ -294,7 +279,7 @@ class BlackwellMatmul:
                     rhs if rhs_mn_major else rhs.transpose((1, 0)),
                     accumulate=k_step > 0,
                     collective_axis=self._pair,
-                    **self._mx_scales(refs, slot),
+                    **(self._packed_scales.to_tmem(refs, slot, self._pair) if self._packed_scales else {}),
                 )
                 plgpu.tcgen05_commit_arrive(refs.empty.at[slot], collective_axis=self._pair)
 
@@ -318,19 +303,6 @@ class BlackwellMatmul:
             all_k_steps, _carry = self._schedule.run(refs, jobs, issue_job, None)
         fills = all_k_steps if self.promotes else jobs
         pl.loop(jnp.maximum(fills - lead, 0), fills)(await_reading)
-
-    def _mx_scales(self, refs: Refs, slot: jax.Array) -> dict[str, Any]:
-        """Moves a slot's scales to tensor memory.
-
-        Every k-step uses the same tensor memory, as in CUTLASS. That relies on a copy waiting for the MMA before it,
-        which PTX does not promise.
-        """
-        if not self.scheme.is_packed:
-            return {}
-        for side in _SIDES:
-            staged, tmem = getattr(refs, f"{side}_scale_smem").at[slot], getattr(refs, f"{side}_scale_tmem")
-            plgpu.async_copy_scales_to_tmem(staged, tmem, collective_axis=self._pair)
-        return {"a_scale": refs.lhs_scale_tmem, "b_scale": refs.rhs_scale_tmem}
 
     def _consume(self, refs: Refs, jobs: jax.Array, consumer: jax.Array) -> None:
         if self.consumers == 2:
@@ -371,9 +343,11 @@ class BlackwellMatmul:
         width, buffer = self._epilogue.width, lax.rem(fill, self._buffers)
         strips = self.config.tile_n // width
         offsets: list[Any] = [strip * width for strip in range(strips)]
-        if self._overlap:  # The shared strip is the last of the first accumulator, and the first of the second.
-            offsets = [lax.rem(strip + strips - 1 + buffer, strips) * width for strip in range(strips)]
-        released_after = 0 if self._overlap else strips - 1
+        if (
+            shared := self._overlap // width
+        ):  # Those are the last of the first accumulator, and the first of the second.
+            offsets = [lax.rem(strip + strips - shared + buffer * shared, strips) * width for strip in range(strips)]
+        released_after = (shared or strips) - 1
 
         def product(strip: int) -> jax.Array:
             if strip == 0:  # Not before, so that the first scales and bias load during the wait.

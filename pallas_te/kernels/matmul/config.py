@@ -5,11 +5,13 @@ import functools
 import math
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from jax.experimental import pallas as pl
+from jax.typing import DTypeLike
 
 from pallas_te.kernels.target import CARDS, SMEM_PER_SM, SMEM_RESERVED_PER_BLOCK, Chip
-from pallas_te.numerics.formats import are_float8
+from pallas_te.numerics.formats import E2M1, FORMATS, Float
 from pallas_te.numerics.scheme import TENSOR, ScaleScheme
 
 # A *k-step* multiplies this many bytes of K: one swizzle span, and the interval of precise accumulation.
@@ -39,6 +41,11 @@ type MnMajor = tuple[bool, bool]  # A flag for the left operand, and one for the
 type Ragged = str  # The dimension that is cut into groups: "m", "k", or "" for none.
 
 
+def terms_per_k_step(dtype: DTypeLike) -> int:
+    """128 for codes of a byte."""
+    return 8 * TILE_K // jax.dtypes.itemsize_bits(dtype)
+
+
 class Dtypes(NamedTuple):
     """The dtypes that a matmul kernel reads and writes."""
 
@@ -49,12 +56,12 @@ class Dtypes(NamedTuple):
     @property
     def tile_k(self) -> int:
         """The terms in a k-step. Only a grouped matmul takes 16-bit operands, for which XLA has no kernel."""
-        return TILE_K // self.lhs.itemsize
+        return terms_per_k_step(self.lhs)
 
     @property
     def kind(self) -> str:
-        """How a kernel's name gives operands other than FP8."""
-        return "" if are_float8(self.lhs) else self.lhs.name
+        """How a kernel's name gives operands that are not narrow floats."""
+        return "" if isinstance(FORMATS.get(self.lhs), Float) else self.lhs.name
 
 
 class Problem(NamedTuple):
@@ -137,9 +144,16 @@ class MatmulConfig:
 GROUPED_CONFIGS = MatmulConfig(128, 256, cluster=2), MatmulConfig(128, 256), MatmulConfig(128, 128)
 
 
+def scale_words(scheme: ScaleScheme) -> int:
+    """How many 32-bit scales or words of scales a row of either operand has in a k-step."""
+    if scheme.is_two_level:
+        return terms_per_k_step(E2M1.dtype) // scheme.span
+    return 1 if scheme.has_blocks else 0
+
+
 def blackwell_stages(config: MatmulConfig, scheme: ScaleScheme, epilogue_bytes: int) -> int:
-    """As many stages as shared memory holds. Block and MX scales both take four bytes a row."""
-    scales = 4 * (config.tile_m + config.tile_n) if scheme.has_blocks else 0
+    """As many stages as shared memory holds."""
+    scales = 4 * scale_words(scheme) * (config.tile_m + config.tile_n)
     return (_USABLE_SMEM - epilogue_bytes) // (config.blackwell_stage_bytes + scales)
 
 

@@ -47,11 +47,16 @@ class Epilogue:
 
     def tensor_factors(self, refs: Refs) -> Factors:
         """Loads tensor scales now, unless each group has its own."""
-        lhs, rhs = refs.lhs_scale_inv, refs.rhs_scale_inv
-        if self.scheme.is_global and lhs.shape != (1,):
+        if self.scheme.is_two_level:
+            lhs, rhs = refs.lhs_tensor_scale_inv, refs.rhs_tensor_scale_inv
+        elif self.scheme.is_global:
+            lhs, rhs = refs.lhs_scale_inv, refs.rhs_scale_inv
+        else:
+            return lambda _: ()
+        if lhs.shape != (1,):
             assert lhs.shape == rhs.shape
             return lambda job: scaling.safe_factors(lhs[job.batch], rhs[job.batch])
-        factors = scaling.safe_factors(lhs[0], rhs[0]) if self.scheme.is_global else ()
+        factors = scaling.safe_factors(lhs[0], rhs[0])
         return lambda _: factors
 
     def rounded(self, refs: Refs, product: jax.Array, factors: Sequence[jax.Array], column: Any) -> jax.Array:

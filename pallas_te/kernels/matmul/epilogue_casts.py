@@ -20,7 +20,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_te.kernels import memory, stream
 from pallas_te.kernels.cast import mx
-from pallas_te.kernels.cast.quadrants import QUADRANT_SHAPE, Macrotile, QuadrantReader
+from pallas_te.kernels.cast.quadrants import QUADRANT_SHAPE, Macrotile, QuadrantReader, store_words
 from pallas_te.kernels.cast.reader import COLUMNS, LAYOUT, ROWS, Position
 from pallas_te.kernels.cast.spec import CastSpecs
 from pallas_te.kernels.cast.store import store_codes
@@ -60,7 +60,7 @@ class EpilogueCasts:
         for index, spec in enumerate(self.specs):
             outputs[f"codes{index}"] = self.value.matrix_output(spec.format.dtype, transposed=spec.transposed)
             if spec.scheme.is_packed:
-                outputs[f"scale_inv{index}"] = mx.words_output(self.value, spec.contracts_rows)
+                outputs[f"scale_inv{index}"] = self.value.words_output(spec)
             elif spec.scheme.has_blocks:
                 outputs[f"scale_inv{index}"] = self.value.vectors(spec.contracts_rows)
         return outputs
@@ -142,7 +142,7 @@ class EpilogueCasts:
             for part in range(self._parts):
                 place = self.value.place(_macrotile(position, part), spec.contracts_rows)
                 half_words = getattr(refs, f"half_words{index}").at[consumer * self._parts + part]
-                mx.store_words(half_words, getattr(refs, f"scale_inv{index}").at[0, *place])
+                store_words(half_words, getattr(refs, f"scale_inv{index}").at[0, *place])
 
 
 def _macrotile(quadrant: Position, part: int) -> Macrotile:

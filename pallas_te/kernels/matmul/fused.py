@@ -2,24 +2,25 @@
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from pallas_te.kernels import cast, matmul
+from pallas_te.kernels.cast import nvfp4
 from pallas_te.kernels.cast.per_tensor import amaxes_by_group
 from pallas_te.kernels.cast.quadrants import QuadrantReader
 from pallas_te.kernels.cast.reader import COLUMNS, Reader
-from pallas_te.kernels.cast.spec import CastSpec
+from pallas_te.kernels.cast.spec import CastSpec, plain_and_rotated
 from pallas_te.kernels.expression import Expression, SweepRequest
 from pallas_te.kernels.matmul import blackwell, hopper
 from pallas_te.kernels.matmul.accumulator import Accumulator
 from pallas_te.kernels.matmul.config import MatmulConfig
-from pallas_te.kernels.matmul.fused_epilogue import EpilogueRequest, FusedEpilogue
+from pallas_te.kernels.matmul.fused_epilogue import FusedEpilogue
+from pallas_te.kernels.matmul.request import EpilogueRequest, EpilogueResults
 from pallas_te.kernels.matmul.tuning import EpilogueKey
 from pallas_te.kernels.target import Chip, Target
-from pallas_te.numerics.codes import Codes
 from pallas_te.numerics.formats import Float8, are_float8
 from pallas_te.numerics.formulas import Activation, ActivationGradient
 from pallas_te.numerics.scheme import ScaleScheme
@@ -32,16 +33,6 @@ CONFIGS: dict[Chip, tuple[MatmulConfig, ...]] = {
 }
 _TILE = MatmulConfig(128, 256)
 _SHARES = {"hopper": hopper.epilogue_shares, "blackwell": blackwell.epilogue_shares}
-
-
-class EpilogueResults(NamedTuple):
-    """What an `EpilogueRequest` asked for, in the shapes of `CastResult` and `SweepResults`. The rest is `None`."""
-
-    codes: tuple[Codes, ...] = ()
-    wide: Any = None
-    amax: Any = None
-    column_sums: Any = None
-    product: Any = None
 
 
 def _accumulator(value: Expression) -> tuple[str, Accumulator]:
@@ -65,8 +56,13 @@ def _has_epilogue(target: Target, scheme: ScaleScheme, request: EpilogueRequest)
     """Whether, at some shapes, a matmul with `scheme`'s scales has an epilogue for `request`.
 
     Those cast to FP8, to nearest, at most once in each orientation, and with scales like the matmul's own.
+    An NVFP4 cast has to wait for the tensor's amaxes, so there the epilogue finds those.
     """
     if target.backend == "xla" or target.cublaslt:
+        return False
+    if scheme.is_two_level:
+        return not (request.specs or request.column_sums or (request.wide and request != EpilogueRequest(wide=True)))
+    if request.rotated_amax:
         return False
     is_native = scheme.is_packed if target.chip == "blackwell" else scheme.is_2d
     if not (scheme.is_global or is_native):
@@ -96,7 +92,7 @@ def has_kernel(target: Target, value: Expression, request: EpilogueRequest) -> b
     key, (batch, rows, _, columns) = accumulator.key, value.extents
     return (
         _has_epilogue(target, key.scheme, request)
-        and are_float8(accumulator.lhs.dtype, accumulator.rhs.dtype)
+        and (key.scheme.is_two_level or are_float8(accumulator.lhs.dtype, accumulator.rhs.dtype))
         and (target.reads_mn_major or not any(key.mn_major))
         and all(x.dtype == jnp.bfloat16 for x in value.matrices.values())
         and not (request.wide and (value.parts_of(leaf) or value.extents.parts > 1))
@@ -178,6 +174,7 @@ def in_epilogue(
         amax=out.get("amax"),
         column_sums=epilogue.value.summed_columns(value, out["column_sums"]) if request.column_sums else None,
         product=out["product"].reshape(accumulator.shape) if request.keeps_product else None,
+        rotated_amax=nvfp4.from_partials(value, out["rotated_amax"]) if request.rotated_amax else None,
     )
 
 
@@ -196,6 +193,9 @@ def in_own_pass(
         options: dict[str, Any] = {"scale": scale, "find_amax": request.amax, "column_sums": request.column_sums}
         codes, amax, sums = cast.cast(target, value, request.specs, **options)
         return EpilogueResults(codes, wide, amax, sums, kept)
+    if request.rotated_amax:
+        amax, rotated_amax = cast.measure(target, value, plain_and_rotated())
+        return EpilogueResults(amax=amax, product=kept, rotated_amax=rotated_amax)
     if not (request.amax or request.column_sums):
         return EpilogueResults(wide=wide, product=kept)
     found = cast.sweep(target, value, SweepRequest(amax=request.amax, column_sums=request.column_sums), known_amax)

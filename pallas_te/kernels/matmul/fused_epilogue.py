@@ -23,36 +23,26 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_te.kernels import memory, stream
+from pallas_te.kernels.cast import positions
 from pallas_te.kernels.cast.quadrants import QUADRANT_SHAPE, QuadrantReader
 from pallas_te.kernels.cast.reader import COLUMNS, LAYOUT, ROWS, Matrix, Position
-from pallas_te.kernels.cast.spec import CastSpecs
 from pallas_te.kernels.groups import BAND
 from pallas_te.kernels.launch import EpilogueCost, Refs, Shapes
 from pallas_te.kernels.matmul.epilogue_casts import EpilogueCasts, Parts, row_amaxes_of
-from pallas_te.numerics.scheme import TENSOR, ScaleScheme
+from pallas_te.kernels.matmul.request import EpilogueRequest
+from pallas_te.numerics import nvfp4
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class EpilogueRequest:
-    """What to make of a formula of an accumulator.
+class RunningAmaxes(NamedTuple):
+    """What a consumer has found so far. Each is `None` unless it is wanted.
 
     Attributes:
-      specs: Codes. Those with a global scale are cast at a given one.
-      wide: Write the value, in the accumulator's dtype.
-      amax: Find its amax.
-      column_sums: Sum it over rows.
-      keeps_product: Also write the matmul's own result.
+      rows: For each row of a quadrant.
+      rotated: For each block of a quadrant's `positions`.
     """
 
-    specs: CastSpecs = ()
-    wide: bool = False
-    amax: bool = False
-    column_sums: bool = False
-    keeps_product: bool = False
-
-    @property
-    def scheme(self) -> ScaleScheme:
-        return self.specs[0].scheme if self.specs else TENSOR
+    rows: Any = None
+    rotated: Any = None
 
 
 class Share(NamedTuple):
@@ -97,6 +87,8 @@ class FusedEpilogue:
     @property
     def name(self) -> str:
         request, words = self.request, [self.value.formula.name]
+        if request.rotated_amax:
+            words.append("rotated")
         if request.amax:
             words.append("amax_unless_known" if "known_amax" in self.scalars else "amax")
         if request.specs:
@@ -174,10 +166,13 @@ class FusedEpilogue:
             outputs["product"] = jax.ShapeDtypeStruct((1, rows, self.parts * columns), self.product.dtype)
         if request.wide:
             outputs["wide"] = value.matrix_output(self.product.dtype)
-        if request.amax and value.grouping:
-            outputs["amax"] = jax.ShapeDtypeStruct((rows // self.rows, columns // self._columns, ROWS), jnp.float32)
-        elif request.amax:
-            outputs["amax"] = jax.ShapeDtypeStruct((stream.amax_slots(blocks * self.consumers),), jnp.float32)
+        places: tuple[int, ...] = (stream.amax_slots(blocks * self.consumers),)
+        if value.grouping:
+            places = rows // self.rows, columns // self._columns
+        if request.amax:
+            outputs["amax"] = jax.ShapeDtypeStruct((*places, ROWS) if value.grouping else places, jnp.float32)
+        if request.rotated_amax:
+            outputs["rotated_amax"] = jax.ShapeDtypeStruct((*places, positions.BLOCKS), jnp.float32)
         if request.column_sums:
             outputs["column_sums"] = jax.ShapeDtypeStruct((1, value.row_tiles, parts * columns), jnp.float32)
         return outputs
@@ -187,6 +182,8 @@ class FusedEpilogue:
         for name, dtype, count in self._inputs:
             buffers[f"{name}_smem"] = memory.swizzled(((count or 1) * self.consumers, *QUADRANT_SHAPE), dtype)
         buffers |= self._casts.buffers()
+        if self.request.rotated_amax:
+            buffers["to_rotate"] = memory.swizzled((self.consumers, *QUADRANT_SHAPE), jnp.float32)
         if self._carries_amaxes:
             buffers["row_amaxes"] = plgpu.SMEM((self.consumers, ROWS), jnp.float32)
         return buffers
@@ -211,21 +208,28 @@ class FusedEpilogue:
         """None of `jobs`, if all that is wanted is an amax that is known."""
         return jnp.where(refs.known_amax[0] > 0, 0, jobs) if "known_amax" in self.scalars else jobs
 
-    def first_amaxes(self) -> jax.Array | None:
-        """What `store` carries from tile to tile: the amax so far of each row of a quadrant."""
-        return memory.zeros((ROWS,), LAYOUT.reduce(1)) if self._carries_amaxes else None
+    def _no_amaxes(self) -> RunningAmaxes:
+        rotated = memory.zeros(positions.SHAPE, positions.LAYOUT) if self.request.rotated_amax else None
+        return RunningAmaxes(memory.zeros((ROWS,), LAYOUT.reduce(1)), rotated)
 
-    def write_amax(self, refs: Refs, consumer: jax.Array, block: jax.Array, blocks: int, row_amaxes: Any) -> None:
+    def first_amaxes(self) -> RunningAmaxes:
+        """What `store` carries from tile to tile."""
+        return self._no_amaxes() if self._carries_amaxes else RunningAmaxes()
+
+    def write_amax(self, refs: Refs, consumer: jax.Array, block: jax.Array, blocks: int, amaxes: RunningAmaxes) -> None:
         """After a consumer's last tile."""
         if not self._carries_amaxes:
             return
         # Read back as columns, the rows' amaxes all lie in each warp.
-        memory.store(refs.row_amaxes.at[consumer], row_amaxes)
+        memory.store(refs.row_amaxes.at[consumer], amaxes.rows)
         plgpu.commit_smem()
         amax = memory.load(refs.row_amaxes.at[consumer], LAYOUT.reduce(0)).max(axis=0)
         if "known_amax" in self.scalars:
             amax = jnp.where(refs.known_amax[0] > 0, refs.known_amax[0], amax)
-        stream.write_amax(refs.amax, blocks * self.consumers, amax, block * self.consumers + consumer)
+        workers, worker = blocks * self.consumers, block * self.consumers + consumer
+        stream.write_amax(refs.amax, workers, amax, worker)
+        if self.request.rotated_amax:
+            stream.write_amax(refs.rotated_amax, workers, positions.by_warp(amaxes.rotated), worker)
 
     # Once a tile.
 
@@ -245,21 +249,26 @@ class FusedEpilogue:
         self._fetch(refs, share, 1 if self._looks_ahead else 0)
 
     def store[State](
-        self, refs: Refs, share: Share, read: Callable[[Any, State], tuple[Parts, State]], state: State, row_amaxes: Any
-    ) -> Any:
-        """Works through a share, and returns the new `row_amaxes`.
+        self,
+        refs: Refs,
+        share: Share,
+        read: Callable[[Any, State], tuple[Parts, State]],
+        state: State,
+        amaxes: RunningAmaxes,
+    ) -> RunningAmaxes:
+        """Works through a share, and returns the new `amaxes`.
 
         `read(step, state)` gives each part of the strip at `step`, rounded, and the next state.
         """
 
         def one_strip(step: Any, carry: tuple[State, Any]) -> tuple[State, Any]:
-            state, row_amaxes = carry
+            state, amaxes = carry
             strip, state = read(step, state)
             self._stage(refs, share, step, strip, keep=self.request.keeps_product)
-            row_amaxes = _loop(self._halves, functools.partial(self._quadrant, refs, share, step), row_amaxes)
+            amaxes = _loop(self._halves, functools.partial(self._quadrant, refs, share, step), amaxes)
             if self.request.wide:
                 self._copy_staged(refs, share, step, refs.wide)
-            return state, row_amaxes
+            return state, amaxes
 
         def two_strips(turn: Any, state: State) -> State:
             left, state = read(2 * turn, state)
@@ -269,26 +278,34 @@ class FusedEpilogue:
 
         writes_amaxes = self.request.amax and not self._carries_amaxes
         if writes_amaxes:
-            row_amaxes = memory.zeros((ROWS,), LAYOUT.reduce(1))
+            amaxes = self._no_amaxes()
         if self._pairs_strips:
             _loop(self.strips // 2, two_strips, state)
         else:
-            _, row_amaxes = _loop(self.strips, one_strip, (state, row_amaxes), self._unrolls)
+            _, amaxes = _loop(self.strips, one_strip, (state, amaxes), self._unrolls)
         if self.request.scheme.is_packed:
             self._casts.store_mx_words(refs, share.consumer, self._position(share, 0))
-        if writes_amaxes:
-            memory.store(refs.amax.at[lax.div(share.row, self.rows), lax.div(share.column, self._columns)], row_amaxes)
-            return None
-        return row_amaxes
+        if not writes_amaxes:
+            return amaxes
+        place = lax.div(share.row, self.rows), lax.div(share.column, self._columns)
+        memory.store(refs.amax.at[place], amaxes.rows)
+        if self.request.rotated_amax:
+            memory.store(refs.rotated_amax.at[place], positions.by_warp(amaxes.rotated))
+        return RunningAmaxes()
 
-    def _quadrant(self, refs: Refs, share: Share, step: Any, half: Any, row_amaxes: Any) -> Any:
+    def _quadrant(self, refs: Refs, share: Share, step: Any, half: Any, amaxes: RunningAmaxes) -> RunningAmaxes:
         """Makes all but blocks with float32 scales."""
         request, position = self.request, self._position(share, step, half)
         self._await_inputs(refs, share)
         self._over_rows(refs, share, step, half)
         parts = self._evaluate(refs, share, half, then_fetch=step * self._halves + half + 1)
         if request.amax:
-            row_amaxes = functools.reduce(jnp.maximum, row_amaxes_of(parts), row_amaxes)
+            amaxes = amaxes._replace(rows=functools.reduce(jnp.maximum, row_amaxes_of(parts), amaxes.rows))
+        for part in parts if request.rotated_amax else ():
+            buffer = refs.to_rotate.at[share.consumer]
+            buffer[...] = part
+            found = nvfp4.amax_of(nvfp4.rotated(positions.load(buffer, contracts_rows=True)))
+            amaxes = amaxes._replace(rotated=jnp.maximum(amaxes.rotated, found))
         if request.wide:  # In place, which saves Hopper a stage.
             (value,), staged = parts, self._buffer(refs, share, self.leaf, 0)
             staged[pl.ds(half * ROWS, ROWS)] = value.astype(staged.dtype)
@@ -299,7 +316,7 @@ class FusedEpilogue:
                 self._casts.store(refs, share.consumer, index, position, [part * scale for part in parts])
             elif not spec.contracts_rows:
                 self._casts.cast_mx(refs, share.consumer, index, position, parts)
-        return row_amaxes
+        return amaxes
 
     def _pair(self, refs: Refs, share: Share, first: Any, left: Parts, right: Parts) -> None:
         """Makes blocks with float32 scales from two strips of one quadrant each. The left is at step `first`.

@@ -6,7 +6,8 @@
 | `"k"` | `(1, m, rows)` | `(1, n, rows)` | `(groups, m, n)` | wgrad |
 
 Scales lie as they do for `matmul`, with two differences. A tensor scale has an entry for each group. And where K is
-ragged a row ends with its group, so row scales are `(groups, m or n)`.
+ragged a row ends with its group, so row scales are `(groups, m or n)`. A k-step must not span two groups, so there
+four-bit codes need groups aligned to two bands.
 """
 
 import dataclasses
@@ -26,6 +27,7 @@ from pallas_te.kernels.matmul.cublaslt import K_MAJOR
 from pallas_te.kernels.matmul.tuning import GemmKey
 from pallas_te.kernels.memory import resize
 from pallas_te.kernels.target import Target
+from pallas_te.numerics.nvfp4 import TwoLevel
 
 
 @jax.tree_util.register_dataclass
@@ -107,11 +109,15 @@ def _band_product(product: GroupedAccumulator, band: jax.Array, group: jax.Array
     lhs, rhs = (of_band(lhs, 1), of_group(rhs)) if product.ragged == "m" else (of_band(lhs, 2), of_band(rhs, 2))
     if product.lhs_scale_inv is None:
         return lax.dot_general(lhs, rhs, K_MAJOR, preferred_element_type=jnp.float32)[0]
-    lhs_scale_inv, rhs_scale_inv = product.lhs_scale_inv, product.rhs_scale_inv
-    if product.ragged == "k" and scheme.has_blocks:
-        scales = of_band(lhs_scale_inv, 1, 1), of_band(rhs_scale_inv, 1, 1)
-    elif product.ragged == "k" or scheme.is_global:
-        scales = of_group(lhs_scale_inv), of_group(rhs_scale_inv)
-    else:
-        scales = of_band(lhs_scale_inv, lhs_scale_inv.ndim - 1), of_group(rhs_scale_inv)
+
+    def own_scales(scales: Any, is_weight: bool) -> Any:
+        if isinstance(scales, TwoLevel):
+            return TwoLevel(own_scales(scales.words, is_weight), of_group(scales.tensor)[0])
+        if product.ragged == "k" and scheme.has_blocks:
+            return of_band(scales, 1, BAND // scheme.span)
+        if product.ragged == "k" or scheme.is_global or is_weight:
+            return of_group(scales)
+        return of_band(scales, scales.ndim - 1)
+
+    scales = own_scales(product.lhs_scale_inv, is_weight=False), own_scales(product.rhs_scale_inv, is_weight=True)
     return matmul.matmul_twin(lhs, rhs, *scales, None, jnp.dtype(jnp.float32), product.accumulation, scheme)[0]

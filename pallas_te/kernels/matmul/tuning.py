@@ -32,9 +32,11 @@ from pallas_te.kernels.matmul.config import (
     candidates,
     estimate_clocks,
     pick,
+    terms_per_k_step,
 )
 from pallas_te.kernels.memory import oriented
 from pallas_te.kernels.target import CARDS, Chip
+from pallas_te.numerics.formats import bytes_of
 from pallas_te.numerics.scheme import SCHEMES, ScaleScheme
 
 FORMAT, VERSION = "pallas_te tuning", 1
@@ -82,6 +84,11 @@ class GemmKey(NamedTuple):
         return Problem(self.batch, self.m, self.n, self.k)
 
     @property
+    def in_bytes(self) -> Problem:
+        """`problem`, as a kernel and its configurations count it."""
+        return self.problem._replace(k=bytes_of(self.k, self.lhs))
+
+    @property
     def scheme(self) -> ScaleScheme:
         return SCHEMES[self.scaling]
 
@@ -91,26 +98,26 @@ class GemmKey(NamedTuple):
 
     @property
     def suits_cublaslt(self) -> bool:
-        """XLA gives cuBLASLt no groups, no block or MX scales and no E5M2 by E5M2. It would widen the operands."""
+        """XLA gives cuBLASLt no groups, no block scales and no E5M2 by E5M2. It would widen the operands."""
         return not (self.ragged or self.scheme.has_blocks or self.lhs == self.rhs == "float8_e5m2")
 
     def allows(self, config: MatmulConfig, chip: Chip) -> bool:
-        """Whether `chip`'s kernel can run it so. A cluster's rows have to lie in one group."""
+        """Whether `chip`'s kernel can run it so. A cluster's rows have to lie in one group, as do a k-step's."""
         if self.ragged and (config not in GROUPED_CONFIGS):
             return False
-        is_within_groups = self.ragged != "m" or config.tile_m * config.cluster <= self.alignment
-        return is_within_groups and can_run(config, self.problem, chip)
+        rows = config.tile_m * config.cluster if self.ragged == "m" else terms_per_k_step(self.lhs)
+        return (not self.ragged or rows <= self.alignment) and can_run(config, self.in_bytes, chip)
 
     def candidates(self, sms: int, chip: Chip) -> list[MatmulConfig]:
         """Every configuration that `default` or the tuner may choose."""
-        return [config for config in candidates(self.problem, sms, chip) if self.allows(config, chip)]
+        return [config for config in candidates(self.in_bytes, sms, chip) if self.allows(config, chip)]
 
     def default(self, sms: int, chip: Chip) -> MatmulConfig:
         """The configuration with the lowest estimated time, for groups of equal sizes."""
         if not self.ragged:
-            return pick(self.problem, sms, chip)
+            return pick(self.in_bytes, sms, chip)
         terms = self.k // self.groups if self.ragged == "k" else self.k
-        problem = self.problem._replace(k=terms * np.dtype(self.lhs).itemsize)
+        problem = self.problem._replace(k=bytes_of(terms, self.lhs))
         return min(self.candidates(sms, chip), key=lambda config: estimate_clocks(config, problem, sms, chip))
 
 

@@ -21,6 +21,7 @@ from pallas_te.kernels.target import Target
 from pallas_te.numerics import scaling
 from pallas_te.numerics.codes import Codes
 from pallas_te.numerics.delayed import history, reports
+from pallas_te.numerics.nvfp4 import TwoLevel
 from pallas_te.numerics.recipe import Recipe
 from pallas_te.numerics.scheme import TENSOR, ScaleScheme
 from pallas_te.ops.grouped import observe
@@ -232,6 +233,8 @@ def _scales(ctx: GroupedContext, codes: Codes, scheme: ScaleScheme) -> Any:
     scale_inv, is_by_group = codes.scale_inv, bool(codes.batch) or codes.tiling.contracts_rows
     if scheme.is_global:
         return scale_inv
+    if scheme.is_two_level:
+        return TwoLevel(scale_inv if codes.batch else scale_inv[None], codes.tensor_scale_inv)
     if codes.scheme.is_global and is_by_group:
         return jnp.broadcast_to(scale_inv[:, None], (ctx.groups.count, _free_size(codes)))
     if codes.scheme.is_global:

@@ -163,7 +163,8 @@ def _on_shards(
     if row_axes:
         starts = starts_of(sizes) - lax.axis_index(row_axes) * rows
         sizes = jnp.clip(starts + sizes, 0, rows) - jnp.clip(starts, 0, rows)
-    groups = Groups.of(sizes, rows, alignment_for(settings.forward_target.chip, rows, whole.count))
+    alignment = alignment_for(settings.forward_target.chip, rows, whole.count, settings.recipe.has_two_level_scales)
+    groups = Groups.of(sizes, rows, alignment)
     groups = dataclasses.replace(groups, is_valid=whole.is_valid)
     varying = mesh_axes.varying((x, weights, groups))
     shared = tuple(axis for axis in settings.amax_axes if axis in mesh_axes.may_differ((x, weights, groups)))

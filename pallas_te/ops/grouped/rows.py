@@ -16,12 +16,11 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
 from pallas_te.kernels import cast
-from pallas_te.kernels.cast.spec import CastSpec, CastSpecs
+from pallas_te.kernels.cast.spec import CastSpec, CastSpecs, plain_and_rotated
 from pallas_te.kernels.expression import Expression, SweepRequest
 from pallas_te.kernels.groups import BAND, Groups
 from pallas_te.kernels.matmul import fused
-from pallas_te.kernels.matmul.fused import EpilogueResults
-from pallas_te.kernels.matmul.fused_epilogue import EpilogueRequest
+from pallas_te.kernels.matmul.request import EpilogueRequest, EpilogueResults
 from pallas_te.kernels.target import Target
 from pallas_te.numerics import rounding, scaling
 from pallas_te.numerics.codes import Codes
@@ -98,6 +97,9 @@ def dequantize(codes: Codes, groups: Groups) -> jax.Array:
     if codes.scheme.is_global or (codes.scheme.is_per_row and codes.tiling.contracts_rows):
         by_band = codes.scale_inv[groups.band_groups].reshape(groups.rows // BAND, -1)
         return codes.data.astype(jnp.float32) * jnp.repeat(by_band, BAND, 0)
+    if codes.scheme.is_two_level:
+        by_row = jnp.repeat(codes.tensor_scale_inv[groups.band_groups], BAND)[:, None]
+        return dataclasses.replace(codes, tensor_scale_inv=by_row).dequantize()
     return codes.dequantize()
 
 
@@ -154,6 +156,8 @@ class LazyRows:
         noises = tuple(noise_of(operand, seeds, sources, self.value.shape[1:]) for operand in operands)
         if quantizer.scheme.is_global:
             return self._per_group(quantizer, specs, noises, amaxes)
+        if quantizer.scheme.is_two_level:
+            return self._two_level(specs, noises)
         if any(spec.scheme.is_per_row for spec in specs):
             return self._per_row(specs, noises)
         return list(map(_as_matrix, self._run(EpilogueRequest(specs=specs), noise=noises).codes))
@@ -193,6 +197,18 @@ class LazyRows:
             tiling = made[index].tiling._replace(scheme=specs[index].scheme)
             made[index] = dataclasses.replace(made[index], scale_inv=lax.collapse(scale_inv, 1), tiling=tiling)
         return made
+
+    def _two_level(self, specs: CastSpecs, noises: Any) -> list[Codes]:
+        """Each group has a tensor scale of its own. Its padding is zeros, so its last run is rotated like the rest."""
+        request = EpilogueRequest(amax=True, rotated_amax=any(spec.rotated for spec in specs), keeps_product=True)
+        if not request.rotated_amax or self._fusion(request):
+            found = self._run(request)
+            amax, rotated_amax = found.amax, found.rotated_amax
+        else:
+            amax, rotated_amax = cast.measure(self._ctx.target, self.computed(), plain_and_rotated())
+        amaxes = tuple(self._shared(rotated_amax if spec.rotated else amax) for spec in specs)
+        made = cast.cast(self._ctx.target, self.computed(), specs, amaxes=amaxes, noise=noises).codes
+        return list(map(_as_matrix, made))
 
     def _shared(self, amaxes: jax.Array) -> jax.Array:
         return each_across(self._ctx.typed(amaxes), self._ctx.amax_axes)
@@ -234,4 +250,4 @@ def _as_matrix(codes: Codes) -> Codes:
     data = lax.collapse(codes.data, 0, codes.data.ndim - 1) if codes.transposed else lax.collapse(codes.data, 1)
     if scale_inv is not None:
         scale_inv = scale_inv.reshape(tiling.scale_shape(data.shape[::-1] if codes.transposed else data.shape))
-    return Codes(data, scale_inv, tiling, codes.transposed)
+    return dataclasses.replace(codes, data=data, scale_inv=scale_inv, tiling=tiling)

@@ -145,7 +145,8 @@ def _transposed_codes(operand: Operand, weight: FrozenWeight) -> Codes:
     stored = Tiling(tensor.scheme, len(outputs), 1, contracts_rows=not operand.contracts_rows)
     shape = inputs, math.prod(outputs)
     scale_inv = jnp.reshape(stored.from_natural(tensor.scale_inv, tensor.shape), operand.tiling.scale_shape(shape))
-    return Codes(tensor.data.reshape(shape[::-1]), scale_inv, operand.tiling, transposed=True)
+    data = tensor.data.reshape(shape[::-1])
+    return Codes(data, scale_inv, operand.tiling, transposed=True, tensor_scale_inv=tensor.tensor_scale_inv)
 
 
 def gathered(target: Target, operand: Operand, shards: Codes) -> Codes:

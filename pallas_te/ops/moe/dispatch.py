@@ -61,14 +61,16 @@ class Dispatch:
     num_experts: int = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def plan(cls, config: MoEConfig, experts: jax.Array, expert_axes: Axes, chip: Chip) -> "Dispatch":
+    def plan(
+        cls, config: MoEConfig, experts: jax.Array, expert_axes: Axes, chip: Chip, has_four_bits: bool
+    ) -> "Dispatch":
         """Sorts the assignments by expert, and within an expert by token."""
         flat, (tokens, top_k), devices = experts.ravel(), experts.shape, lax.axis_size(expert_axes)
         rows, own_experts = jnp.arange(flat.size, dtype=jnp.int32), config.num_experts // devices
         sorted_experts, order = lax.sort((flat, rows), num_keys=1)
         places = jnp.zeros_like(order).at[order].set(rows, unique_indices=True)
         counts = (flat[:, None] == jnp.arange(config.num_experts, dtype=jnp.int32)[None]).sum(0, dtype=jnp.int32)
-        alignment, exchange = alignment_for(chip, flat.size, own_experts), None
+        alignment, exchange = alignment_for(chip, flat.size, own_experts, has_four_bits), None
         if devices > 1:
             capacity = devices * tokens * min(top_k, own_experts)
             if config.capacity_factor is not None:
@@ -130,8 +132,9 @@ class Dispatch:
 
 
 def _travels_wide(operand: Operand) -> bool:
-    """A square's amax needs all its tokens first."""
-    return operand.quantizer is None or operand.quantizer.scheme.is_2d
+    """A square's amax needs all its tokens first. Four bits are too few for wgrad's codes to be made of them."""
+    scheme = operand.tiling.scheme
+    return operand.quantizer is None or scheme.is_2d or scheme.is_two_level
 
 
 @dataclasses.dataclass(frozen=True)

@@ -187,7 +187,8 @@ def _run(
     config, (forward_target, backward_target) = settings.config, settings.targets
     router, bias, wi, wo = parameters
     choices, routing = route(config, x, router, bias, is_real, axes.tokens)
-    dispatch = Dispatch.plan(config, choices.experts, axes.experts, forward_target.chip)
+    has_four_bits = (settings.recipe or UNQUANTIZED).has_two_level_scales
+    dispatch = Dispatch.plan(config, choices.experts, axes.experts, forward_target.chip, has_four_bits)
     varying = mesh_axes.varying((x, choices, dispatch, wi, wo))
     up, down = (
         GroupedProduct.of(settings.recipe, weights, settings.dtype, varying, gather, axes.fsdp, settings.listener)

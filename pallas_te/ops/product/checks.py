@@ -40,7 +40,8 @@ def spare_codes_suit(codes: QuantizedTensor, *operands: Operand) -> bool:
     for operand in operands:
         quantizer = operand.quantizer
         assert quantizer is not None
-        is_alike = (quantizer.format, quantizer.power_of_two) == (codes.format, codes.power_of_two)
+        wanted = quantizer.format, quantizer.power_of_two, quantizer.four_over_six
+        is_alike = wanted == (codes.format, codes.power_of_two, codes.four_over_six)
         if not is_alike or quantizer.is_stochastic or quantizer.clip_gradient or not operand.existing_codes(codes):
             warn_cast_again(codes.shape, f"its codes do not suit {quantizer} in this product and layout")
             return False
@@ -66,7 +67,7 @@ def gathers_share_a_scale(moves: Collectives, x: Tensor, weight: Tensor, bounds:
 def _given_scale(x: Tensor, bound: jax.Array | None) -> jax.Array | None:
     """What sets the scale of a whole operand, if that was settled before the product."""
     if isinstance(x, QuantizedTensor):
-        return x.scale_inv if x.scheme.is_global else None
+        return x.scale_inv if x.scheme.is_global else x.tensor_scale_inv
     return None if bound is None or bound.ndim else bound
 
 

@@ -18,6 +18,7 @@ from pallas_te.numerics.recipe import Recipe
 from pallas_te.numerics.tiling import move_to_end
 from pallas_te.ops.product.gemms import Gemms
 from pallas_te.ops.product.operand import Operand, as_array
+from pallas_te.ops.stages import across_shards
 from pallas_te.ops.stages.lazy import LazyTensor, TraceContext
 from pallas_te.sharding import collectives
 
@@ -100,17 +101,18 @@ def compare(x: jax.Array, rounded: jax.Array, clipped: jax.Array) -> Measures:
 def _measure(ctx: TraceContext, tensor: LazyTensor, operands: Sequence[Operand], dtype: np.dtype) -> list[Measures]:
     """Makes each cast again, the first at any bound, and compares it with the float32 value.
 
-    A tensor that came cast has no value to compare with.
+    A tensor that came cast has no value to compare with. Rotated codes are compared with the rotated value.
     """
     if tensor.quantized is not None:
         return []
     gather = functools.partial(collectives.gather, spec=operands[0].layout.gather)
     shard, found = tensor.expression.evaluate(), []
-    x = gather(shard)
+    plain = gather(shard)
     for index, operand in enumerate(operands):
         if operand.quantizer is None:
             continue
         format = operand.quantizer.format
+        x = across_shards.rotated(plain, operand.tiling, operand.layout.split) if operand.rotated else plain
         if tensor.bound is not None and index == 0:
             codes = operand.emulate(tensor, tensor.bound)
             clipped = fake.is_clipped(shard, format, codes.scale_inv) & (tensor.bound >= 0)

@@ -1,7 +1,6 @@
 """`Operand`: one tensor as one GEMM reads it, and how it gets there: cast, then gathered."""
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,17 +11,17 @@ import numpy as np
 from pallas_te.kernels.cast import can_share_a_pass
 from pallas_te.kernels.cast.spec import CastResult, CastSpec
 from pallas_te.kernels.expression import Dims, Expression, SweepRequest
-from pallas_te.numerics import fake, microscaling
+from pallas_te.numerics import fake
 from pallas_te.numerics.codes import Codes
 from pallas_te.numerics.recipe import Matmul, Quantizer
 from pallas_te.numerics.rounding import Noise
 from pallas_te.numerics.scheme import ROW, TENSOR
 from pallas_te.numerics.tensor import QuantizedTensor
-from pallas_te.numerics.tiling import Tiling, is_aligned, rotate
-from pallas_te.ops.stages import scales
+from pallas_te.numerics.tiling import Tiling, rotate
+from pallas_te.ops.stages import across_shards, scales
 from pallas_te.ops.stages.lazy import LazyTensor, TraceContext
 from pallas_te.sharding import axes as mesh_axes
-from pallas_te.sharding import cast, collectives
+from pallas_te.sharding import cast, collectives, tensors
 from pallas_te.sharding.axes import Spec
 
 _FLOAT32 = np.dtype(jnp.float32)
@@ -68,6 +67,7 @@ class Operand(NamedTuple):
       may_be_mn_major: Whether the GEMM reads codes in either orientation.
       recast: For a backward GEMM, whether the recipe would rather cast it again than save its codes.
       is_served: As in `Weight`.
+      rotated: Whether it is cast after the Hadamard rotation, as the GEMM's other operand then is too.
     """
 
     layout: OperandLayout
@@ -77,6 +77,7 @@ class Operand(NamedTuple):
     may_be_mn_major: bool = False
     recast: bool = False
     is_served: bool = False
+    rotated: bool = False
 
     @property
     def tiling(self) -> Tiling:
@@ -95,7 +96,9 @@ class Operand(NamedTuple):
             transposed = self.layout.gathers_transposed
         else:
             transposed = self.contracts_rows and not self.may_be_mn_major
-        return scales.spec_for(self.quantizer, contracts_rows=self.contracts_rows, transposed=transposed)
+        return scales.spec_for(
+            self.quantizer, contracts_rows=self.contracts_rows, transposed=transposed, rotated=self.rotated
+        )
 
     def after_gather(self) -> "Operand":
         """The same operand for a tensor that has been gathered already."""
@@ -138,18 +141,23 @@ class Operand(NamedTuple):
 
     def existing_codes(self, tensor: QuantizedTensor) -> Codes | None:
         """Codes of `tensor` whose scales suit this operand, if it has any."""
-        if self.quantizer is None or self.quantizer.scheme != tensor.scheme:
+        if self.quantizer is None or self.quantizer.scheme != tensor.scheme or self.rotated:
             return None
         if self.is_served:  # They were frozen for this very GEMM.
-            return Codes(tensor.data, self.tiling.from_natural(tensor.scale_inv, tensor.shape), self.tiling)
+            return self.as_stored(tensor)
         if (scale_inv := self._existing_scales(tensor)) is None:
             return None
         transposed = self._transposed_codes(tensor)
         # Under a global or a square scale both orientations hold the same codes. Otherwise each serves one sum.
         is_interchangeable = tensor.scheme.is_global or tensor.scheme.is_2d
         if transposed is not None and (self.cast_spec.transposed if is_interchangeable else self.contracts_rows):
-            return Codes(transposed, scale_inv, self.tiling, transposed=True)
-        return Codes(tensor.data, scale_inv, self.tiling)
+            return Codes(transposed, scale_inv, self.tiling, transposed=True, tensor_scale_inv=tensor.tensor_scale_inv)
+        return Codes(tensor.data, scale_inv, self.tiling, tensor_scale_inv=tensor.tensor_scale_inv)
+
+    def as_stored(self, tensor: QuantizedTensor) -> Codes:
+        """The codes of a frozen weight, whose scales are known to serve this operand's sum."""
+        scale_inv = self.tiling.from_natural(tensor.scale_inv, tensor.shape)
+        return Codes(tensor.data, scale_inv, self.tiling, tensor_scale_inv=tensor.tensor_scale_inv)
 
     def _transposed_codes(self, tensor: QuantizedTensor) -> jax.Array | None:
         """They have the first dimension last, which is this operand's transpose only if that is all its rows."""
@@ -181,7 +189,7 @@ class Operand(NamedTuple):
         if codes.transposed:
             spec = rotate(spec, dims.batch, dims.rows)
         if not codes.scheme.is_global:
-            scale_inv = _gather_scales(scale_inv, codes.stored_tiling, codes.data.shape, spec)
+            scale_inv = tensors.gather_scales(scale_inv, codes.stored_tiling, codes.data.shape, spec)
         data = collectives.gather(codes.data, spec, is_stored=self.is_served)
         return dataclasses.replace(codes, data=data, scale_inv=scale_inv)
 
@@ -202,16 +210,6 @@ class Gemm(NamedTuple):
     dtype: np.dtype
     wire_dtype: np.dtype
     compute_dtype: np.dtype
-
-
-def _gather_scales(scale_inv: jax.Array, tiling: Tiling, shape: tuple[int, ...], spec: Spec) -> jax.Array:
-    """For codes of `shape` that are gathered over `spec`."""
-    gather = functools.partial(collectives.gather, spec=tiling.scale_dims(shape, spec, ()))
-    if not tiling.scheme.is_packed or is_aligned(tiling.groups(shape).free, tiling.groups(spec).free):
-        return gather(scale_inv)
-    # The shards cut through rows whose words are interleaved.
-    in_row_order = microscaling.interleaved(scale_inv, tiling.free, undo=True)
-    return microscaling.interleaved(gather(in_row_order), tiling.free)
 
 
 def as_array(codes: Codes, dtype: np.dtype) -> jax.Array:
@@ -237,9 +235,8 @@ def cast_for(
     if wide := [operand for operand in operands if operand.quantizer is None]:
         array = ctx.materialize(x, dtype).astype(dtype)
         made |= {operand: operand.wide(array) for operand in wide}
-    if any(operand.needs_amax_pass for operand in operands):
-        x = ctx.with_amax(x)
     unaligned = [operand for operand in operands if operand.cuts_blocks(x.value.shape)]
+    x = ctx.with_amaxes(x, [each.cast_spec for each in operands if each.needs_amax_pass and each not in unaligned])
     groups, sums = passes([operand for operand in operands if operand not in wide + unaligned]), None
     if len(groups) > 1 or unaligned:
         x = x.without_pending()
@@ -255,7 +252,7 @@ def cast_for(
 
 
 def passes(operands: Sequence[Operand]) -> list[list[Operand]]:
-    """Groups operands by the kernel launch that casts them: global scales first, and MX scales last."""
+    """Groups operands by the kernel launch that casts them: global scales first, and packed scales last."""
     groups: list[list[Operand]] = []
     for operand in sorted(operands, key=lambda each: (not each.tiling.scheme.is_global, each.tiling.scheme.is_packed)):
         for group in groups:
@@ -289,6 +286,8 @@ def _cast_in_one_pass(
     assert first.quantizer is not None
     if first.quantizer.scheme.is_global:
         result = scales.per_tensor(ctx, x, first.quantizer, specs, noise, sums_dtype)
+    elif first.quantizer.scheme.is_two_level:
+        result = scales.two_level(ctx, x, specs, noise, sums_dtype)
     else:
         fused = scales.blocks_in_epilogue(x, specs, sums_dtype)
         result = fused or scales.per_row_or_block(ctx, x.expression, specs, noise, first.layout.held, sums_dtype)
@@ -304,7 +303,7 @@ def _cast_after_gather(ctx: TraceContext, x: LazyTensor, operands: Sequence[Oper
     whole = LazyTensor(Expression.of(array, layout.dims), seeds=x.seeds)
     for operand in operands:
         noise = operand.after_gather().noise(whole)
-        codes = scales.across_shards(ctx, whole.expression, operand.cast_spec, noise, layout.split)
+        codes = across_shards.codes_of(ctx, whole.expression, operand.cast_spec, noise, layout.split)
         made[operand] = dataclasses.replace(codes, is_gathered=True)
     return made
 
@@ -317,7 +316,7 @@ def _from_codes(
     if tensor.tiling is not None and not tensor.tiling.is_aligned(tensor.shape, layout.held):
         raise ValueError(
             f"A QuantizedTensor's shard of shape {tensor.shape}, split over {layout.held}, cuts through its blocks. "
-            "Pass the array instead, or make the shards multiples of 128."
+            f"Pass the array instead, or make the shards multiples of {tensor.scheme.alignment}."
         )
     made = {operand: operand.existing_codes(tensor) for operand in operands}
     if again := [operand for operand in operands if operand.quantizer is not None and made[operand] is None]:

@@ -124,6 +124,7 @@ class Placement:
                     noise_stream=operand.noise_stream if quantizer and quantizer.is_stochastic else 0,
                     may_be_mn_major=reads_mn_major and has_global_scales,
                     recast=recipe.recast,
+                    rotated=how.hadamard,
                 )
 
             return Gemm(how, quantized(lhs, how.lhs), quantized(rhs, how.rhs), dtype, wire_dtype, compute_dtype)

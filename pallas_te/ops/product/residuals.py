@@ -93,11 +93,10 @@ def _prepare_recast(ctx: TraceContext, x: LazyTensor, later: Operand) -> tuple[L
     """The amax is saved, so that the backward pass need not find it again."""
     value = pending.saved(x.value)
     assert isinstance(value, Expression)
-    if not later.needs_amax_pass:
+    if not later.needs_amax_pass or later.cuts_blocks(value.shape):
         return x, Recast(value, None, x.history, x.seeds)
-    x = ctx.with_amax(x)
-    assert x.amax is not None
-    return x, Recast(value, x.amax(), x.history, x.seeds)
+    x = ctx.with_amaxes(x, [later.cast_spec])
+    return x, Recast(value, x.amax_for(later.cast_spec), x.history, x.seeds)
 
 
 def _is_recast(x: LazyTensor, later: Operand) -> bool:
@@ -178,7 +177,7 @@ class IncomingGradient:
         x = LazyTensor(recast.value, history=recast.history, seeds=recast.seeds)
         if recast.amax is not None:
             amax = self._after_dy(recast.amax)
-            return x._replace(amax=lambda: amax)
+            return x._replace(rotated_amax=lambda: amax) if operand.rotated else x._replace(amax=lambda: amax)
         if operand.quantizer is not None and operand.quantizer.history:
             return x._replace(history=self._after_dy(recast.history))
         return x._replace(value=self._after_dy(recast.value))

@@ -60,7 +60,7 @@ def codes_for(ctx: TraceContext, dgrad: Gemm, weight: LazyTensor) -> Codes:
     if folds_scales(tensor, dgrad):
         return Codes(tensor.data, jnp.float32(1), operand.tiling._replace(scheme=TENSOR))
     if can_share_codes(tensor, operand):
-        return Codes(tensor.data, operand.tiling.from_natural(tensor.scale_inv, tensor.shape), operand.tiling)
+        return operand.as_stored(tensor)
     values = Expression.of(tensor.dequantize(wide_dtype(dgrad.compute_dtype)), operand.layout.dims)
     return operand.cast(ctx, weight._replace(value=values), dgrad.compute_dtype)
 

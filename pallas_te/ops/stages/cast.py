@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from pallas_te.kernels.devices import Capability
 from pallas_te.kernels.expression import Dims
 from pallas_te.kernels.target import Target
-from pallas_te.numerics import fake
-from pallas_te.numerics.formats import Float8
+from pallas_te.numerics import fake, nvfp4, scaling
+from pallas_te.numerics.formats import Float
 from pallas_te.numerics.recipe import Quantizer
 from pallas_te.numerics.tensor import QuantizedTensor
 from pallas_te.numerics.tiling import Tiling
@@ -22,7 +22,7 @@ from pallas_te.sharding import tensors
 from pallas_te.sharding.axes import Axes, Spec
 
 
-@pytree("scale", "bound", "seeds")
+@pytree("scale", "bound", "seeds", "amax")
 @dataclasses.dataclass(frozen=True)
 class CastStage(Stage):
     """Gives a `QuantizedTensor`, with a straight-through gradient.
@@ -35,6 +35,7 @@ class CastStage(Stage):
       scale: In place of a global scale from the amax.
       bound: In place of each row's amax.
       seeds: For stochastic rounding.
+      amax: For two-level scales, the amax of the whole tensor, if the stage is given only a part of that.
     """
 
     quantizer: Quantizer
@@ -44,6 +45,7 @@ class CastStage(Stage):
     scale: jax.Array | None = None
     bound: jax.Array | None = None
     seeds: jax.Array | None = None
+    amax: jax.Array | None = None
 
     @classmethod
     def of(
@@ -61,9 +63,9 @@ class CastStage(Stage):
             tiling = Tiling(quantizer.scheme, rows, x.ndim - rows, contracts_rows)
             if not tiling.is_aligned(x.shape, split):
                 raise ValueError(
-                    f"Mesh axes {axes} split x into shards of shape {x.shape}, which cut through its blocks of 128. "
-                    "Make the shards multiples of 128, or leave the cast to the product, which can share a block's "
-                    "scale."
+                    f"Mesh axes {axes} split x into shards of shape {x.shape}, which cut through its blocks of "
+                    f"{quantizer.scheme.alignment}. Make the shards multiples of that, or leave the cast to the "
+                    "product, which can share a block's scale."
                 )
         return cls(x.dtype, quantizer, tiling, split, transposed, seeds=noise.seeds_for(quantizer, key))
 
@@ -96,6 +98,8 @@ class CastStage(Stage):
 
     def result_partitions(self, shape: tuple[int, ...], spec: Spec) -> Any:
         names = ["data", "scale_inv", "carrier"]
+        if self.quantizer.scheme.is_two_level:
+            names.append("tensor_scale_inv")
         if self.transposed:
             names += ["transposed", "transposed_scale_inv"] if self.tiling else ["transposed"]
         return tensors.partitions(self._tensor(**dict.fromkeys(names, jax.ShapeDtypeStruct(shape, self.dtype))), spec)
@@ -109,7 +113,10 @@ class CastStage(Stage):
         if self.transposed:
             specs.append(scales.spec_for(self.quantizer, contracts_rows=True, transposed=True))
         words = (x.noise(self.quantizer, 0, self.split),) * len(specs)
-        if self.tiling is not None:
+        if self.quantizer.scheme.is_two_level:
+            x = ctx.with_amax(x if (amax := self.amax) is None else x._replace(amax=lambda: amax[None]))
+            result = scales.two_level(ctx, x, tuple(specs), words)
+        elif self.tiling is not None:
             result = scales.blocks_in_epilogue(x, tuple(specs)) or scales.per_row_or_block(
                 ctx, x.expression, tuple(specs), words, self.split, bound=self.bound
             )
@@ -123,6 +130,9 @@ class CastStage(Stage):
             "data": plain.data,
             "scale_inv": plain.tiling.to_natural(plain.scale_inv, plain.data.shape),
         }
+        if self.quantizer.scheme.is_two_level:  # As for one scale a tensor, the kernel's own would not be replicated.
+            whole_amax = scaling.amax_of(x.amax_for(specs[0]))
+            arrays["tensor_scale_inv"] = nvfp4.tensor_scale_inv(whole_amax, self.quantizer.four_over_six)
         if self.transposed:
             transposed = result.codes[1]
             arrays |= {"transposed": transposed.data, "transposed_scale_inv": self.tiling and transposed.scale_inv}
@@ -143,10 +153,14 @@ class CastStage(Stage):
         return Dims(0, rows, ndim - rows)
 
     def _tensor(self, **arrays: Any) -> QuantizedTensor:
-        format, power_of_two = self.quantizer.format, self.quantizer.power_of_two
-        code_format = None if isinstance(format, Float8) else format
+        quantizer = self.quantizer
         return QuantizedTensor(
-            **arrays, dtype=self.dtype, code_format=code_format, tiling=self.tiling, power_of_two=power_of_two
+            **arrays,
+            dtype=self.dtype,
+            code_format=None if isinstance(quantizer.format, Float) else quantizer.format,
+            tiling=self.tiling,
+            power_of_two=quantizer.power_of_two,
+            four_over_six=quantizer.four_over_six,
         )
 
 

@@ -1,14 +1,14 @@
 """A tensor on its way between stages, and the context of the pass that is being traced."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from pallas_te.kernels.cast.spec import CastSpec, plain_and_rotated
 from pallas_te.kernels.expression import Dims, Expression, SweepRequest
-from pallas_te.kernels.matmul.fused import EpilogueResults
-from pallas_te.kernels.matmul.fused_epilogue import EpilogueRequest
+from pallas_te.kernels.matmul.request import EpilogueRequest, EpilogueResults
 from pallas_te.kernels.target import Target
 from pallas_te.numerics.formulas import Add, Identity
 from pallas_te.numerics.recipe import Quantizer
@@ -32,6 +32,7 @@ class LazyTensor(NamedTuple):
       history: Under delayed scaling, its amaxes in earlier steps.
       seeds: For stochastic rounding, those of each stream of noise.
       bound: For the forward GEMM, in place of its amax.
+      rotated_amax: As `amax`, after the Hadamard rotation along the tokens.
     """
 
     value: Expression | QuantizedTensor
@@ -39,6 +40,7 @@ class LazyTensor(NamedTuple):
     history: jax.Array | None = None
     seeds: jax.Array | None = None
     bound: jax.Array | None = None
+    rotated_amax: Callable[[], jax.Array] | None = None
 
     @classmethod
     def of(cls, x: Tensor | PendingProduct) -> "LazyTensor":
@@ -78,6 +80,12 @@ class LazyTensor(NamedTuple):
         pending: PendingProduct = value.matrices[value.deferred]
         return pending.fuse(value, request, **options) if pending.may_fuse(value, request) else None
 
+    def amax_for(self, spec: CastSpec) -> jax.Array:
+        """A vector whose maximum is the global amax that `spec` scales by. `TraceContext` has to have started on it."""
+        amax = self.rotated_amax if spec.rotated else self.amax
+        assert amax is not None
+        return amax()
+
     def noise(self, quantizer: Quantizer, stream: int, split: Spec) -> Noise | None:
         """The noise of this shard, which `split` places in the whole tensor, if the quantizer wants any."""
         if not quantizer.is_stochastic:
@@ -104,6 +112,19 @@ class TraceContext:
             results, _ = fused
             return x._replace(amax=self.amaxes.add(results.amax))
         return x._replace(amax=self.amaxes.add(cast.sweep(self.target, x.expression, SweepRequest(amax=True)).amax))
+
+    def with_amaxes(self, x: LazyTensor, specs: Sequence[CastSpec]) -> LazyTensor:
+        """`with_amax`, for what `specs` scale by. The pass that finds a rotated amax finds the plain one too."""
+        rotated = next((spec for spec in specs if spec.rotated), None)
+        if rotated is not None and x.rotated_amax is None and x.quantized is None:
+            request = EpilogueRequest(amax=True, rotated_amax=True, keeps_product=True)
+            if rotated.contracts_rows and (fused := x.in_epilogue(request)):
+                results, _ = fused
+                amax, rotated_amax = results.amax, results.rotated_amax
+            else:
+                amax, rotated_amax = cast.measure(self.target, x.expression, plain_and_rotated(rotated.contracts_rows))
+            x = x._replace(amax=x.amax or self.amaxes.add(amax), rotated_amax=self.amaxes.add(rotated_amax))
+        return x if all(spec.rotated for spec in specs) else self.with_amax(x)
 
     def materialize(self, x: LazyTensor, dtype: np.dtype) -> jax.Array:
         """The array that `x` already is, or else one of `dtype`."""

@@ -44,8 +44,8 @@ def split(key: Any, count: int) -> tuple[jax.Array, ...]:
 
 
 def seeds_for(how: Quantizer | Recipe | None, key: Any) -> jax.Array | None:
-    """`seeds_from(key)`, if `how` rounds stochastically."""
-    if how is None or not how.is_stochastic or isinstance(key, NoKeyYet):
+    """`seeds_from(key)`, if `how` rounds stochastically. With no key, the first cast that needs one objects."""
+    if how is None or not how.is_stochastic or key is None or isinstance(key, NoKeyYet):
         return None
     return seeds_from(key)
 

@@ -1,7 +1,6 @@
-"""Where a cast's scales come from: an amax pass, a history, a bound or other devices. Each function then casts."""
+"""Where a cast's scales come from: an amax pass, a history or a bound. Each function then casts."""
 
 import dataclasses
-import math
 from collections.abc import Sequence
 
 import jax
@@ -10,33 +9,35 @@ import numpy as np
 
 from pallas_te.kernels.cast.spec import CastResult, CastSpec, CastSpecs, Noises
 from pallas_te.kernels.devices import Capability, chip_of
-from pallas_te.kernels.expression import Dims, Expression, SweepRequest
-from pallas_te.kernels.matmul.fused_epilogue import EpilogueRequest
+from pallas_te.kernels.expression import Expression, SweepRequest
+from pallas_te.kernels.matmul.request import EpilogueRequest
 from pallas_te.numerics import scaling
-from pallas_te.numerics.codes import Codes
 from pallas_te.numerics.delayed import history
+from pallas_te.numerics.formats import E2M1
 from pallas_te.numerics.recipe import Quantizer
-from pallas_te.numerics.rounding import Noise
-from pallas_te.numerics.tiling import Tiling
 from pallas_te.ops.stages.lazy import LazyTensor, TraceContext
 from pallas_te.sharding import amax as global_amaxes
 from pallas_te.sharding import auto, cast
 from pallas_te.sharding import axes as mesh_axes
 from pallas_te.sharding.axes import Spec
-from pallas_te.sharding.unaligned import Shard
 
 
 def without_kernel(quantizer: Quantizer, capability: Capability) -> str | None:
     """Names the cast, if such a GPU has no kernel for it."""
-    if not quantizer.format.has_kernels:
-        return f"a cast to {quantizer.format}"
-    return "MXFP8 on Hopper" if quantizer.scheme.is_packed and chip_of(capability) == "hopper" else None
+    format, scheme = quantizer.format, quantizer.scheme
+    if not format.has_kernels:
+        return f"a cast to {format}"
+    if format == E2M1 and not scheme.is_two_level:
+        return f"a cast to {format} with scales {scheme.description}"
+    if scheme.is_packed and chip_of(capability) == "hopper":
+        return f"{'NVFP4' if scheme.is_two_level else 'MXFP8'} on Hopper"
+    return None
 
 
-def spec_for(quantizer: Quantizer, *, contracts_rows: bool, transposed: bool) -> CastSpec:
+def spec_for(quantizer: Quantizer, *, contracts_rows: bool, transposed: bool, rotated: bool = False) -> CastSpec:
     """A quantizer, as the kernels take it."""
-    format, scheme, rounding = quantizer.format, quantizer.scheme, quantizer.rounding
-    return CastSpec(format, scheme, contracts_rows, transposed, quantizer.power_of_two, rounding)
+    options = quantizer.power_of_two, quantizer.rounding, quantizer.four_over_six, rotated
+    return CastSpec(quantizer.format, quantizer.scheme, contracts_rows, transposed, *options)
 
 
 def per_tensor(
@@ -161,76 +162,10 @@ def _row_amaxes(
     return amaxes
 
 
-def across_shards(ctx: TraceContext, value: Expression, spec: CastSpec, noise: Noise | None, split: Spec) -> Codes:
-    """Casts an array whose blocks may cross `split`, to K-major codes. See `sharding.unaligned`."""
-    x, tiling = value.array, spec.tiling(value)
-    assert x is not None
-    spec = spec._replace(transposed=spec.contracts_rows)
-    if tiling.is_aligned(x.shape, split):
-        return per_row_or_block(ctx, value, (spec,), (noise,), split).codes[0]
-    shapes, splits = tiling.groups(x.shape), tiling.groups(split)
-    contracted, free = Shard(shapes.contracted, splits.contracted), Shard(shapes.free, splits.free)
-
-    batch, rows, _, columns = value.dims.split(x.shape)
-    x = x.reshape(*batch, math.prod(rows), math.prod(columns))
-    noise = noise and Noise(noise.rows.reshape(x.shape[:-1]), noise.columns.ravel())
-    if not contracted.is_aligned:
-        x, noise = _padded_to_blocks(x, noise, contracted, spec.contracts_rows)
-    matrices = Expression.of(x, Dims(len(batch), 1, 1))
-    if spec.scheme.is_packed:
-        codes = _cast_padded_mx(ctx, matrices, spec, noise, contracted)
-    else:
-        codes = _cast_padded(ctx, matrices, spec, noise, contracted, free)
-
-    # Padded blocks keep the number of dimensions, so that either side of a product can be described alike.
-    k_shape = contracted.shape
-    if not contracted.is_aligned:
-        k_shape = (1,) * (len(k_shape) - 1) + codes.data.shape[-1:]
-    stored = batch + free.shape + k_shape
-    stored_tiling = Tiling(codes.scheme, len(free.shape), len(k_shape), contracts_rows=False)
-    return Codes(
-        codes.data.reshape(stored),
-        codes.scale_inv.reshape(stored_tiling.scale_shape(stored)),
-        tiling._replace(scheme=codes.scheme),
-        spec.transposed,
-        padded_shard=None if contracted.is_aligned else contracted,
-    )
-
-
-def _padded_to_blocks(
-    x: jax.Array, noise: Noise | None, contracted: Shard, contracts_rows: bool
-) -> tuple[jax.Array, Noise | None]:
-    row_axis = x.ndim - 2
-    if contracts_rows:
-        x = contracted.pad_to_blocks(x, row_axis)
-        return x, noise and noise._replace(rows=contracted.pad_to_blocks(noise.rows, row_axis))
-    x = contracted.pad_to_blocks(x, row_axis + 1)
-    return x, noise and noise._replace(columns=contracted.pad_to_blocks(noise.columns, 0))
-
-
-def _cast_padded(
-    ctx: TraceContext, value: Expression, spec: CastSpec, noise: Noise | None, contracted: Shard, free: Shard
-) -> Codes:
-    """Devices exchange the amaxes of the blocks that they share."""
-    cuts_squares = spec.scheme.is_2d and not free.is_aligned
-    if cuts_squares:
-        spec = spec._replace(scheme=spec.scheme.as_1d)
-    (amax,) = cast.measure(ctx.target, value, (spec,))
-    if not contracted.is_aligned:
-        amax = contracted.share_blocks(amax, value.dims.batch)
-    if cuts_squares:
-        amax = free.share_elements(amax, value.dims.batch + 1)
-    return cast.cast(ctx.target, value, (spec,), amaxes=(amax,), noise=(noise,)).codes[0]
-
-
-def _cast_padded_mx(
-    ctx: TraceContext, value: Expression, spec: CastSpec, noise: Noise | None, contracted: Shard
-) -> Codes:
-    """The MX kernel takes no amaxes. So XLA, which pads the array, also scales it, and the tile kernel rounds it."""
-    x, tiling = value.evaluate(), spec.tiling(value)
-    amax = contracted.share_blocks(tiling.amax(x), value.dims.batch)
-    scale = spec.scale(amax)
-    scaled = Expression.of(x * tiling.spread(tiling.packed(scale), x.shape), value.dims)
-    unscaled_spec = CastSpec(spec.format, transposed=spec.transposed, rounding=spec.rounding)
-    (codes,) = cast.cast(ctx.target, scaled, (unscaled_spec,), noise=(noise,)).codes
-    return spec.codes(value, codes.data, tiling.packed(scaling.invert(scale, amax)))
+def two_level(
+    ctx: TraceContext, x: LazyTensor, specs: CastSpecs, noise: Noises, sums_dtype: np.dtype | None = None
+) -> CastResult:
+    """Casts to NVFP4, after a pass for the global amaxes that `x` lacks."""
+    x = ctx.with_amaxes(x, specs)
+    amaxes = tuple(map(x.amax_for, specs))
+    return cast.cast(ctx.target, x.expression, specs, amaxes=amaxes, noise=noise, sums_dtype=sums_dtype)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_te.numerics import frozen, scaling
+from pallas_te.numerics import frozen, nvfp4, scaling
 from pallas_te.numerics.delayed import history
 from pallas_te.numerics.frozen import FrozenWeight, Layout
 from pallas_te.numerics.recipe import Quantizer
@@ -36,22 +36,39 @@ def frozen_from(
         x.dtype, quantizer.without_history(), tiling, ((),) * (x.ndim - mapped), seeds=noise.seeds_for(quantizer, key)
     )
 
-    def cast(x: jax.Array, state: jax.Array | None) -> tuple[jax.Array, jax.Array]:
-        scale = None
-        if state is not None:
-            expected = history.expected_amax(history.read(state)[history.WEIGHT], quantizer)
-            amax = jnp.where(expected > 0, expected, scaling.amax_of(x))
-            scale = scaling.scale_from_amax(amax, quantizer.format, quantizer.power_of_two)
-        tensor = mesh.run([dataclasses.replace(stage, scale=scale)], x)
+    def cast(x: jax.Array, amax: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+        if quantizer.scheme.is_two_level:
+            tensor = mesh.run([dataclasses.replace(stage, amax=amax)], x)
+        else:
+            scale = None if amax is None else scaling.scale_from_amax(amax, quantizer.format, quantizer.power_of_two)
+            tensor = mesh.run([dataclasses.replace(stage, scale=scale)], x)
         return tensor.data, tensor.scale_inv
 
-    state_axis = 0 if state is not None and state.ndim > 2 else None  # A stacked state has a history for each layer.
+    # Each layer of a stack has an amax of its own, which all its batches share.
+    amax = None
+    if state is not None or quantizer.scheme.is_two_level:
+        amax = _amaxes(quantizer, lax.stop_gradient(x), depth, state)
     cast_all: Callable[..., Any] = cast
-    for _ in range(mapped):
-        cast_all = jax.vmap(cast_all, (0, state_axis))
-    codes, scale_inv = cast_all(x, state)
+    for dim in reversed(range(mapped)):
+        cast_all = jax.vmap(cast_all, (0, 0 if dim < depth else None))
+    codes, scale_inv = cast_all(x, amax)
     how: dict[str, Any] = {"format": quantizer.format, "granularity": quantizer.granularity, "layout": layout}
+    if amax is not None and quantizer.scheme.is_two_level:
+        how["tensor_scale_inv"] = nvfp4.tensor_scale_inv(amax, quantizer.four_over_six)
     return frozen.with_scales(FrozenWeight(codes=codes, scale_inv=scale_inv, dtype=x.dtype, **how), scale_inv)
+
+
+def _amaxes(quantizer: Quantizer, x: jax.Array, depth: int, state: jax.Array | None) -> jax.Array:
+    """For each layer of a stack of rank `depth`: what its history says, if it has one, or else its own."""
+    own = scaling.amax_of(x, tuple(range(depth, x.ndim)))
+    if state is None:
+        return own
+
+    def of_one_layer(state: jax.Array) -> jax.Array:
+        return history.expected_amax(history.read(state)[history.WEIGHT], quantizer)
+
+    expected = jnp.vectorize(of_one_layer, signature="(t,h)->()")(state)  # A stacked state has a history a layer.
+    return jnp.where(expected > 0, expected, own)
 
 
 def merged_in_place(weight: Any, adapter: Adapter, key: jax.Array) -> Any:
@@ -83,6 +100,8 @@ def merged(weight: Any, adapter: Adapter, key: jax.Array) -> Any:
         quantizer = Quantizer(weight.format, weight.granularity, power_of_two=power_of_two, rounding="stochastic")
         return dataclasses.replace(frozen_from(quantizer, weight.layout, values, None, key), dtype=weight.dtype)
 
+    if weight.scheme.is_two_level:
+        return quantized(False)
     # Scales that are powers of two stay so. Others would move every value off its grid.
     fractions, _ = jnp.frexp(weight.scale_inv.astype(jnp.float32))
     return lax.cond((fractions == 0.5).all(), lambda: quantized(True), lambda: quantized(False))

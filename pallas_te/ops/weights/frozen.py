@@ -13,7 +13,7 @@ from jax.interpreters import batching
 from pallas_te.numerics import frozen
 from pallas_te.numerics.frozen import FrozenWeight, Layout
 from pallas_te.numerics.recipe import Quantizer
-from pallas_te.numerics.tensor import QuantizedTensor
+from pallas_te.numerics.tensor import QuantizedTensor, check_tensor_scale
 from pallas_te.sharding import tensors
 from pallas_te.sharding.axes import Spec, partition
 
@@ -64,6 +64,7 @@ def checked(name: str, weight: FrozenWeight, stack: int = 0) -> FrozenWeight:
             f"{name} has codes of shape {codes.shape}, which need scales of shape {expected}, got {scale_inv.shape}. "
             "Split a frozen weight with the specs from pallas_te.frozen_specs."
         )
+    check_tensor_scale(name, weight.scheme, weight.tensor_scale_inv, weight.stack_shape)
     return weight
 
 
@@ -103,11 +104,11 @@ def spec_of(weight: FrozenWeight) -> Spec:
 def partitions(weight: FrozenWeight, spec: Spec) -> FrozenWeight:
     """A `PartitionSpec` for each of its arrays, given how the float weight would be split."""
     spec = weight.layout.stored(spec)
-    if weight.tiling is None:
-        scales = spec[: weight.ndim - len(weight.layout.order)]
-    else:
-        scales = weight.tiling.natural_dims(weight.codes.shape, spec, ())
+    stack = spec[: len(weight.stack_shape)]
+    scales = stack if weight.tiling is None else weight.tiling.natural_dims(weight.codes.shape, spec, ())
     arrays: dict[str, Any] = {"codes": partition(spec), "scale_inv": partition(frozen.scale_dims(weight, scales, ()))}
+    if weight.scheme.is_two_level:
+        arrays["tensor_scale_inv"] = partition(stack)
     return dataclasses.replace(weight, **arrays)
 
 
