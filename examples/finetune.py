@@ -140,7 +140,7 @@ def _check_options(options: argparse.Namespace) -> None:
 
 def _check_model(options: argparse.Namespace, config: Config, mesh: Mesh) -> None:
     if config.experts and options.format in pretrained_fp8.FORMATS:
-        raise common.UsageError("Granite stores all its experts as one tensor, which --format cannot write in FP8")
+        raise common.UsageError("Granite stores all its experts as one tensor, which --format cannot quantize")
     if layout.EXPERT_AXIS in mesh.shape and not config.experts:
         raise common.UsageError(f"the mesh's {layout.EXPERT_AXIS} axis needs a model with experts")
     for axis, what, size in (
@@ -168,16 +168,16 @@ def _run(options: argparse.Namespace) -> None:
     tokens = Tokens.split(checkpoint, content, options.batch_size, options.length, options.held_out)
     job = Job(options, checkpoint, checkpoint.read(), tokens, mesh)
 
-    is_fp8, count = pretrained_fp8.is_quantized(job.weights), sum(math.prod(x.shape) for x in job.weights.values())
+    has_codes, count = pretrained_fp8.is_quantized(job.weights), sum(math.prod(x.shape) for x in job.weights.values())
     print(f"Back end: {common.describe_backend(options.backend, mesh)}")
-    print(f"Model: {config.layers} x {config.width} wide, {count:,} parameters{', stored in FP8' * is_fp8}")
+    print(f"Model: {config.layers} x {config.width} wide, {count:,} parameters{', stored quantized' * has_codes}")
     print(f"Text: {len(tokens.corpus.train):,} tokens to train on, {len(tokens.corpus.held_out) - 1:,} to score")
     with te.backend(options.backend), jax.set_mesh(mesh):
         if not options.lora:
             _compare_recipes(config, pretrained.from_weights(config, job.weights), tokens, mesh)
         if options.steps:
             runs = common.describe_runs(options)
-            if is_fp8 and options.lora:
+            if has_codes and options.lora:
                 runs = runs.replace(f"{options.recipe} scaling", "the stored codes")
             print(f"Runs: {runs}")
             print(f"Each run: {options.steps} steps of {options.batch_size} x {options.length} tokens", flush=True)

@@ -94,15 +94,16 @@ def train(
     optimizer_state = optimizer.init(eqx.filter(trained, eqx.is_array))
 
     @eqx.filter_jit
-    def total(trained: Any, batch: training.Batch) -> jax.Array:
+    def total(trained: Any, batch: training.Batch, key: jax.Array | None = None) -> jax.Array:
         model, scaling_state = trained
-        return loss(model, batch, scaling_state=scaling_state)
+        return loss(model, batch, scaling_state=scaling_state, rounding_key=key)
 
     @eqx.filter_jit
-    def step(trained: Any, optimizer_state: Any, batch: training.Batch) -> tuple[Any, Any, jax.Array]:
-        mean, gradients = eqx.filter_value_and_grad(lambda trained: total(trained, batch) / batch.weights.sum())(
-            trained
-        )
+    def step(trained: Any, optimizer_state: Any, batch: training.Batch, key: jax.Array) -> tuple[Any, Any, jax.Array]:
+        def mean_loss(trained: Any) -> jax.Array:
+            return total(trained, batch, key) / batch.weights.sum()
+
+        mean, gradients = eqx.filter_value_and_grad(mean_loss)(trained)
         updates, optimizer_state = optimizer.update(gradients, optimizer_state, eqx.filter(trained, eqx.is_array))
         return eqx.apply_updates(trained, updates), optimizer_state, mean
 
@@ -112,7 +113,8 @@ def train(
         task = bar.add_task(name, total=steps, status="compiling")
         for number in range(steps):
             batch = jax.device_put(corpus.training_batch(seed, number), by_device)
-            trained, optimizer_state, mean = step(trained, optimizer_state, batch)
+            key = jax.random.fold_in(jax.random.key(seed), number)  # For a recipe that rounds stochastically.
+            trained, optimizer_state, mean = step(trained, optimizer_state, batch, key)
             losses.append(float(mean))
             bar.update(task, advance=1, status=f"loss {losses[-1]:.3f}")
         totals = [total(trained, jax.device_put(batch, by_device)) for batch in corpus.held_out_batches()]

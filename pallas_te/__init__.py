@@ -1,7 +1,8 @@
-"""FP8 training for JAX, on Pallas GPU kernels. The Flax layers are in `pallas_te.layers`."""
+"""FP8 and FP4 training for JAX, on Pallas GPU kernels. The Flax layers are in `pallas_te.layers`."""
 
 from pallas_te import emulated, sharding
 from pallas_te.conversion.function import convert_function
+from pallas_te.conversion.rules import keep_wide
 from pallas_te.diagnostics.collect import numerics_report
 from pallas_te.numerics.formats import E2M1, E4M3, E5M2, Int, MiniFloat
 from pallas_te.numerics.frozen import FrozenWeight
@@ -67,6 +68,7 @@ __all__ = [
     "frozen_specs",
     "init_scaling_state",
     "join_frozen",
+    "keep_wide",
     "layer_norm",
     "linear_cross_entropy",
     "load_frozen",

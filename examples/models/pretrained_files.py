@@ -29,9 +29,9 @@ _CONFIG, _TOKENIZER, _INDEX = "config.json", "tokenizer.json", "model.safetensor
 # Not read here, but other programs need them beside a saved model.
 _COMPANIONS = ("tokenizer_config.json", "special_tokens_map.json", "generation_config.json", "chat_template.jinja")
 # The rotary frequencies follow from the configuration, and here activations and the cache find their own scales.
-_UNUSED = "rotary_emb.inv_freq", ".input_scale", ".k_scale", ".v_scale"
+_UNUSED = "rotary_emb.inv_freq", ".input_scale", ".input_global_scale", ".k_scale", ".v_scale"
 
-# A wide projection is an array (outputs, inputs), and an FP8 one a `te.FrozenWeight` (inputs, outputs).
+# A wide projection is an array (outputs, inputs), and a quantized one a `te.FrozenWeight` (inputs, outputs).
 type Weights = Mapping[str, Any]
 
 

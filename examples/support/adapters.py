@@ -15,7 +15,7 @@ from examples.models import pretrained, pretrained_fp8
 from examples.models.pretrained_config import Config
 from examples.models.pretrained_files import Weights
 from examples.support import layout
-from examples.support.training import Batch
+from examples.support.training import Batch, rounding_streams
 from pallas_te import layers
 
 
@@ -29,7 +29,7 @@ def load(config: Config, weights: Weights, recipe: te.Recipe | None, dtype: Any 
     values = pretrained.flat(pretrained.from_weights(config, weights, with_kernels=not has_codes))
     if recipe is not None and has_codes:
         values |= {f"layers/{path}": x for path, x in pretrained_fp8.frozen_kernels(config, weights, recipe).items()}
-    for path, variable in nnx.to_flat_state(nnx.state(model)):
+    for path, variable in nnx.to_flat_state(nnx.state(model, nnx.Not(nnx.RngState))):
         name = "/".join(map(str, path))
         value, sharding = (
             values.pop(name),
@@ -38,6 +38,7 @@ def load(config: Config, weights: Weights, recipe: te.Recipe | None, dtype: Any 
         if name in ("embedding", "head") or (name.endswith("kernel") and not has_codes):
             value = value.astype(dtype)
         variable.set_raw_value(jax.device_put(value, te.frozen_specs(value, sharding)))
+    nnx.update(model, rounding_streams(nnx.state(model, nnx.RngState), 0))
     return model if recipe is None or has_codes else frozen(model)
 
 
@@ -84,5 +85,5 @@ def merged_weights(config: Config, weights: Weights, model: pretrained.Llama, ra
         trained = nnx.state(model, nnx.LoRAParam)
         model = layers.add_lora(load(config, weights, None, jnp.float32), rank=rank, key=jax.random.key(0))
         nnx.update(model, trained)
-    params = jax.device_get(nnx.to_pure_dict(nnx.state(layers.merge_lora(model))))
+    params = jax.device_get(nnx.to_pure_dict(nnx.state(layers.merge_lora(model), nnx.Not(nnx.RngState))))
     return pretrained.to_weights(config, jax.tree.map(pretrained.wide, params, is_leaf=pretrained.is_frozen))

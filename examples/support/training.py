@@ -139,7 +139,8 @@ class Trainer:
         return on_mesh
 
     def _initialize(self, seed: jax.Array, given: Any = None) -> tuple[Any, TrainState]:
-        graph, streams, variables = nnx.split(self._make_model(nnx.Rngs(jax.random.key(seed))), nnx.RngState, ...)
+        model = self._make_model(nnx.Rngs(jax.random.key(seed)))
+        graph, (streams, variables) = nnx.graphdef(model), nnx.state(model, nnx.RngState, ...)
         if given is not None:
             nnx.replace_by_pure_dict(variables, given)
         params = nnx.to_pure_dict(variables)

@@ -85,7 +85,7 @@ def train_whole(name: str, job: Job, recipe: te.Recipe | None) -> Tuned:
 
 
 def load(job: Job, weights: Weights, recipe: te.Recipe | None) -> pretrained.Llama:
-    """An FP8 checkpoint brings its own recipe."""
+    """A quantized checkpoint brings its own recipe."""
     config = job.checkpoint.config
     if recipe and pretrained_fp8.is_quantized(weights):
         recipe = pretrained_fp8.recipe_for(config, weights)
@@ -96,18 +96,20 @@ def train_adapters(name: str, job: Job, recipe: te.Recipe | None) -> Tuned:
     """Only adapters, over weights that are frozen under a recipe, and otherwise bf16."""
     options, optimizer = job.options, _optimizer(job.options, None)
     model = layers.add_lora(load(job, job.weights, recipe), rank=options.lora, key=jax.random.key(options.seed))
-    graph, (trained, base) = nnx.graphdef(model), nnx.state(model, nnx.LoRAParam, ...)
+    graph, (trained, streams, base) = nnx.graphdef(model), nnx.state(model, nnx.LoRAParam, nnx.RngState, ...)
     sizes = (sum(x.nbytes for x in jax.tree.leaves(state)) / 2**20 for state in (base, trained))
     print("{}: {:,.1f} MiB of fixed weights, and {:,.1f} MiB of adapters".format(name, *sizes))
     print(f"{name}: held-out loss as loaded {adapters.held_out_loss(model, job.tokens.held_out_batches()):.4f}")
     jitted = jax.jit(functools.partial(adapters.step, optimizer, graph))
 
     def step(state: Any, batch: training.Batch) -> tuple[Any, jax.Array]:
-        trained, optimizer_state, loss = jitted(base, *state, batch)
-        return (trained, optimizer_state), loss
+        number, trained, optimizer_state = state
+        fixed = nnx.merge_state(base, training.rounding_streams(streams, number))
+        trained, optimizer_state, loss = jitted(fixed, trained, optimizer_state, batch)
+        return (number + 1, trained, optimizer_state), loss
 
-    (trained, _), losses = _steps(name, job, step, (trained, optimizer.init(trained)))
-    model = nnx.merge(graph, trained, base)
+    (_, trained, _), losses = _steps(name, job, step, (0, trained, optimizer.init(trained)))
+    model = nnx.merge(graph, trained, streams, base)
     keep_codes = bool(recipe) and pretrained_fp8.is_quantized(job.weights) and options.format in pretrained_fp8.FORMATS
     merge = functools.partial(
         adapters.merged_weights, job.checkpoint.config, job.weights, model, options.lora, keep_codes

@@ -37,7 +37,7 @@ _LAYER_METHOD = (
     f"{estimate.BANDWIDTH_SHARE:.0%}. Our kernels reach less where their main loops allow less, and a "
     "fused epilogue adds the clocks that it is exposed for."
 )
-_EXTRAS = "int8 matmuls with block scales, and casts that round half up or stochastically"
+_EXTRAS = "int8 matmuls with block scales, four-over-six, and 8-bit casts that round half up or stochastically"
 _LEFT_OUT = f"Left out without --all: {_EXTRAS}. No preset runs them by default."
 
 

@@ -7,6 +7,8 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple, Self
 
+from pallas_te.numerics.formats import check_count
+from pallas_te.numerics.recipe import Recipe
 from pallas_te.ops.context import INHERIT, RecipeLike, resolve_recipe
 
 type Path = tuple[str, ...]
@@ -99,6 +101,33 @@ class Plan:
         if any(recipe is not None for recipe in (self.recipe, *dict(self.rules).values())):
             reasons = listed({path: _reason(verdict) for path, verdict in verdicts.items()})
             warnings.warn(f"This conversion quantizes no product: {reasons or if_none}. {advice}", stacklevel=5)
+
+
+def keep_wide(
+    pattern: str, layers: int, *, first: int = 0, last: int = 0, recipe: Recipe | None = None
+) -> dict[str, Recipe | None]:
+    """Rules for a conversion that keep a model's first and last layers out of its recipe, as NVFP4 needs.
+
+    Args:
+      pattern: A layer's path, with `{}` for its number. The layers of a `scan` have one path, and so cannot differ.
+      layers: How many there are, numbered from 0.
+      first: How many to keep at the start.
+      last: How many to keep at the end.
+      recipe: What they get instead. `None` leaves them unquantized.
+
+    Returns:
+      A dictionary for `rules=`, to which `|` can add more.
+
+    >>> keep_wide("blocks/{}", 32, first=1, last=2)
+    {'blocks/0': None, 'blocks/30': None, 'blocks/31': None}
+    """
+    if not isinstance(pattern, str) or pattern.count("{}") != 1:
+        raise ValueError(f"pattern must have one {{}} for the layer's number, as 'blocks/{{}}' does, got {pattern!r}.")
+    check_count("layers", layers, 1)
+    check_count("first", first, 0, layers)
+    check_count("last", last, 0, layers - first)
+    numbers = *range(first), *range(layers - last, layers)
+    return {pattern.replace("{}", str(number)): recipe for number in numbers}
 
 
 def _reason(verdict: LayerRecipe | str) -> str:

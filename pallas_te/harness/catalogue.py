@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pallas_te.harness import nvfp4
 from pallas_te.harness.sizes import (
     BF16,
     BLOCKS,
@@ -24,7 +25,16 @@ from pallas_te.harness.sizes import (
     dtype_in_turn,
     once,
 )
-from pallas_te.harness.variants import ALL_CHIPS, CastVariant, Chips, MatmulVariant, NormVariant, both_ways, one_way
+from pallas_te.harness.variants import (
+    ALL_CHIPS,
+    CastVariant,
+    Chips,
+    MatmulVariant,
+    NormVariant,
+    both_ways,
+    crossed,
+    one_way,
+)
 from pallas_te.kernels.cast.spec import CastSpec, CastSpecs
 from pallas_te.kernels.target import Chip
 from pallas_te.numerics.formats import E4M3, E5M2, Format, Int
@@ -38,7 +48,7 @@ from pallas_te.numerics.formulas import (
     RotaryGradient,
 )
 from pallas_te.numerics.rounding import Rounding
-from pallas_te.numerics.scheme import BLOCK, MX, ROW, SQUARE, TENSOR, ScaleScheme
+from pallas_te.numerics.scheme import BLOCK, MX, NV_BLOCK, ROW, SQUARE, TENSOR, ScaleScheme
 from pallas_te.numerics.tiling import Shape
 
 INT = Int(8)
@@ -57,8 +67,7 @@ _bench_only = functools.partial(CastVariant, sizes=CheckSizes())
 
 
 def _crossed(scheme: ScaleScheme) -> CastSpecs:
-    """A gather chooses how codes are stored, whichever way their blocks run."""
-    return both_ways(scheme, E5M2)[0]._replace(transposed=True), both_ways(scheme)[1]._replace(transposed=False)
+    return crossed((both_ways(scheme, E5M2)[0], both_ways(scheme)[1]))
 
 
 def _transposed(format: Format) -> CastSpecs:
@@ -340,6 +349,7 @@ CASTS = (
     *_more_of_swiglu(),
     *_more_of_swiglus_gradient(),
     *_rotary_gradient(),
+    *nvfp4.CASTS,
 )
 
 NORMS = {
@@ -355,7 +365,7 @@ NORMS = {
 
 
 class MatmulVariants(NamedTuple):
-    """Each has a kernel of its own in every tile configuration: FP8 with a global scale, FP8 with more, and int8."""
+    """Each has a kernel of its own in every tile configuration: FP8 with a global scale, floats with more, and int8."""
 
     tensor: tuple[MatmulVariant, ...]
     tiled: tuple[MatmulVariant, ...]
@@ -383,7 +393,7 @@ MATMULS: dict[Chip, MatmulVariants] = {
     ),
     "blackwell": MatmulVariants(
         tensor=_ORIENTED,
-        tiled=(*_TILED, MatmulVariant("precise", MX)),
+        tiled=(*_TILED, MatmulVariant("precise", MX), MatmulVariant("precise", NV_BLOCK)),
         int8=(*_INT8, *_ORIENTED_INT8),
     ),
 }

@@ -11,7 +11,7 @@ from pallas_te.harness.catalogue import ARRAY, SWIGLU
 from pallas_te.harness.inputs import Random, SmallIntegers
 from pallas_te.harness.sizes import BF16
 from pallas_te.harness.variants import CastOperands, CastVariant, MatmulVariant, both_ways, one_way
-from pallas_te.kernels.cast.spec import CastSpecs
+from pallas_te.kernels.cast.spec import CastSpecs, plain_and_rotated
 from pallas_te.kernels.expression import Expression
 from pallas_te.kernels.matmul import fused
 from pallas_te.kernels.matmul.accumulator import Accumulator
@@ -20,7 +20,7 @@ from pallas_te.kernels.matmul.request import EpilogueRequest, EpilogueResults
 from pallas_te.kernels.target import Chip, Target
 from pallas_te.numerics.formats import E4M3, E5M2, Format
 from pallas_te.numerics.formulas import ACTIVATIONS, Activation, ActivationGradient, Add, Formula
-from pallas_te.numerics.scheme import MX, SQUARE, TENSOR
+from pallas_te.numerics.scheme import MX, NV_BLOCK, SQUARE, TENSOR
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,9 +50,10 @@ class EpilogueVariant:
     def request(self) -> EpilogueRequest:
         then = self.then
         return EpilogueRequest(
-            specs=then.specs,
+            specs=then.specs if then.job == "cast" else (),
             wide=then.job == "wide",
             amax=then.find_amax or then.job == "amax",
+            rotated_amax=any(spec.rotated for spec in then.specs),
             column_sums=then.column_sums,
             keeps_product=self.keeps_product,
         )
@@ -70,7 +71,7 @@ class EpilogueVariant:
         leaf = "dy" if is_gradient else next(iter(plain.matrices))
         shape, how = plain.matrices[leaf].shape, self.matmul
         problem = Problem(1, rows, math.prod(shape[1:]), k)
-        formats = E5M2 if is_gradient and how.scheme.is_global else E4M3, E4M3
+        formats = E5M2 if is_gradient and how.scheme.is_global else how.format, how.format
         draw = SmallIntegers.codes if is_exact else Random.codes
         codes = [draw((1, *sizes), format) for sizes, format in zip(how.shapes(*problem[1:]), formats, strict=True)]
         means = [1 / (operand.deviation * k**0.25) for operand in codes]
@@ -127,6 +128,7 @@ _CHIPS: dict[Chip, _Chip] = {
         1,
     ),
 }
+_NVFP4 = MatmulVariant("precise", NV_BLOCK)
 
 
 def _training(chip: _Chip, activation: Activation, has_bias: bool) -> Iterator[EpilogueVariant]:
@@ -151,9 +153,25 @@ def _residuals(chip: _Chip, has_bias: bool) -> Iterator[EpilogueVariant]:
     yield EpilogueVariant(add, chip.native, has_bias=has_bias, recipes=(chip.native_recipe,))
 
 
+def _nvfp4(activation: Activation, has_bias: bool) -> Iterator[EpilogueVariant]:
+    """An NVFP4 cast waits for its amaxes, so those are what the epilogues find."""
+    for formula in (activation, ActivationGradient(activation)):
+        name = formula.name.replace("_backward", " backward")
+        amaxes = CastVariant(f"{name} rotated amax", formula, plain_and_rotated(), job="amax")
+        adds_bias = has_bias and formula == activation
+        yield EpilogueVariant(amaxes, _NVFP4, has_bias=adds_bias, keeps_product=True, recipes=("nvfp4",))
+
+
+def _nvfp4_residual(has_bias: bool) -> EpilogueVariant:
+    add = CastVariant("bias and residual" if has_bias else "residual", Add(), job="wide")
+    return EpilogueVariant(add, _NVFP4, has_bias=has_bias, recipes=("nvfp4",))
+
+
 def of_an_mlp(chip: Chip, activation: Activation = SWIGLU, has_bias: bool = False) -> list[EpilogueVariant]:
     """Those that an MLP with a residual connection runs in every step, under any preset. The defaults are Llama's."""
     lines = *_training(_CHIPS[chip], activation, has_bias), *_residuals(_CHIPS[chip], has_bias)
+    if chip == "blackwell":
+        lines += *_nvfp4(activation, has_bias), _nvfp4_residual(has_bias)
     return [line for line in lines if line.recipes]
 
 
@@ -183,4 +201,16 @@ def _lines(chip: _Chip) -> Iterator[EpilogueVariant]:
     yield EpilogueVariant(CastVariant("residual, K-major", Add(), job="wide"), chip.dgrad)
 
 
-EPILOGUES: dict[Chip, tuple[EpilogueVariant, ...]] = {name: tuple(_lines(chip)) for name, chip in _CHIPS.items()}
+def _nvfp4_lines() -> Iterator[EpilogueVariant]:
+    for activation in map(Activation, ACTIVATIONS):
+        yield from _nvfp4(activation, has_bias=activation != SWIGLU)
+    yield from map(_nvfp4_residual, (False, True))
+    # Inference, training with no rotation or with no wgrad, and `Quantize` after `Dense`.
+    for name, formula in (("swiglu", SWIGLU), ("swiglu backward", ActivationGradient(SWIGLU)), ("array", ARRAY)):
+        yield EpilogueVariant(CastVariant(f"{name} plain amax", formula, job="amax"), _NVFP4, keeps_product=True)
+
+
+EPILOGUES: dict[Chip, tuple[EpilogueVariant, ...]] = {
+    "hopper": (*_lines(_CHIPS["hopper"]),),
+    "blackwell": (*_lines(_CHIPS["blackwell"]), *_nvfp4_lines()),
+}

@@ -44,6 +44,10 @@ def _with_gradients(function: Any, dy: jax.Array, first: Any, second: Any, *rest
     return y, pullback(dy)
 
 
+def _ragged_dot(recipe: Recipe, x: jax.Array, weights: jax.Array, sizes: jax.Array) -> jax.Array:
+    return quantized_ragged_dot(x, weights, sizes, recipe=recipe, key=jax.random.key(0))
+
+
 def ragged_dot(target: Target, sizes: Sizes, int8: bool = True) -> Workload:
     """With its two gradients, under each recipe that needs no state, and by JAX."""
     rows, inputs = sizes.tokens, sizes.models[0].hidden
@@ -51,7 +55,7 @@ def ragged_dot(target: Target, sizes: Sizes, int8: bool = True) -> Workload:
     arrays = (Random(shape, _BF16) for shape in ((rows, outputs), (rows, inputs), (GROUPS, inputs, outputs)))
     arguments = *arrays, group_sizes
     functions: dict[str, Any] = {
-        name: functools.partial(quantized_ragged_dot, recipe=recipe)
+        name: functools.partial(_ragged_dot, recipe)
         for name, recipe in _recipes(target, int8).items()
         if not recipe.history
     }

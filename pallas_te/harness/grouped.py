@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_te.harness import catalogue, epilogues, inputs
+from pallas_te.harness import catalogue, epilogues, inputs, nvfp4
 from pallas_te.harness.catalogue import ARRAY, INT, SWIGLU
 from pallas_te.harness.epilogues import EpilogueVariant
 from pallas_te.harness.inputs import Constant, PowersOfTwo, Random
@@ -18,7 +18,7 @@ from pallas_te.harness.sizes import BF16, F32
 from pallas_te.harness.variants import CastOperands, CastVariant, MatmulVariant, both_ways, one_way
 from pallas_te.kernels.cast import gather
 from pallas_te.kernels.cast.gather import Picks
-from pallas_te.kernels.cast.spec import CastSpec
+from pallas_te.kernels.cast.spec import CastSpec, plain_and_rotated
 from pallas_te.kernels.expression import MATRIX, Expression
 from pallas_te.kernels.groups import Groups, Unpadded, alignment_for, room_for
 from pallas_te.kernels.matmul.accumulator import Accumulator
@@ -29,6 +29,7 @@ from pallas_te.kernels.memory import round_up
 from pallas_te.kernels.target import Chip, Target
 from pallas_te.numerics.formats import E4M3, E5M2, FORMATS
 from pallas_te.numerics.formulas import ACTIVATIONS, Activation, ActivationGradient, Dequantize, Formula
+from pallas_te.numerics.nvfp4 import TwoLevel
 from pallas_te.numerics.recipe import Recipe
 from pallas_te.numerics.scheme import BLOCK, MX, ROW, TENSOR, ScaleScheme
 
@@ -102,7 +103,7 @@ def dense_key(key: GemmKey, rows: int) -> GemmKey:
 def products_of(sizes: tuple[int, ...], dtype: str, recipe: Recipe, chip: Chip) -> Iterator[GemmKey]:
     """`recipes.products` for a `ragged_dot` with these rows, groups, inputs and outputs."""
     rows, groups, n_inputs, n_outputs = sizes
-    alignment = alignment_for(chip, rows, groups)
+    alignment = alignment_for(chip, rows, groups, recipe.has_two_level_scales)
     for index, dense in enumerate(products((rows, n_inputs, n_outputs), dtype, False, recipe, chip)):
         is_wgrad = index >= 2
         yield grouped_key(dense, "k" if is_wgrad else "m", room_for(rows, groups, alignment), groups, alignment)
@@ -130,12 +131,19 @@ def random_product(key: GemmKey, split: Split) -> GroupedAccumulator:
 def _by_group(dense: Any, ragged: Ragged, split: Split) -> GroupedAccumulator:
     """Gives each group its own of what a dense matmul has one of."""
     count, scheme, fields = len(split.sizes), dense.scheme, dict(vars(dense))
-    if scheme.is_global or (ragged == "k" and scheme.is_per_row):
-        stacked = ["lhs_scale_inv", "rhs_scale_inv"]
-    else:
-        stacked = ["rhs_scale_inv"] if ragged == "m" else []
-    for name in [*stacked, "rhs"] if ragged == "m" else stacked:
-        fields[name] = dataclasses.replace(fields[name], shape=(count, *fields[name].shape[1:]))
+
+    def for_each_group(x: Random) -> Random:
+        return dataclasses.replace(x, shape=(count, *x.shape[1:]))
+
+    for name in ("lhs_scale_inv", "rhs_scale_inv"):
+        scales, is_weight = fields[name], ragged == "m" and name == "rhs_scale_inv"
+        if scheme.is_two_level:
+            words = for_each_group(scales.words) if is_weight else scales.words
+            fields[name] = TwoLevel(words, for_each_group(scales.tensor))
+        elif is_weight or scheme.is_global or (ragged == "k" and scheme.is_per_row):
+            fields[name] = for_each_group(scales)
+    if ragged == "m":
+        fields["rhs"] = for_each_group(fields["rhs"])
     return GroupedAccumulator(**fields, groups=split.groups, ragged=ragged)
 
 
@@ -178,6 +186,9 @@ class GroupedCast:
         """The arguments of `then.run`."""
         value = self.random_value(dtype, split.rows, columns)
         operands = self.then.random_operands(value, amax_blocks=1)
+        if self.then.scheme.is_two_level and operands.amaxes:
+            by_group = (dataclasses.replace(amax, shape=(len(split.sizes),)) for amax in operands.amaxes)
+            operands = operands._replace(amaxes=tuple(by_group))
         if self.source == "unpadded":
             value = Expression.of(Unpadded(Random((sum(split.sizes), columns), dtype), split.rows), value.dims)
         return dataclasses.replace(value, groups=split.groups), _with_a_scale_for_each(operands, split)
@@ -202,6 +213,9 @@ def _casts_of(formula: Formula, name: str, source: Any, chip: Chip, is_complete:
     yield line("cast", trained, ("current",), given=True)
     yield line("block cast", both_ways(BLOCK), () if is_fused and chip == "hopper" else ("block",))
     yield line("mx cast", both_ways(MX), () if is_fused else ("mxfp8",))
+    is_gradient = isinstance(formula, ActivationGradient)
+    yield line("nvfp4 amax", plain_and_rotated(), () if is_fused else ("nvfp4",), job="amax")
+    yield line("nvfp4 cast", nvfp4.GRADIENT if is_gradient else nvfp4.INPUT, ("nvfp4",))
     if not is_complete:
         return
     yield line("amax", recipes=() if is_fused else ("current",), job="amax")
@@ -216,6 +230,10 @@ def _casts_of(formula: Formula, name: str, source: Any, chip: Chip, is_complete:
     yield line("one-way mx cast", one_way(MX))
     yield line("int8 one-way row cast", one_way(ROW, INT))
     yield line("int8 stochastic one-way row cast", one_way(ROW, INT, "stochastic"))
+    yield line("one-way nvfp4 cast", (nvfp4.GRADIENT if is_gradient else nvfp4.INPUT)[:1])
+    if formula == ARRAY:
+        yield line("nvfp4 stochastic cast", nvfp4.GRADIENT, ("nvfp4",))
+        yield line("nvfp4 four-over-six cast", nvfp4.with_four_over_six(nvfp4.INPUT))
 
 
 def _casts(chip: Chip) -> Iterator[GroupedCast]:
@@ -224,6 +242,10 @@ def _casts(chip: Chip) -> Iterator[GroupedCast]:
         is_complete = activation == SWIGLU
         yield from _casts_of(activation, activation.name, "padded", chip, is_complete)
         yield from _casts_of(ActivationGradient(activation), f"{activation.name} backward", "padded", chip, is_complete)
+    # Tokens that were dispatched wide.
+    for kind, specs in (("amax", plain_and_rotated()), ("cast", nvfp4.INPUT), ("stochastic cast", nvfp4.GRADIENT)):
+        job: Any = "amax" if kind == "amax" else "cast"
+        yield GroupedCast(CastVariant(f"array nvfp4 {kind}", ARRAY, specs, job=job), recipes=("nvfp4",))
     # Dispatched codes, for wgrad.
     again = functools.partial(CastVariant, formula=Dequantize())
     over_tokens = both_ways(BLOCK)[1:]

@@ -13,11 +13,12 @@ from jax.typing import DTypeLike
 
 from pallas_te.kernels.expression import MATRIX, Dims, Expression
 from pallas_te.kernels.heads import HEAD_MULTIPLE, Heads
-from pallas_te.kernels.matmul.config import TILE_K, Problem
+from pallas_te.kernels.matmul.config import Problem
 from pallas_te.numerics import microscaling
 from pallas_te.numerics.delayed import history
 from pallas_te.numerics.formats import Format
 from pallas_te.numerics.formulas import Activation, ActivationGradient, Add, Formula, Identity, Norm, RotaryGradient
+from pallas_te.numerics.nvfp4 import TwoLevel
 from pallas_te.numerics.rounding import Noise
 from pallas_te.numerics.scheme import BLOCK_SIZE, ScaleScheme
 from pallas_te.numerics.tiling import Shape
@@ -114,6 +115,14 @@ class MXScales(Random):
         return sum((lowest + ((bits >> 2 * byte) & 3)) << 8 * byte for byte in range(microscaling.PER_WORD))
 
 
+class E4M3Scales(Random):
+    """Words of four E4M3 bytes, from 0.5 to 7.5. With no `deviation`, each is one of four powers of two."""
+
+    def _from_normal(self, normal: Any) -> Any:
+        bits, mask = normal.view(self.dtype), 0b11111 if self.deviation else 0b11000
+        return sum((0x30 + ((bits >> 5 * byte) & mask)) << 8 * byte for byte in range(microscaling.PER_WORD))
+
+
 class Tokens(Random):
     """Indices below `deviation`, spread about evenly."""
 
@@ -133,10 +142,14 @@ _after_one_step = jax.jit(history.pushed)
 
 def matmul_scales(
     problem: Problem, scheme: ScaleScheme, means: Sequence[float], powers_of_two: bool = False
-) -> list[Random]:
+) -> list[Any]:
     """Both operands' inverse scales, which spread about these means: by a tenth, unless they are powers of two."""
     batch, m, n, k = problem
-    leading = (batch,) if scheme.is_per_row else (batch, -(-k // TILE_K))
+    leading = (batch,) if scheme.is_per_row else (batch, -(-k // scheme.span))
+    if scheme.is_two_level:
+        words = (E4M3Scales((*leading, rows), microscaling.WORD, deviation=not powers_of_two) for rows in (m, n))
+        tensors = ((PowersOfTwo if powers_of_two else Random)((), jnp.float32, mean / 3, mean / 30) for mean in means)
+        return list(map(TwoLevel, words, tensors))
     if scheme.is_packed:
         return [MXScales((*leading, rows), microscaling.WORD, mean) for rows, mean in zip((m, n), means, strict=True)]
     plain, square = (PowersOfTwo, _SquarePowersOfTwo) if powers_of_two else (Random, SquareScales)

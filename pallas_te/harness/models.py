@@ -102,6 +102,11 @@ class Stack(nn.Module):
         return x
 
 
+def apply(model: nn.Module, variables: Any, x: jax.Array) -> Any:
+    """With a key, for a recipe that rounds stochastically."""
+    return model.apply(variables, x, rngs={"rounding": jax.random.key(0)})
+
+
 def training_step(model: nn.Module, tied: bool) -> Callable[..., Any]:
     """A function from variables, input and cotangent to the output and every gradient.
 
@@ -110,7 +115,7 @@ def training_step(model: nn.Module, tied: bool) -> Callable[..., Any]:
     """
 
     def step(variables: Any, x: jax.Array, dy: jax.Array) -> Any:
-        y, pullback = jax.vjp(model.apply, variables, x)
+        y, pullback = jax.vjp(functools.partial(apply, model), variables, x)
         return y, pullback(dy * y if tied else dy)
 
     return step

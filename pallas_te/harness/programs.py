@@ -10,6 +10,7 @@ import jax
 from pallas_te.harness.inputs import abstract
 from pallas_te.harness.transformer import Model
 from pallas_te.kernels.target import Target
+from pallas_te.numerics.formats import bytes_of
 from pallas_te.ops import context
 
 TWIN, COPY, XLA_INT8, NOT_FUSED = "XLA twin", "device copy", "XLA int8", "not fused"
@@ -55,7 +56,7 @@ class Program(NamedTuple):
         """Each argument and each result once: the least that it could move."""
         arguments = abstract(self.inputs)
         arrays = jax.tree.leaves((arguments, jax.eval_shape(self.function, *arguments)))
-        return sum(math.prod(x.shape) * x.dtype.itemsize for x in arrays)
+        return sum(bytes_of(math.prod(x.shape), x.dtype) for x in arrays)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -49,7 +49,10 @@ _ACCUMULATORS: dict[Chip, str] = {
     "blackwell": "whose float32 accumulator truncates, it also gets (K/32 + 2 sqrt K) 2^-23 of the largest value, "
     "with K = 128 under block scales",
 }
-_MX = " Behind a formula, 1% of MX scales may be a power of two off, so the codes are compared times their scales."
+_MX = (
+    " Behind a formula, 1% of MX scales may be a power of two off, so the codes are compared times their scales. An "
+    "array's NVFP4 codes and scales get no allowance, and behind a formula the scales get that of codes."
+)
 
 
 def explanation(chip: Chip) -> str:
@@ -58,7 +61,7 @@ def explanation(chip: Chip) -> str:
 
 
 def _bits(x: jax.Array) -> jax.Array:
-    return lax.bitcast_convert_type(x, jnp.dtype(f"uint{8 * x.dtype.itemsize}"))
+    return lax.bitcast_convert_type(x, jnp.dtype(f"uint{jax.dtypes.itemsize_bits(x.dtype)}"))
 
 
 def exact(got: jax.Array, want: jax.Array) -> jax.Array:
@@ -67,14 +70,14 @@ def exact(got: jax.Array, want: jax.Array) -> jax.Array:
 
 
 def neighbouring_codes(got: jax.Array, want: jax.Array, share: float = _MOVED_CODES) -> jax.Array:
-    """FP8 or int8 codes at most one apart, and so in at most this `share` of places."""
+    """Float or int8 codes at most one apart, and so in at most this `share` of places."""
     if want.dtype == INT8:
         steps = jnp.abs(got.astype(jnp.int32) - want.astype(jnp.int32))
         return jnp.where(jnp.all(steps <= 1), jnp.mean(steps, dtype=jnp.float32) / share, jnp.inf)
 
     def rank(codes: jax.Array) -> jax.Array:
-        bits = _bits(codes).astype(jnp.int32)
-        return jnp.where(bits < 128, bits, 128 - bits)
+        bits, sign = _bits(codes).astype(jnp.int32), 2 ** (jax.dtypes.itemsize_bits(codes.dtype) - 1)
+        return jnp.where(bits < sign, bits, sign - bits)
 
     apart = jnp.abs(rank(got) - rank(want))
     difference = jnp.abs(got.astype(jnp.float32) - want.astype(jnp.float32))

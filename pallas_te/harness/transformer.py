@@ -85,7 +85,7 @@ def training_step(model: LanguageModel) -> Callable[..., Any]:
 
     def step(state: tuple[Any, Any], tokens: jax.Array) -> Any:
         variables, moments = state
-        loss, gradients = jax.value_and_grad(model.apply)(variables, tokens)
+        loss, gradients = jax.value_and_grad(functools.partial(models.apply, model))(variables, tokens)
         updates, moments = _OPTIMIZER.update(gradients["params"], moments, variables["params"])
         # Flax's FP8 ops return their new scales and histories as gradients.
         return (gradients | {"params": optax.apply_updates(variables["params"], updates)}, moments), loss

@@ -16,7 +16,7 @@ from pallas_te.kernels.matmul.config import MnMajor
 from pallas_te.kernels.matmul.tuning import GemmKey
 from pallas_te.kernels.norm import Output
 from pallas_te.kernels.target import CARDS, Chip, Target
-from pallas_te.numerics.formats import E4M3, FORMATS, INT8, Format
+from pallas_te.numerics.formats import E2M1, E4M3, FORMATS, INT8, Format
 from pallas_te.numerics.formulas import Formula, Norm
 from pallas_te.numerics.recipe import Accumulation
 from pallas_te.numerics.rounding import Rounding
@@ -42,13 +42,18 @@ def one_way(scheme: ScaleScheme, format: Format = E4M3, rounding: Rounding = "ne
     return both_ways(scheme, format, rounding)[:1]
 
 
+def crossed(specs: CastSpecs) -> CastSpecs:
+    """A gather chooses how codes are stored, whichever way their blocks run."""
+    return tuple(spec._replace(transposed=not spec.transposed) for spec in specs)
+
+
 class CastOperands(NamedTuple):
     """What a cast reads besides its value.
 
     Attributes:
       amax: The partial amaxes that a global scale comes from, or the known amax that lets a pass be skipped.
       scale: Or that scale itself.
-      amaxes: For each spec with row or block scales, unless the kernel finds them.
+      amaxes: For each spec with row or block scales, unless the kernel finds them. For NVFP4, the tensor's.
       noise: For each spec, or `None` where it does not round stochastically.
     """
 
@@ -73,7 +78,7 @@ class CastVariant:
       known_amax: For the tensor's amax under delayed scaling: the history's, or 0 while that is empty.
       find_amax: Whether a cast also finds the tensor's amax.
       column_sums: Whether it also sums each column.
-      chips: Those whose programs run it. MX casts are Blackwell's alone, whatever this says.
+      chips: Those whose programs run it. MX and NVFP4 casts are Blackwell's alone, whatever this says.
       bench: The chips for which `bench` and `report` take it.
       bench_name: What they call it, if not `name`.
     """
@@ -104,10 +109,13 @@ class CastVariant:
     @property
     def is_extra(self) -> bool:
         """Whether no preset runs it by default."""
+        if self.scheme.is_two_level:
+            return self.specs[0].four_over_six
         return self.rounding != "nearest"
 
     def runs_on(self, chip: Chip) -> bool:
-        return chip in self.chips and (chip == "blackwell" or not self.scheme.is_packed)
+        needs_blackwell = any(spec.scheme.is_packed or spec.format == E2M1 for spec in self.specs)
+        return chip in self.chips and (chip == "blackwell" or not needs_blackwell)
 
     def random_value(self, dtype: np.dtype, shape: Shape) -> Expression:
         """The value, with `Random` for its arrays. Codes ignore `dtype`."""
@@ -122,8 +130,11 @@ class CastVariant:
         if self.job != "cast":
             return CastOperands()
         noise = tuple(inputs.noise_for(value) if spec.is_stochastic else None for spec in self.specs)
+        partial_amaxes = Random((stream.amax_slots(amax_blocks),), F32, 4.0, 0.25)
+        if self.scheme.is_two_level:
+            return CastOperands(amaxes=(partial_amaxes,) * len(self.specs), noise=noise)
         if self.scheme.is_global and not self.given:
-            return CastOperands(amax=Random((stream.amax_slots(amax_blocks),), F32, 4.0, 0.25), noise=noise)
+            return CastOperands(amax=partial_amaxes, noise=noise)
         if self.scheme.is_global and self.rounding == "half_up":
             return CastOperands(scale=Random((), F32, inputs.Ties.SCALE, 0), noise=noise)
         if self.scheme.is_global:
@@ -203,6 +214,13 @@ class MatmulVariant(NamedTuple):
     def is_extra(self) -> bool:
         """Whether no preset runs it by default."""
         return self.int8 and self.scheme.has_blocks
+
+    @property
+    def format(self) -> Format:
+        """That of both operands' codes, where FP8's other format is not being tried."""
+        if self.scheme.is_two_level:
+            return E2M1
+        return FORMATS[INT8] if self.int8 else E4M3
 
     def shapes(self, m: int, n: int, k: int) -> list[tuple[int, int]]:
         """Those of the two operands, as they are stored."""

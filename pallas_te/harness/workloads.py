@@ -22,7 +22,6 @@ from pallas_te.kernels.matmul import fused
 from pallas_te.kernels.matmul.config import MatmulConfig, Problem
 from pallas_te.kernels.matmul.tuning import CUBLASLT, GemmChoice
 from pallas_te.kernels.target import Target
-from pallas_te.numerics.formats import E4M3
 from pallas_te.numerics.formulas import Activation, ActivationGradient, Norm
 from pallas_te.numerics.tiling import Shape
 from pallas_te.ops import context
@@ -74,7 +73,7 @@ def matmul_programs(
 
     shapes = variant.shapes(m, n, k)
     lhs_axis, rhs_axis = (0 if mn_major else 1 for mn_major in variant.mn_major)
-    codes = [Random.codes(shape, catalogue.INT if variant.int8 else E4M3) for shape in shapes]
+    codes = [Random.codes(shape, variant.format) for shape in shapes]
     operands = tuple(zip(codes, matmul_scales(Problem(1, m, n, k), variant.scheme, (0.01, 0.01)), strict=True))
     programs = {OURS: Program(functools.partial(ours, config), operands)}
     if not variant.scheme.has_blocks:

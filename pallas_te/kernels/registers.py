@@ -26,7 +26,7 @@ def rearranged(move: Move, arrays: Sequence[jax.Array], source: Any, result: Any
     shape, dtype = arrays[0].shape, arrays[0].dtype
     numbers = np.arange(len(arrays) * math.prod(shape)).reshape(len(arrays), *shape)
     moved = move(list(numbers))
-    held, wanted = _by_thread(numbers, source), _by_thread(moved, result)
+    held, wanted = by_thread(numbers, source), by_thread(moved, result)
     places = {number: place for place, number in enumerate(held[0])}
     order = tuple(places.get(number, 0) for number in wanted[0])
     if not np.array_equal(held[:, order], wanted):
@@ -36,7 +36,7 @@ def rearranged(move: Move, arrays: Sequence[jax.Array], source: Any, result: Any
     return plgpu.inline_mgpu(arg_types=(source,) * len(arrays), return_type=result_types)(renaming)(*arrays)
 
 
-def _by_thread(arrays: Any, layout: Any) -> np.ndarray:
+def by_thread(arrays: Any, layout: Any) -> np.ndarray:
     """`(threads, elements)`: what each thread holds of these arrays, in the order of its registers."""
     layout, held = layout.to_mgpu(), []
     for x in map(np.ascontiguousarray, arrays):

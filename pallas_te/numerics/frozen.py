@@ -9,7 +9,7 @@ import numpy as np
 
 from pallas_te.numerics.formats import Format
 from pallas_te.numerics.scheme import Granularity, ScaleScheme
-from pallas_te.numerics.tensor import QuantizedTensor
+from pallas_te.numerics.tensor import QuantizedTensor, register_by_scheme
 from pallas_te.numerics.tiling import Shape, Tiling
 
 
@@ -50,7 +50,7 @@ class Layout(NamedTuple):
 MATRIX = Layout.of(2, (), (0,))  # For `x @ weight`.
 
 
-@jax.tree_util.register_dataclass
+@register_by_scheme
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class FrozenWeight:
     """What `freeze` puts in a weight's place. A pytree, whose arrays all lead with any stack of layers.

@@ -16,7 +16,30 @@ from pallas_te.numerics.scheme import TENSOR, Granularity, ScaleScheme
 from pallas_te.numerics.tiling import Tiling
 
 
-@jax.tree_util.register_dataclass
+def register_by_scheme[T: type](cls: T) -> T:
+    """`register_dataclass`, with `tensor_scale_inv` as a child only under a two-level `scheme`.
+
+    Even a child that is `None` is part of the tree that Orbax stores, so checkpoints without it would not load.
+    """
+    fields = dataclasses.fields(cls)
+    static = tuple(field.name for field in fields if field.metadata.get("static"))
+    arrays = tuple(field.name for field in fields if field.name not in static)
+    one_level = tuple(name for name in arrays if name != "tensor_scale_inv")
+
+    def flatten(x: Any) -> tuple[list[tuple[Any, Any]], Any]:
+        names = arrays if x.scheme.is_two_level else one_level
+        children = [(jax.tree_util.GetAttrKey(name), getattr(x, name)) for name in names]
+        return children, tuple(getattr(x, name) for name in static)
+
+    def unflatten(settings: Any, children: Any) -> Any:
+        names = arrays if len(children) == len(arrays) else one_level
+        return cls(**dict(zip(names + static, (*children, *settings), strict=True)))
+
+    jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
+    return cls
+
+
+@register_by_scheme
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class QuantizedTensor:
     """A tensor `x` held as codes and inverse scales, with `x ~ data * scale_inv`. A pytree.

@@ -144,7 +144,7 @@ def load_frozen(folder: Folder, like: Any = None) -> Any:
         if dict(zip(held, record.checksums(list(held.values())), strict=True)) != entry["checksums"]:
             raise ValueError(f"{folder} is damaged: {_name(path)} does not match its checksum.")
         if is_frozen(weight := templates[path]):
-            leaves[path] = frozen.with_scales(dataclasses.replace(weight, codes=held["codes"]), held["scale_inv"])
+            leaves[path] = frozen.with_scales(dataclasses.replace(weight, **held), held["scale_inv"])
         elif "prng" in entry:
             leaves[path] = jax.random.wrap_key_data(held["value"], impl=entry["prng"])
         else:
@@ -261,7 +261,7 @@ def _targets(template: Any, sharding: jax.sharding.Sharding) -> dict[str, Any]:
         kept = frozen.scale_dims(template, (True,) * template.scale_inv.ndim, False)
         split = zip(as_spec(scales.spec, len(kept)), kept, strict=True)
         scales = scales.update(spec=partition(tuple(axes for axes, is_kept in split if is_kept)))
-    return {
-        "codes": template.codes.update(sharding=places.codes),
-        "scale_inv": template.scale_inv.update(sharding=scales),
-    }
+    shardings = {"codes": places.codes, "scale_inv": scales}
+    if template.scheme.is_two_level:
+        shardings["tensor_scale_inv"] = places.tensor_scale_inv
+    return {role: getattr(template, role).update(sharding=where) for role, where in shardings.items()}

@@ -31,7 +31,7 @@ def join_frozen(
       groups: Cuts each part's outputs into this many runs, and takes a run of each part in turn. For the `qkv` of
         `MultiHeadAttention`, that is the number of key and value heads.
       granularity: The result's, by default the parts'. Parts with different tensor scales need `"row"`, and runs that
-        cut through 128 x 128 blocks need `(1, 128)`.
+        cut through 128 x 128 blocks need `(1, 128)`. NVFP4's parts must have one tensor scale.
 
     Returns:
       A `FrozenWeight`, for a recipe whose weights have that granularity.
@@ -42,6 +42,11 @@ def join_frozen(
     first, (inputs, outputs) = parts[0], (tuple(inputs), tuple(outputs))
     if len({(part.format, part.scheme) for part in parts}) > 1:
         raise ValueError("parts must have one format and one granularity.")
+    if first.scheme.is_two_level and any(part.tensor_scale_inv != first.tensor_scale_inv for part in parts):
+        raise ValueError(
+            "NVFP4 parts can be joined exactly only if they share their tensor_scale_inv, and these do not. "
+            "Keep them as separate layers, or dequantize them and freeze the joined kernel."
+        )
     rows, widths = {part.shape[0] for part in parts}, [part.shape[1] for part in parts]
     if rows != {math.prod(inputs)} or sum(widths) != math.prod(outputs) or any(width % groups for width in widths):
         raise ValueError(

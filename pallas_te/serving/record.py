@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 
 from pallas_te.numerics import frozen
-from pallas_te.numerics.formats import E4M3, E5M2, Format, Int, MiniFloat, check_count, check_wide
+from pallas_te.numerics.formats import E2M1, E4M3, E5M2, Format, Int, MiniFloat, check_count, check_wide
 from pallas_te.numerics.frozen import FrozenWeight, Layout
 from pallas_te.numerics.recipe import Quantizer
 from pallas_te.ops.weights.weight import is_frozen
@@ -22,7 +22,7 @@ from pallas_te.ops.weights.weight import is_frozen
 FILE = "pallas_te_frozen.json"
 VERSION = 1
 
-_FLOAT8 = {"e4m3": E4M3, "e5m2": E5M2}
+_FLOATS = {"e4m3": E4M3, "e5m2": E5M2, "e2m1": E2M1}
 _KINDS: dict[str, tuple[type, tuple[str, ...]]] = {
     "int": (Int, ("bits", "signed", "half_shift", "bound_at")),
     "minifloat": (MiniFloat, ("exp_min", "exp_max", "sig_bits", "scaled")),
@@ -35,12 +35,12 @@ def _written(format: Format) -> Entry:
     for kind, (cls, fields) in _KINDS.items():
         if isinstance(format, cls):
             return {"kind": kind} | {field: np.asarray(getattr(format, field)).item() for field in fields}
-    return {"kind": next(kind for kind, known in _FLOAT8.items() if known == format)}
+    return {"kind": next(kind for kind, known in _FLOATS.items() if known == format)}
 
 
 def _read(format: Entry) -> Format:
-    if format["kind"] in _FLOAT8:
-        return _FLOAT8[format["kind"]]
+    if format["kind"] in _FLOATS:
+        return _FLOATS[format["kind"]]
     cls, fields = _KINDS[format["kind"]]
     return cls(**{field: format[field] for field in fields})
 
@@ -65,6 +65,8 @@ def describe(leaf: Any) -> tuple[Entry, dict[str, Any]]:
         how: Entry = {"format": _written(leaf.format), "granularity": leaf.granularity, "order": leaf.layout.order}
         how |= {"batch": leaf.layout.batch, "contracted": leaf.layout.contracted}
         arrays = {"codes": leaf.codes, "scale_inv": frozen.as_tensor(leaf).scale_inv}
+        if leaf.scheme.is_two_level:
+            arrays["tensor_scale_inv"] = leaf.tensor_scale_inv
         return {"shape": leaf.shape, "dtype": leaf.dtype.name, "frozen": how}, arrays
     leaf, entry = _without_loss(leaf), {}
     if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
@@ -89,7 +91,8 @@ def template(entry: Entry) -> Any:
     how = {"format": quantizer.format, "granularity": quantizer.granularity, "dtype": check_wide("dtype", dtype)}
     weight = FrozenWeight(codes=codes, scale_inv=codes, layout=layout, **how)
     scales = codes.update(shape=frozen.natural_shape(weight), dtype=weight.scheme.scale_dtype)
-    return dataclasses.replace(weight, scale_inv=scales)
+    tensor_scale = codes.update(shape=weight.stack_shape, dtype=jnp.float32) if weight.scheme.is_two_level else None
+    return dataclasses.replace(weight, scale_inv=scales, tensor_scale_inv=tensor_scale)
 
 
 def checksums(arrays: Sequence[Any]) -> list[int]:
@@ -104,7 +107,9 @@ def _in_words(x: Any) -> Any:
 @jax.jit
 def _checksum(x: jax.Array) -> jax.Array:
     x = jnp.stack([x.real, x.imag], -1) if jnp.iscomplexobj(x) else x
-    bits = x if x.dtype == jnp.bool_ else lax.bitcast_convert_type(x, f"uint{min(8 * x.dtype.itemsize, 32)}")
+    bits = (
+        x if x.dtype == jnp.bool_ else lax.bitcast_convert_type(x, f"uint{min(jax.dtypes.itemsize_bits(x.dtype), 32)}")
+    )
     odd = jnp.uint32(1)  # Each element is weighted by twice its flat index, plus 1.
     for dim in range(bits.ndim):
         stride = np.uint32(2 * math.prod(bits.shape[dim + 1 :]) % 2**32)

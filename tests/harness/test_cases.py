@@ -17,7 +17,7 @@ from pallas_te.kernels.matmul.config import Problem, candidates
 from pallas_te.kernels.rows import Rows
 from pallas_te.kernels.target import H100_SMS, Target
 from pallas_te.numerics.formulas import ACTIVATIONS, Activation, ActivationGradient, Norm
-from pallas_te.numerics.scheme import BLOCK, MX, ROW, SCHEMES, SQUARE, TENSOR
+from pallas_te.numerics.scheme import BLOCK, MX, NV_BLOCK, NV_SQUARE, ROW, SCHEMES, SQUARE, TENSOR
 from pallas_te.offline import stand_in
 from pallas_te.ops.attention import cudnn
 from tests.support.cudnn_model import pretend_cudnn
@@ -156,7 +156,9 @@ def test_the_cases_and_the_workloads_reach_what_training_runs_on_a_b200(monkeypa
         for mode in (*turned, *((each, (False, False)) for each in SCHEMES.values()))
         for int8 in (False, True)
     }
-    modes.remove((MX, (False, False), True))
+    modes -= {(scheme, (False, False), True) for scheme in (MX, NV_BLOCK, NV_SQUARE)} | {
+        (NV_SQUARE, (False, False), False)
+    }
     products = [kernel for kernel in checked if isinstance(kernel, matmul.MatmulKernel) and kernel.problem.m > 8000]
     configs = candidates(Problem(1, 8192, 8192, 8192), B200.sms, "blackwell")
     assert {(kernel.config, kind(kernel)) for kernel in products} == set(itertools.product(configs, modes))

@@ -47,4 +47,4 @@ def case_name(kind: str, dtype: Any, shape: Shape) -> str:
 
 def outputs(**arrays: jax.Array | None) -> Outputs:
     """Drops what was not asked for. How an amax is split into partials is the kernel's business."""
-    return {name: scaling.amax_of(x) if name == "amax" else x for name, x in arrays.items() if x is not None}
+    return {name: scaling.amax_of(x) if name.endswith("amax") else x for name, x in arrays.items() if x is not None}

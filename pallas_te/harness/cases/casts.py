@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from pallas_te.harness import catalogue, inputs
 from pallas_te.harness.cases import mx_layout
@@ -18,6 +19,7 @@ from pallas_te.harness.variants import CastOperands, CastVariant
 from pallas_te.kernels.cast.spec import CastSpec
 from pallas_te.kernels.expression import Expression
 from pallas_te.kernels.target import H100_SMS, Chip, Target
+from pallas_te.numerics import scaling
 from pallas_te.numerics.codes import Codes
 from pallas_te.numerics.tiling import Shape
 
@@ -46,7 +48,8 @@ def _call(variant: CastVariant, target: Target, value: Expression, operands: Cas
     if not variant.specs:
         return outputs(wide=result.wide, amax=result.amax)
     if variant.job == "amax":
-        return {f"amax {index}": amax for index, amax in enumerate(result)}
+        amaxes = map(scaling.amax_of, result) if variant.scheme.is_two_level else result
+        return {f"amax {index}": amax for index, amax in enumerate(amaxes)}
     return cast_outputs(variant, value, result)
 
 
@@ -57,13 +60,16 @@ def cast_outputs(variant: CastVariant, value: Expression, result: Any) -> Output
         data, scale_inv = codes.data, codes.scale_inv
         if _is_compared_as_values(variant, value):
             data, scale_inv = _values_and_exponents(codes, value)
+        if codes.scheme.is_two_level:
+            scale_inv = lax.bitcast_convert_type(scale_inv, codes.scheme.scale_dtype)
+            found[f"tensor_scale_inv {index}"] = codes.tensor_scale_inv
         found |= outputs(**{f"codes {index}": data, f"scale_inv {index}": scale_inv})
     return found
 
 
 def _is_compared_as_values(variant: CastVariant, value: Expression) -> bool:
     """A formula's noise can double or halve an MX scale, and so move all of a block's codes."""
-    return variant.scheme.is_packed and value.array is None
+    return variant.scheme.needs_power_of_two and value.array is None
 
 
 def _values_and_exponents(codes: Codes, value: Expression) -> tuple[jax.Array, jax.Array]:
@@ -84,6 +90,7 @@ def tolerances(variant: CastVariant, value: Expression) -> dict[str, Tolerance]:
             found[f"amax {index}"] = exact
         if spec.scheme.is_packed:
             found[f"scale_inv {index}"] = exact if is_array else neighbouring_codes
+            found[f"tensor_scale_inv {index}"] = exact
     return found
 
 
@@ -94,6 +101,8 @@ def _tolerance_of_codes(variant: CastVariant, spec: CastSpec, value: Expression)
         return neighbouring_codes
     # A GPU's division is approximate, so only a scale that the kernel derives by dividing can be an ulp off.
     if variant.job == "transpose" or variant.given or spec.scheme.is_per_row or spec.power_of_two:
+        return exact
+    if spec.scheme.is_two_level:  # It corrects its quotients.
         return exact
     # A random amax leaves no ties, and nor does noise.
     if spec.scheme.is_global or spec.is_stochastic:

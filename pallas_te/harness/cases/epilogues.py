@@ -38,7 +38,8 @@ def epilogue_case(variant: EpilogueVariant, config: MatmulConfig | None, sizes: 
 
     def call(target: Target, value: Expression, operands: CastOperands) -> Outputs:
         result = variant.run(target, config, value, operands)
-        return casts.cast_outputs(variant.then, plain, result) | outputs(wide=result.wide, product=result.product)
+        others = outputs(wide=result.wide, product=result.product, rotated_amax=result.rotated_amax)
+        return casts.cast_outputs(variant.then, plain, result) | others
 
     inputs = variant.random_inputs(rows, columns, k, is_exact=True)
     tolerances = casts.tolerances(variant.then, plain) | {"product": exact, "wide": exact}

@@ -49,6 +49,13 @@ _KINDS = {
         "swiglu backward block cast, no sums",
     ),
     "rowwise": ("row amax", "row cast", "rms_norm row cast", "swiglu backward row amax", "swiglu backward row cast"),
+    "nvfp4": (
+        "nvfp4 amax",
+        "nvfp4 square cast",
+        "rms_norm nvfp4 cast",
+        "swiglu nvfp4 cast",
+        "swiglu backward nvfp4 cast",
+    ),
     "int8": ("swiglu int8 one-way row cast", "int8 stochastic row cast"),
 }
 _PLAIN_CAST: dict[Chip, str] = {"hopper": "cast both, column sums", "blackwell": "gradient one-way cast"}

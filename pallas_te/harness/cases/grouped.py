@@ -24,12 +24,13 @@ from pallas_te.kernels.cast.spec import CastSpec
 from pallas_te.kernels.expression import Expression
 from pallas_te.kernels.groups import BAND
 from pallas_te.kernels.matmul import fused
-from pallas_te.kernels.matmul.config import GROUPED_CONFIGS, TILE_K, MatmulConfig, Problem
+from pallas_te.kernels.matmul.config import GROUPED_CONFIGS, MatmulConfig, Problem, terms_per_k_step
 from pallas_te.kernels.matmul.grouped import GroupedAccumulator
 from pallas_te.kernels.matmul.tuning import GemmKey
 from pallas_te.kernels.memory import round_up
 from pallas_te.kernels.target import Chip, Target
 from pallas_te.numerics.codes import Codes
+from pallas_te.numerics.nvfp4 import TwoLevel
 from pallas_te.numerics.recipe import Recipe
 
 _SMALL, _LARGE = (131, 0, 1), (3001, 0, 1, 5120, 127, 0, 8000, 129)
@@ -71,7 +72,8 @@ def essential(recipe: Recipe, name: str, on_gpu: bool, chip: Chip) -> list[Case]
 
 
 def _matmul(on_gpu: bool, chip: Chip, turn: int, ragged: str, variant: MatmulVariant, config: MatmulConfig) -> Case:
-    split = _split(on_gpu, config.cluster if ragged == "m" else 1 + turn % 2)
+    bands = config.cluster if ragged == "m" else 1 + turn % 2
+    split = _split(on_gpu, 2 if variant.scheme.is_two_level else bands)
     dense = matmuls.key_in_turn(turn, Problem(1, 2040, 4100, 2000) if on_gpu else Problem(1, 250, 140, 200), variant)
     key = grouped.grouped_key(dense, ragged, split.rows, len(split.sizes), split.alignment)
     return matmul_case(key, config, split, on_gpu, chip)
@@ -99,18 +101,29 @@ def _group_by_group(split: Split, product: GroupedAccumulator) -> Outputs:
     """The padding holds random codes here, so a sum runs to the end of its group's last k-step."""
     scheme, results = product.scheme, []
     lhs, rhs = (x.mT if mn_major else x for x, mn_major in zip(product.operands, product.mn_major, strict=False))
+
+    def own_scales(scales: Any, group: int, window: slice, is_weight: bool) -> Any:
+        """`window` has the group's rows."""
+        if isinstance(scales, TwoLevel):
+            return TwoLevel(own_scales(scales.words, group, window, is_weight), scales.tensor[group])
+        if scheme.is_global:
+            return scales[group]
+        if product.ragged == "k" and scheme.has_blocks:
+            return scales[:, window.start // scheme.span : window.stop // scheme.span]
+        return scales[group][None] if is_weight or product.ragged == "k" else scales[..., window]
+
     for group, size in enumerate(split.sizes):
-        start, own = split.starts[group], group if scheme.is_global else slice(group, group + 1)
-        scales = [product.lhs_scale_inv[own], product.rhs_scale_inv[own]]
+        start = split.starts[group]
         if product.ragged == "m":
             rows = slice(start, split.starts[group + 1])
             codes = lhs[:, rows], rhs[group][None]
-            scales[0] = scales[0] if scheme.is_global else product.lhs_scale_inv[..., rows]
         else:
-            end = start + round_up(size, TILE_K // lhs.dtype.itemsize)
-            codes = lhs[..., start:end], rhs[..., start:end]
-            if scheme.has_blocks:
-                scales = [x[:, start // BAND : end // BAND] for x in (product.lhs_scale_inv, product.rhs_scale_inv)]
+            rows = slice(start, start + round_up(size, terms_per_k_step(lhs.dtype)))
+            codes = lhs[..., rows], rhs[..., rows]
+        scales = [
+            own_scales(product.lhs_scale_inv, group, rows, is_weight=False),
+            own_scales(product.rhs_scale_inv, group, rows, is_weight=True),
+        ]
         if size:
             results.append(matmuls.reference((False, False), *codes, scales, None)["y"])
         elif product.ragged == "k":
@@ -133,6 +146,8 @@ def cast_case(line: GroupedCast, dtype: np.dtype, on_gpu: bool) -> Case:
             return _cast_outputs(variant, plain, result, used)
         if not variant.specs:
             return {"amax": result.amax}
+        if variant.scheme.is_two_level:
+            return {f"amax {index}": by_group for index, by_group in enumerate(result)}
         return {f"amax {i}": _used_scales(x, variant.specs[i], used) for i, x in enumerate(result)}
 
     name = case_name(line.name, dtype, (split.rows, columns))
@@ -160,7 +175,8 @@ def epilogue_case(variant: EpilogueVariant, config: MatmulConfig, on_gpu: bool) 
     def call(target: Target, value: Expression, operands: CastOperands) -> Outputs:
         result = variant.run(target, config, value, operands)
         product = None if result.product is None else result.product[:used]
-        return _cast_outputs(variant.then, plain, result, used) | outputs(product=product)
+        rotated_amax = {} if result.rotated_amax is None else {"rotated_amax": result.rotated_amax}
+        return _cast_outputs(variant.then, plain, result, used) | outputs(product=product) | rotated_amax
 
     inputs = grouped.random_epilogue_inputs(variant, split, columns, k, is_exact=True)
     tolerances = casts.tolerances(variant.then, plain) | {"product": exact}
@@ -178,4 +194,4 @@ def _cast_outputs(variant: Any, plain: Expression, result: Any, used: int) -> Ou
 
 
 def _used_scales(scales: jax.Array, spec: CastSpec, used: int) -> jax.Array:
-    return scales[: used // BAND] if spec.contracts_rows else scales[..., :used]
+    return scales[: used // spec.scheme.span] if spec.contracts_rows else scales[..., :used]

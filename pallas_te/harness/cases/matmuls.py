@@ -13,7 +13,7 @@ from jax import lax
 
 from pallas_te.harness.cases import mx_layout
 from pallas_te.harness.cases.case import Case, Outputs, case_name
-from pallas_te.harness.catalogue import INT, MATMULS
+from pallas_te.harness.catalogue import MATMULS
 from pallas_te.harness.inputs import Random, matmul_scales
 from pallas_te.harness.recipes import products
 from pallas_te.harness.sizes import F32, dtype_in_turn
@@ -24,13 +24,16 @@ from pallas_te.kernels.matmul import tuning
 from pallas_te.kernels.matmul.config import TILE_K, MatmulConfig, MnMajor, Problem, candidates
 from pallas_te.kernels.target import Chip, Target
 from pallas_te.numerics.formats import E4M3, E5M2, FORMATS
+from pallas_te.numerics.nvfp4 import TwoLevel
 from pallas_te.numerics.recipe import Recipe
 
 type _Run = tuple[Problem, tuning.GemmChoice | None, MatmulVariant]
 
 
-def _per_code(scales: jax.Array, k: int) -> jax.Array:
-    """Tensor, row, block or MX scales, in a shape that broadcasts against their operand."""
+def _per_code(scales: jax.Array | TwoLevel, k: int) -> jax.Array:
+    """Scales of any scheme, in a shape that broadcasts against their operand."""
+    if isinstance(scales, TwoLevel):
+        return mx_layout.nvfp4_scales(scales.words, k) * scales.tensor
     if scales.dtype != F32:
         return mx_layout.scales(scales, k)
     return jnp.repeat(scales.mT, TILE_K, axis=-1)[..., :k] if scales.ndim == 3 else scales[..., None]
@@ -40,7 +43,7 @@ def _per_code(scales: jax.Array, k: int) -> jax.Array:
 def _float32_product(lhs: jax.Array, rhs: jax.Array, scales: list[jax.Array], bias: jax.Array | None) -> Outputs:
     product = functools.partial(jnp.einsum, "bmk,bnk->bmn", precision=lax.Precision.HIGHEST)
     first, second = (_per_code(scale, lhs.shape[-1]) for scale in scales)
-    if scales[0].ndim == 3:
+    if isinstance(scales[0], TwoLevel) or scales[0].ndim == 3:
         y = product(lhs * first, rhs * second)
     else:  # Scaled afterwards, so that a long sum of int8 codes is as exact as the kernel's.
         y = product(lhs, rhs) * first * jnp.atleast_2d(second).mT
@@ -58,7 +61,8 @@ def reference(mn_major: MnMajor, lhs: jax.Array, rhs: jax.Array, *rest: Any) -> 
 def key_in_turn(turn: int, problem: Problem, variant: MatmulVariant) -> tuning.GemmKey:
     """Formats, result dtype and bias follow `turn`, with periods that share no factor."""
     pairs = [(E4M3, E4M3), (E5M2, E4M3), (E4M3, E5M2), (E5M2, E4M3), (E5M2, E5M2)]
-    lhs, rhs = (format.dtype.name for format in ((INT, INT) if variant.int8 else pairs[turn % len(pairs)]))
+    formats = pairs[turn % len(pairs)] if variant.format == E4M3 else (variant.format,) * 2
+    lhs, rhs = (format.dtype.name for format in formats)
     if variant.is_wide:
         lhs = rhs = ("bfloat16", "float16")[turn % 2]
     out = dtype_in_turn(turn).name
@@ -133,7 +137,7 @@ def _runs(on_gpu: bool, chip: Chip, variants: tuple[MatmulVariant, ...]) -> Iter
 
 
 def _whole_runs(on_gpu: bool, variants: tuple[MatmulVariant, ...]) -> Iterator[_Run]:
-    """Blackwell's, on multiples of 128: nothing is padded, and MX words come interleaved."""
+    """Blackwell's, on multiples of 128: nothing is padded, and words of scales come interleaved."""
     small, large = Problem(1, 256, 384, 256), Problem(1, 8192, 4224, 2048)
     configs = candidates(small._replace(k=TILE_K), sms=2, chip="blackwell")
     for (index, config), (turn, variant) in itertools.product(enumerate(configs), enumerate(variants)):

@@ -1,4 +1,4 @@
-"""Reads MX scales by the layout's definition. It shares no code with `numerics.microscaling`, which the kernels use."""
+"""Reads packed scales by the layout's definition. It shares no code with `numerics.microscaling`."""
 
 import jax
 import jax.numpy as jnp
@@ -7,7 +7,7 @@ from jax import lax
 
 
 def exponents(words: jax.Array) -> jax.Array:
-    """From words `(batch, k / 128, rows)` to each block's biased exponent, `(batch, rows, k / 32)`."""
+    """From words `(batch, words, rows)` to each block's byte, `(batch, rows, blocks)`: for MX, a biased exponent."""
     batch, k_steps, rows = words.shape
     row, block = np.arange(rows), np.arange(4 * k_steps)
     place = row if rows % 128 else row // 128 * 128 + row % 32 * 4 + row % 128 // 32
@@ -18,3 +18,9 @@ def exponents(words: jax.Array) -> jax.Array:
 def scales(words: jax.Array, k: int) -> jax.Array:
     """The float32 inverse scale of each of `(batch, rows, k)` codes."""
     return jnp.repeat(lax.bitcast_convert_type(exponents(words) << 23, jnp.float32), 32, axis=-1)[..., :k]
+
+
+def nvfp4_scales(words: jax.Array, k: int) -> jax.Array:
+    """The same for NVFP4's, without the tensor's."""
+    scales = lax.bitcast_convert_type(exponents(words).astype(jnp.uint8), jnp.float8_e4m3fn)
+    return jnp.repeat(scales.astype(jnp.float32), 16, axis=-1)[..., :k]

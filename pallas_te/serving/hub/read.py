@@ -1,7 +1,7 @@
 """`read_safetensors`."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +14,13 @@ from pallas_te.numerics import frozen
 from pallas_te.numerics.formats import E4M3, WIDE_DTYPES, check_wide
 from pallas_te.numerics.frozen import MATRIX, FrozenWeight
 from pallas_te.serving import placement, record
-from pallas_te.serving.hub import files, schemes
+from pallas_te.serving.hub import files, four_bits, schemes
 from pallas_te.serving.hub.files import Stored
+from pallas_te.serving.hub.four_bits import PackedWeight
 
 # What follows a weight's name in the tensors that say how to read it, in the schemes that are known and in others.
 _COMPANIONS = "_scale", "_scale_inv", "_scale_2", "_global_scale", "_zero_point", "_packed", "_g_idx"
+_MODELOPT_CONFIG = "hf_quant_config.json"
 
 
 def read_safetensors(
@@ -27,9 +29,10 @@ def read_safetensors(
     *,
     dtype: DTypeLike | None = None,
 ) -> dict[str, Any]:
-    """Reads a checkpoint in Hugging Face's layout, a tensor at a time. FP8 weights keep their codes and scales.
+    """Reads a checkpoint in Hugging Face's layout, a tensor at a time. Quantized weights keep their codes.
 
-    It knows DeepSeek's and Qwen3's blocks, and compressed-tensors' FP8 by tensor, channel or block.
+    It knows DeepSeek's and Qwen3's blocks, compressed-tensors' FP8 by tensor, channel or block, and the NVFP4 of
+    compressed-tensors and ModelOpt.
 
     Args:
       folder: It has `config.json`, and `model.safetensors` or an index and its shards.
@@ -37,7 +40,7 @@ def read_safetensors(
       dtype: What the frozen weights stand for. The default is the checkpoint's dtype, or else bfloat16.
 
     Returns:
-      By name, a `FrozenWeight` of shape `(inputs, outputs)` for each FP8 weight, whose scales it includes. Every
+      By name, a `FrozenWeight` of shape `(inputs, outputs)` for each such weight, with its scales. Every
       other tensor is an array as it is stored, so a wide weight is `(outputs, inputs)`.
     """
     folder = Path(folder).expanduser()
@@ -46,20 +49,52 @@ def read_safetensors(
     named = settings.get("dtype") or settings.get("torch_dtype")
     default = next((known for known in WIDE_DTYPES if np.dtype(known).name == named), jnp.bfloat16)
     dtype = check_wide("dtype", default if dtype is None else dtype)
-    weights = {name: _weight(name, stored, config, dtype) for name, tensor in stored.items() if _are_codes(tensor)}
-    if not weights and config.get("quantization_config") is not None:
-        _convention(next((name for name, x in stored.items() if x.dtype.kind in "iu"), "this checkpoint"), config)
-    used = {name + suffix for name in weights for suffix in ("", *_COMPANIONS)}
-    others = {name: tensor for name, tensor in stored.items() if name not in used}
-    for name in others:
-        if name.endswith(tuple(f".weight{suffix}" for suffix in _COMPANIONS)):
-            raise ValueError(f"{name} belongs to a quantized weight, but the checkpoint has no such weight in FP8.")
+    config["quantization_config"] = config.get("quantization_config") or _modelopt_config(folder)
+    weights: dict[str, Any] = _packed_weights(stored, config, dtype)
+    packed = {name + suffix for name in weights for suffix in ("", *_COMPANIONS)}
+    in_fp8 = (name for name, tensor in stored.items() if _are_codes(tensor) and name not in packed)
+    weights |= {name: _weight(name, stored, config, dtype) for name in in_fp8}
+    owners = {name + suffix: name for name in weights for suffix in ("", *_COMPANIONS)}
+    for name in stored:
+        if name not in owners and name.endswith(tuple(f".weight{suffix}" for suffix in _COMPANIONS)):
+            raise ValueError(
+                f"{name} belongs to a quantized weight, but the checkpoint has no such weight in FP8 or NVFP4."
+            )
 
     tensors = {}
-    for name in (name for name in stored if name in weights or name in others):
-        tensor = weights[name] if name in weights else others[name].mapped()
+    for name in dict.fromkeys(owners.get(name, name) for name in stored):
+        tensor = weights[name] if name in weights else stored[name].mapped()
+        tensor = tensor.unpacked() if isinstance(tensor, PackedWeight) else tensor
         tensors[name] = _placed(tensor, None if sharding is None else sharding(name, tensor.shape))
     return tensors
+
+
+def _modelopt_config(folder: Path) -> Any:
+    """ModelOpt may describe its checkpoint only in a file of its own."""
+    if not (folder / _MODELOPT_CONFIG).exists():
+        return None
+    settings = files.read_json(folder / _MODELOPT_CONFIG).get("quantization")
+    return {"quant_method": schemes.MODELOPT} | (settings if isinstance(settings, dict) else {})
+
+
+def _packed_weights(stored: Mapping[str, Stored], config: Mapping[str, Any], dtype: np.dtype) -> dict[str, Any]:
+    """Checks the NVFP4 weights. Their codes are not read yet."""
+    if config["quantization_config"] is None:
+        return {}
+    codes = (name for name, x in stored.items() if _are_codes(x) or x.dtype.kind in "iu")
+    convention, weights = _convention(next(codes, "this checkpoint"), config), {}
+    for name in four_bits.names_in(stored, convention):
+        _check_companions(name, stored, four_bits.SUFFIXES[convention.method])
+        weights[name] = PackedWeight.of(name, stored, convention.method, dtype)
+    return weights
+
+
+def _check_companions(name: str, stored: Mapping[str, Stored], known: Sequence[str]) -> None:
+    """Raises if a weight has a tensor besides those with the `known` suffixes."""
+    for companion in (name + suffix for suffix in ("", *_COMPANIONS) if suffix not in known):
+        is_idle = companion.endswith("_zero_point") and companion in stored and not stored[companion].mapped().any()
+        if companion in stored and not is_idle:
+            raise ValueError(f"{companion} would change the values of {name}, and this scheme has no such tensor.")
 
 
 def _are_codes(tensor: Stored) -> bool:
@@ -78,14 +113,15 @@ def _weight(name: str, stored: Mapping[str, Stored], config: Mapping[str, Any], 
     convention, codes = _convention(name, config), stored[name]
     if codes.dtype != E4M3.dtype or len(codes.shape) != 2:
         raise ValueError(f"{name} must be a matrix of E4M3 codes, got {codes.dtype} of shape {codes.shape}.")
+    if not (in_fp8 := [scheme for scheme in convention.schemes if not scheme.is_two_level]):
+        raise ValueError(
+            f"{name} is in FP8, but it is neither an NVFP4 weight's scales nor in the quantization_config."
+        )
     scale_name = name + convention.scale_suffix
     if (scales := stored.get(scale_name)) is None:
         raise ValueError(f"{name} is in FP8, but its scales, {scale_name}, are missing.")
-    for companion in (name + suffix for suffix in _COMPANIONS):
-        is_idle = companion.endswith("_zero_point") and companion in stored and not stored[companion].mapped().any()
-        if companion in stored and companion != scale_name and not is_idle:
-            raise ValueError(f"{companion} would change the values of {name}, and this scheme has no such tensor.")
-    shapes = {schemes.scale_shape(scheme, *codes.shape): scheme for scheme in convention.schemes}
+    _check_companions(name, stored, ("", convention.scale_suffix))
+    shapes = {schemes.scale_shape(scheme, *codes.shape): scheme for scheme in in_fp8}
     if (scheme := shapes.get(scales.shape or (1,))) is None:
         raise ValueError(
             f"{scale_name} has shape {scales.shape}, but {name} of shape {codes.shape} needs "

@@ -1,4 +1,4 @@
-"""The `quantization_config`s of FP8 checkpoints, and how each names and shapes a weight's scales."""
+"""The `quantization_config`s of FP8 and NVFP4 checkpoints, and how each names and shapes a weight's scales."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -7,13 +7,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pallas_te.numerics.frozen import FrozenWeight
-from pallas_te.numerics.scheme import BLOCK_SIZE, ROW, SQUARE, TENSOR, ScaleScheme
+from pallas_te.numerics.scheme import BLOCK_SIZE, NV_BLOCK, ROW, SQUARE, TENSOR, ScaleScheme
 
-FP8, COMPRESSED = "fp8", "compressed-tensors"
+FP8, COMPRESSED, MODELOPT = "fp8", "compressed-tensors", "modelopt"
 INPUT_SCALE = ".input_scale"
+INPUT_GLOBAL_SCALE = ".input_global_scale"  # compressed-tensors' for NVFP4: the inverse of ModelOpt's `input_scale`.
 _STRATEGIES = {TENSOR: "tensor", ROW: "channel", SQUARE: "block"}
+_NVFP4_FORMAT = "nvfp4-pack-quantized"
 _BLOCK = [BLOCK_SIZE, BLOCK_SIZE]
 _FLOAT8 = {"num_bits": 8, "type": "float", "symmetric": True}
+_NVFP4 = _FLOAT8 | {"num_bits": 4, "strategy": "tensor_group", "group_size": NV_BLOCK.block_length}
 
 
 class Convention(NamedTuple):
@@ -39,13 +42,17 @@ def parse(config: Any) -> Convention:
     """Raises `ValueError`, with the reason alone, for a `quantization_config` that is not known."""
     if not isinstance(config, Mapping):
         raise ValueError("config.json has no quantization_config")
-    _expect(config, "quant_method", FP8, COMPRESSED)
+    _expect(config, "quant_method", FP8, COMPRESSED, MODELOPT)
+    if config["quant_method"] == MODELOPT:
+        _expect(config, "quant_algo", "NVFP4")
+        _expect(config, "group_size", NV_BLOCK.block_length, None)
+        return Convention(MODELOPT, (NV_BLOCK,))
     if config["quant_method"] == FP8:
         _expect(config, "fmt", "e4m3", None)
         _expect(config, "weight_block_size", _BLOCK)
         _expect(config, "scale_fmt", "float", "ue8m0", None)
         return Convention(FP8, (SQUARE,))
-    _expect(config, "format", "float-quantized", "naive-quantized")
+    _expect(config, "format", "float-quantized", "naive-quantized", _NVFP4_FORMAT, "mixed-precision")
     _expect(config, "quantization_status", "compressed", None)
     _expect(config, "transform_config", {}, None)  # The weights would be rotated.
     _expect(config.get("sparsity_config") or {}, "format", "dense", None)
@@ -56,9 +63,13 @@ def parse(config: Any) -> Convention:
 
 
 def _scheme(weights: Mapping[str, Any]) -> ScaleScheme:
-    _expect(weights, "num_bits", 8)
     _expect(weights, "type", "float")
+    _expect(weights, "num_bits", 8, 4)
     _expect(weights, "symmetric", True, None)
+    if weights["num_bits"] == 4:
+        _expect(weights, "strategy", _NVFP4["strategy"])
+        _expect(weights, "group_size", _NVFP4["group_size"])
+        return NV_BLOCK
     _expect(weights, "strategy", *_STRATEGIES.values())
     scheme = next(scheme for scheme, name in _STRATEGIES.items() if name == weights["strategy"])
     if scheme.is_2d:
@@ -72,12 +83,19 @@ def _expect(settings: Mapping[str, Any], name: str, *known: Any) -> None:
         raise ValueError(f"its {name} is {'missing' if value is None else json.dumps(value)}, and must be {wanted}")
 
 
+def as_stored(scheme: ScaleScheme) -> ScaleScheme:
+    """A checkpoint has a scale for each row of NVFP4's squares."""
+    return scheme.as_1d if scheme.is_two_level else scheme
+
+
 def convention_for(name: str, scheme: ScaleScheme, method: str | None) -> Convention:
     """The one in which to write weights like `name`."""
-    if scheme not in _STRATEGIES:
+    scheme = as_stored(scheme)
+    if scheme not in (*_STRATEGIES, NV_BLOCK):
         raise ValueError(
             f"{name} has scales in {scheme.description}, and safetensors has a convention only for a tensor's, a "
-            "row's, or 128 x 128 blocks. Freeze it under CurrentScaling, RowwiseScaling or BlockScaling."
+            "row's, or 128 x 128 blocks, and for NVFP4. Freeze it under CurrentScaling, RowwiseScaling, BlockScaling "
+            "or NVFP4."
         )
     allowed = (FP8, COMPRESSED) if scheme.is_2d else (COMPRESSED,)
     if method not in (None, *allowed):
@@ -96,13 +114,12 @@ def describe(
         lists = {"modules_to_not_convert": list(wide), "ignored_layers": list(wide)}
         are_powers_of_two = all((np.frexp(np.asarray(weight.scale_inv))[0] == 0.5).all() for weight in weights)
         return config | lists | ({"scale_fmt": "ue8m0"} if are_powers_of_two else {})
-    stored: dict[str, Any] = _FLOAT8 | {"strategy": _STRATEGIES[scheme], "dynamic": False}
-    if scheme.is_2d:
-        stored["block_structure"] = _BLOCK
+    stored: dict[str, Any] = _NVFP4 if scheme.is_two_level else _FLOAT8 | {"strategy": _STRATEGIES[scheme]}
+    stored = stored | {"dynamic": False} | ({"block_structure": _BLOCK} if scheme.is_2d else {})
     group = {"targets": ["Linear"], "weights": stored, "input_activations": _inputs(scheme, weights, has_input_scales)}
     return {
         "quant_method": COMPRESSED,
-        "format": "float-quantized",
+        "format": _NVFP4_FORMAT if scheme.is_two_level else "float-quantized",
         "quantization_status": "compressed",
         "ignore": list(wide),
         "config_groups": {"group_0": group},
@@ -111,6 +128,8 @@ def describe(
 
 def _inputs(scheme: ScaleScheme, weights: Sequence[FrozenWeight], has_input_scales: bool) -> dict[str, Any] | None:
     """How a server is to quantize the inputs. compressed-tensors cannot cut them into partial blocks."""
+    if scheme.is_two_level:  # Its block scales can be dynamic, but not its tensor scale.
+        return _NVFP4 | {"dynamic": "local"} if has_input_scales else None
     if has_input_scales or scheme.is_global:
         return _FLOAT8 | {"strategy": "tensor", "dynamic": not has_input_scales}
     if scheme.is_per_row:

@@ -5,19 +5,19 @@ import os
 import shutil
 import tempfile
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from pallas_te.numerics.formats import E4M3, E5M2, check_count
+from pallas_te.numerics.formats import E2M1, E4M3, E5M2, check_count
 from pallas_te.numerics.frozen import MATRIX, FrozenWeight
-from pallas_te.numerics.scheme import BLOCK_SIZE
+from pallas_te.numerics.scheme import BLOCK_SIZE, NV_BLOCK
 from pallas_te.ops.weights import frozen as frozen_weights
 from pallas_te.ops.weights.weight import is_frozen
-from pallas_te.serving.hub import files, schemes
-from pallas_te.serving.hub.schemes import INPUT_SCALE, Convention
+from pallas_te.serving.hub import files, four_bits, schemes
+from pallas_te.serving.hub.schemes import INPUT_GLOBAL_SCALE, INPUT_SCALE, Convention
 
 # The modules of one parent that a server such as vLLM joins into one matrix as it loads them.
 _FUSED = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("w1", "w3"), ("q_a_proj", "kv_a_proj_with_mqa")
@@ -34,16 +34,17 @@ def write_safetensors(
 ) -> None:
     """Writes a checkpoint in Hugging Face's layout. The folder appears whole, or not at all.
 
-    Under one scale a tensor, the parts that a server fuses, such as q, k and v, must share their scale. They get the
-    largest, and a part that had a smaller one is rounded again.
+    The parts that a server fuses, such as q, k and v, must share any scale for the whole tensor. They get the largest.
+    A part that had a smaller one has its codes rounded again or, in NVFP4, its block scales.
 
     Args:
       folder: A new or empty one.
-      tensors: As `read_safetensors` returns them. The frozen weights must be E4M3 matrices with one granularity.
+      tensors: As `read_safetensors` returns them. The frozen weights must be E4M3 or NVFP4 matrices, all alike.
         Per-tensor weights may each have an `input_scale` beside them, and otherwise inputs are scaled dynamically.
+        NVFP4 weights may have that or an `input_global_scale`, and otherwise a server leaves their inputs wide.
       config: The model's `config.json`. Its `quantization_config` is replaced by one that describes `tensors`,
         but for any `kv_cache_scheme`.
-      quant_method: For blocks, `"fp8"`, which is DeepSeek's and the default, or `"compressed-tensors"`.
+      quant_method: For FP8 blocks, `"fp8"`, which is DeepSeek's and the default, or `"compressed-tensors"`.
       shard_bytes: The size at which a new file is begun. One shard is in host memory at a time.
     """
     folder = Path(folder).expanduser().resolve()
@@ -59,6 +60,8 @@ def write_safetensors(
     earlier = config.pop("quantization_config", None) or {}
     convention = _convention(weights, quant_method) if weights else None
     if convention is not None:
+        if convention.schemes == (NV_BLOCK,):
+            tensors = _with_input_global_scales(tensors)
         config["quantization_config"] = _quantization_config(convention, tensors, weights)
         if cache_scheme := earlier.get("kv_cache_scheme"):  # It describes tensors such as `k_scale`, which are kept.
             config["quantization_config"]["kv_cache_scheme"] = cache_scheme
@@ -77,23 +80,38 @@ def write_safetensors(
         shutil.rmtree(workspace)
 
 
+def _with_input_global_scales(tensors: Mapping[str, Any]) -> dict[str, Any]:
+    """With compressed-tensors' scale of an NVFP4 layer's inputs in place of ModelOpt's."""
+    renamed = {}
+    for name, x in tensors.items():
+        if name.endswith(INPUT_SCALE):
+            name, x = name.removesuffix(INPUT_SCALE) + INPUT_GLOBAL_SCALE, 1 / np.asarray(x, np.float32).reshape(1)
+        if name in renamed:
+            raise ValueError(f"{name} is the inverse of the input_scale beside it. Give only one of them.")
+        renamed[name] = x
+    return renamed
+
+
 def _checked(name: str, weight: FrozenWeight) -> FrozenWeight:
-    if weight.format != E4M3 or weight.layout != MATRIX or weight.ndim != 2:
+    if not (weight.format == E4M3 or weight.scheme.is_two_level) or weight.layout != MATRIX or weight.ndim != 2:
         raise ValueError(
-            f"{name} must be a matrix (inputs, outputs) that is frozen in E4M3 for x @ weight, got {weight.format} "
-            f"of shape {weight.shape}. Dequantize it, cut it into such matrices, and freeze those."
+            f"{name} must be a matrix (inputs, outputs) that is frozen in E4M3 or NVFP4 for x @ weight, got "
+            f"{weight.format} of shape {weight.shape}. Dequantize it, cut it into such matrices, and freeze those."
         )
     if not name.endswith(_WEIGHT):
         raise ValueError(f"The name of a frozen weight must end in {_WEIGHT!r}, got {name!r}.")
-    if not np.isfinite(np.asarray(weight.scale_inv)).all():
+    frozen_weights.checked(name, weight)
+    if not np.isfinite(np.asarray(weight.tensor_scale_inv if weight.scheme.is_two_level else weight.scale_inv)).all():
         raise ValueError(f"{name} was frozen from values that are not finite.")
-    return frozen_weights.checked(name, weight)
+    if weight.scheme.is_two_level and weight.shape[0] % NV_BLOCK.block_length:
+        raise ValueError(f"{name} has {weight.shape[0]} inputs, and NVFP4 is stored only in whole blocks of 16.")
+    return weight
 
 
 def _convention(weights: Mapping[str, FrozenWeight], method: str | None) -> Convention:
     (first_name, first), *others = weights.items()
     for name, weight in others:
-        if weight.scheme != first.scheme:
+        if schemes.as_stored(weight.scheme) != schemes.as_stored(first.scheme):
             raise ValueError(
                 f"A checkpoint has one kind of scales, but {first_name} has them {first.scheme.description} and "
                 f"{name} {weight.scheme.description}."
@@ -111,11 +129,15 @@ def _convention(weights: Mapping[str, FrozenWeight], method: str | None) -> Conv
 
 def _quantization_config(convention: Convention, tensors: Mapping[str, Any], weights: Mapping[str, Any]) -> Any:
     modules = [name.removesuffix(_WEIGHT) for name in weights]
-    if taken := [name + convention.scale_suffix for name in weights if name + convention.scale_suffix in tensors]:
-        raise ValueError(f"{taken[0]} is the name of a frozen weight's own scales. Leave it out of tensors.")
-    lacking = [module + INPUT_SCALE for module in modules if module + INPUT_SCALE not in tensors]
+    suffixes: Sequence[str] = (convention.scale_suffix,)
+    input_scale = INPUT_SCALE
+    if convention.schemes == (NV_BLOCK,):
+        suffixes, input_scale = four_bits.SUFFIXES[convention.method], INPUT_GLOBAL_SCALE
+    if taken := [name + suffix for name in weights for suffix in suffixes if name + suffix in tensors]:
+        raise ValueError(f"{taken[0]} is the name of a frozen weight's own scales or codes. Leave it out of tensors.")
+    lacking = [module + input_scale for module in modules if module + input_scale not in tensors]
     if lacking and len(lacking) < len(modules):
-        raise ValueError(f"{lacking[0]} is missing. Give every frozen weight an input_scale, or none.")
+        raise ValueError(f"{lacking[0]} is missing. Give every frozen weight an {input_scale[1:]}, or none.")
     if not lacking and convention.method == schemes.FP8:
         raise ValueError(f"{modules[0]}{INPUT_SCALE} has no place in a format whose inputs are scaled dynamically.")
     matrices = [
@@ -138,7 +160,9 @@ def _groups(
     convention: Convention | None, tensors: Mapping[str, Any], weights: Mapping[str, FrozenWeight]
 ) -> Iterator[dict[str, np.ndarray]]:
     for name, tensor in tensors.items():
-        if name in weights:
+        if name in weights and tensor.scheme.is_two_level:
+            yield four_bits.as_stored(name, tensor, _fused_with(name.removesuffix(_WEIGHT), _WEIGHT, weights))
+        elif name in weights:
             assert convention is not None
             codes, scales = np.asarray(tensor.codes), np.asarray(tensor.scale_inv)
             if tensor.scheme.is_global:
@@ -148,7 +172,10 @@ def _groups(
             yield {name: codes, name + convention.scale_suffix: scales.reshape(shape)}
         elif name.endswith(INPUT_SCALE):
             yield {name: np.max(_fused_with(name.removesuffix(INPUT_SCALE), INPUT_SCALE, tensors), axis=0)}
-        elif (array := np.asarray(tensor)).dtype in (object, E4M3.dtype, E5M2.dtype):
+        elif name.endswith(INPUT_GLOBAL_SCALE):
+            parts = _fused_with(name.removesuffix(INPUT_GLOBAL_SCALE), INPUT_GLOBAL_SCALE, tensors)
+            yield {name: np.min(parts, axis=0)}
+        elif (array := np.asarray(tensor)).dtype in (object, E4M3.dtype, E5M2.dtype, E2M1.dtype):
             raise TypeError(
                 f"{name} must be a wide array or a FrozenWeight, got {type(tensor).__name__} of {array.dtype}."
             )

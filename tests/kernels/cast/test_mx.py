@@ -144,7 +144,7 @@ def test_missing_synchronization_races(fault):
         assert_races(lambda: np.asarray(cast(target, value, one_way(MX)).codes[0].data))
 
 
-MX_FORMULAS = {variant.formula.name: variant.formula for variant in catalogue.CASTS if variant.scheme.is_packed}
+MX_FORMULAS = {variant.formula.name: variant.formula for variant in catalogue.CASTS if variant.scheme == MX}
 FORMULAS = {ARRAY.name: ARRAY, LAYER_NORM.name: LAYER_NORM, RMS_NORM.name: RMS_NORM}
 FORMULAS |= {name: formula for name, formula in MX_FORMULAS.items() if isinstance(formula, Activation)}
 FORMULAS |= {name: formula for name, formula in MX_FORMULAS.items() if name not in FORMULAS}

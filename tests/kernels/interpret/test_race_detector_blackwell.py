@@ -86,12 +86,13 @@ def test_an_mma_that_does_not_wait_for_the_other_blocks_consumer_races():
         assert_races(run)
 
 
+@pytest.mark.parametrize("mode", ["mx", "nvfp4", "nvfp4wide"])
 @pytest.mark.exhaustive
-def test_releasing_an_mx_accumulator_before_its_shared_piece_is_read_races():
+def test_releasing_an_accumulator_before_its_shared_piece_is_read_races(mode):
     read = BlackwellMatmul._read
 
     def mirrored(self, refs, turn, offset, columns, release):
         return read(self, refs, turn, 256 - columns - offset, columns, release)
 
     with retraced(commit_smem=plgpu.commit_smem), mock.patch.object(BlackwellMatmul, "_read", mirrored):
-        assert_races(lambda: run("mx"))
+        assert_races(lambda: run(mode))

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 from pallas_te.kernels.matmul import MAX_INT8_TERMS, matmul
-from pallas_te.kernels.matmul.config import MatmulConfig, Problem, candidates
+from pallas_te.kernels.matmul.config import MatmulConfig, Problem, candidates, terms_per_k_step
+from pallas_te.numerics.nvfp4 import TwoLevel
 from pallas_te.offline import compiler, traffic
 from tests.support.helpers import shaped, target_of
 from tests.support.kernels.blackwell_matmul import BF16, F32, INT8, MODES, PAIR, check
@@ -38,6 +39,8 @@ def compilable(problem, mode, config=None, target=B200):
     ]
     shapes = scale_shapes(problem, scheme)
     scales = [shaped(*shape, dtype="u4" if scheme.is_packed else "f4") for shape in shapes]
+    if scheme.is_two_level:
+        scales = [TwoLevel(shaped(batch, -(-k // 64), rows, dtype="u4"), shaped(dtype="f4")) for rows in (m, n)]
     options = {"dtype": dtype, "accumulation": "precise", "config": config, "scheme": scheme, "mn_major": mn_major}
     return functools.partial(matmul, target, **options), *codes, *scales, shaped(n, dtype="f4") if has_bias else None
 
@@ -45,40 +48,39 @@ def compilable(problem, mode, config=None, target=B200):
 @each_backend
 @each_tile
 @each_mode
-@pytest.mark.exhaustive(unless="(botht|mx)-256x2|int8square-128")
+@pytest.mark.exhaustive(unless="(botht|mx|nvfp4wide)-256x2|int8square-128")
 def test_every_variant_matches_the_oracle_on_ragged_tiles(backend, config, mode):
     # At least three tiles a block, so the accumulators come round again, and a ring that wraps in the middle of one.
-    check(
-        backend,
-        Problem(1, 251, 2 * config.tile_n + 9, 7 * 128 - 3 if config.tile_n == 256 else 4 * 128 - 3),
-        mode,
-        config,
-    )
+    terms = terms_per_k_step(MODES[mode].formats[0])
+    check(backend, Problem(1, 251, 2 * config.tile_n + 9, (7 if config.tile_n == 256 else 4) * terms - 3), mode, config)
 
 
 @pytest.mark.offline
 @each_tile
 @each_mode
-@pytest.mark.exhaustive(unless="^(mx|square)-256x2|int8-128")
+@pytest.mark.exhaustive(unless="^(nvfp4|square)-256x2|int8-128")
 def test_every_variant_compiles_to_tcgen05_without_spills(config, mode):
     (kernel,) = compile_soundly(*compilable(Problem(2, 2040, 5000, 4096), mode, config), chip="blackwell")
-    is_mx, is_int8 = MODES[mode].scheme.is_packed, MODES[mode].formats == INT8
+    scheme, is_int8 = MODES[mode].scheme, MODES[mode].formats == INT8
     # The interpreter counts a copy as one arrival. In the compiled code it is one for each thread of a warpgroup.
-    assert (512 if is_mx else 256) in arrival_counts(kernel.ptx)
-    kind = "mxf8f6f4.block_scale" if is_mx else "i8" if is_int8 else "f8f6f4"
+    copies = 3 + config.tile_n // 128 if scheme.is_packed else 2
+    assert 128 * copies in arrival_counts(kernel.ptx)
+    kind = {"mx": "mxf8f6f4.block_scale", "nvfp4": "mxf4nvf4.block_scale"}.get(
+        scheme.name, "i8" if is_int8 else "f8f6f4"
+    )
     assert set(re.findall(r"tcgen05\.mma\.cta_group::(\d)\.kind::(\w+(?:\.block_scale)?)", kernel.ptx)) == {
         (str(config.cluster), kind)
     }
 
 
 @each_backend
-@pytest.mark.parametrize("mode", ["mx", "botht", "block", "row"])
+@pytest.mark.parametrize("mode", ["mx", "nvfp4", "botht", "block", "row"])
 @pytest.mark.parametrize(
     ("problem", "config"),
     [
         (Problem(2, 256, 384, 512), MatmulConfig(128, 256, 2, 2)),
         (Problem(1, 256, 100, 8), PAIR),  # The second block's columns all lie past the edge.
-        (Problem(1, 8, 8, 2048), MatmulConfig(128, 128, 1, 16)),
+        (Problem(1, 8, 8, 4096), MatmulConfig(128, 128, 1, 16)),
         (Problem(3, 1, 130, 1), None),
     ],
     ids=["split", "narrow", "small", "batches"],
@@ -89,7 +91,7 @@ def test_batches_splits_and_narrow_results_match_the_oracle(backend, problem, co
 
 
 @pytest.mark.offline
-@pytest.mark.parametrize("mode", ["mx", "botht", "block"])
+@pytest.mark.parametrize("mode", ["mx", "nvfp4", "botht", "block"])
 @pytest.mark.parametrize(
     "problem", [Problem(1, 1, 1, 1), Problem(1, 256, 128, 128), Problem(1, 16, 256, 65536)], ids=str
 )
@@ -100,9 +102,9 @@ def test_small_problems_compile(problem, mode):
 
 
 @pytest.mark.offline
-@pytest.mark.parametrize("mode", ["mxwide", "botht"])
+@pytest.mark.parametrize("mode", ["mxwide", "nvfp4", "botht"])
 @pytest.mark.exhaustive(unless="mx")
-def test_neither_mx_scales_nor_transposed_codes_are_copied(mode):
+def test_neither_packed_scales_nor_transposed_codes_are_copied(mode):
     lowered = compiler.lower_for_gpu(*compilable(Problem(1, 1024, 2176, 1024), mode), chip="blackwell")
     compiled = compiler.finish(lowered)
     assert [bool(launch.kernel) for launch in traffic.launches(compiled)] == [True]

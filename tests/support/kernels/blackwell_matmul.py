@@ -9,10 +9,12 @@ import numpy as np
 from pallas_te.harness import catalogue
 from pallas_te.kernels.matmul import matmul
 from pallas_te.kernels.matmul.config import MatmulConfig
-from pallas_te.numerics.scheme import BLOCK, MX, ROW, SQUARE, TENSOR, ScaleScheme
+from pallas_te.numerics.nvfp4 import TwoLevel
+from pallas_te.numerics.scheme import BLOCK, MX, NV_BLOCK, ROW, SQUARE, TENSOR, ScaleScheme
 from tests.support import oracle
 from tests.support.helpers import target_of
 from tests.support.kernels.hopper_matmul import scale_shapes
+from tests.support.nvfp4 import E2M1
 from tests.support.oracle import E4M3, E5M2
 
 PAIR, INT8, BF16, F32 = MatmulConfig(128, 256, 2), (np.int8, np.int8), np.dtype(jnp.bfloat16), np.dtype("f4")
@@ -38,6 +40,8 @@ MODES = {
     "square": Mode(SQUARE, (E4M3, E4M3), K_MAJOR, BF16, True),
     "mx": Mode(MX, (E4M3, E4M3), K_MAJOR, BF16, True),
     "mxwide": Mode(MX, (E5M2, E4M3), K_MAJOR, F32, False),
+    "nvfp4": Mode(NV_BLOCK, (E2M1, E2M1), K_MAJOR, BF16, True),
+    "nvfp4wide": Mode(NV_BLOCK, (E2M1, E2M1), K_MAJOR, F32, False),
     "int8": Mode(TENSOR, INT8, (True, True), F32, True),
     "int8row": Mode(ROW, INT8, K_MAJOR, F32, False),
     "int8block": Mode(BLOCK, INT8, K_MAJOR, BF16, False),
@@ -59,7 +63,7 @@ _add_the_catalogue()
 
 
 def mx_words(exponents):
-    """From bytes `(batch, rows, k / 32)`. Whole tiles follow the recipe in JAX's `async_copy_scales_smem_to_tmem`."""
+    """From bytes `(batch, rows, blocks)`. Whole tiles follow the recipe in JAX's `async_copy_scales_smem_to_tmem`."""
     batch, rows, count = exponents.shape
     if rows % 128:
         ordered = exponents.reshape(batch, rows, count // 4, 4).transpose(0, 2, 1, 3)
@@ -77,6 +81,10 @@ def operand(seed, batch, rows, k, dtype, scheme):
         if dtype == np.int8
         else oracle.normal(seed, batch, rows, k, dtype=dtype)
     )
+    if scheme.is_two_level:
+        blocks, tensor = np.exp(rng.uniform(-7, 6, (batch, rows, 4 * -(-k // 64)))).astype(E4M3), np.float32(0.3 + seed)
+        values = oracle.f64(codes) * oracle.f64(blocks)[..., np.arange(k) // 16] * float(tensor)
+        return codes, TwoLevel(mx_words(blocks.view(np.uint8)), tensor), values
     if scheme.is_packed:
         exponents = rng.integers(124, 131, (batch, rows, 4 * slices), np.uint8)
         return codes, mx_words(exponents), oracle.f64(codes) * 2.0 ** (exponents[..., np.arange(k) // 32] - 127.0)

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import pytest
 
 from pallas_te import E4M3, E5M2, Int
-from pallas_te.harness import catalogue
+from pallas_te.harness import catalogue, nvfp4
 from pallas_te.harness.catalogue import ARRAY, RMS_NORM, SWIGLU, SWIGLU_BACKWARD
-from pallas_te.harness.variants import CastVariant, both_ways, one_way
+from pallas_te.harness.variants import CastVariant, both_ways, crossed, one_way
 from pallas_te.kernels.cast.spec import CastSpec
 from pallas_te.kernels.expression import Dims
 from pallas_te.numerics.formulas import Activation, ActivationGradient, Norm
@@ -81,13 +81,10 @@ def gradient_of(name):
     return ActivationGradient(Activation(name))
 
 
-def crossed(specs):
-    """Gathers choose an orientation that need not be the direction of the blocks."""
-    return tuple(spec._replace(transposed=not spec.transposed) for spec in specs)
-
-
 def _family(variant):
     """Which tests take a variant. The oracle rounds only to FP8, and only to nearest."""
+    if variant in nvfp4.CASTS:
+        return "nvfp4"
     if variant.job != "cast":
         return variant.job
     is_nearest_fp8 = variant.rounding == "nearest" and not isinstance(variant.specs[0].format, Int)

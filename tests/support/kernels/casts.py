@@ -106,6 +106,10 @@ def run(target, variant, value):
         operands = operands._replace(scale=jnp.float32(given_scale(variant)))
     elif variant.scheme.is_global:
         operands = operands._replace(amax=sweep(target, value, SweepRequest(amax=True)).amax)
+    elif variant.scheme.is_two_level:
+        plain = sweep(target, value, SweepRequest(amax=True)).amax
+        amaxes = (measure(target, value, (spec,))[0] if spec.rotated else plain for spec in variant.specs)
+        operands = operands._replace(amaxes=tuple(amaxes))
     elif variant.given or variant.scheme.is_per_row:
         operands = operands._replace(amaxes=measure(target, value, variant.specs))
     return variant.run(target, value, operands)
