@@ -8,7 +8,7 @@
 #   make test         run the tests; ARGS goes to pytest
 #   make test-all     the same with every layout and every kernel variant, which takes twice as long
 #   make test-oldest  run the kernel tests on the oldest supported JAX, in .venv-oldest
-#   make test-interop check FP8 checkpoints against transformers; INTEROP_PYTHON names a Python that has it already
+#   make test-interop check quantized checkpoints against transformers; INTEROP_PYTHON names a Python that has it already
 #   make lint         check style, types and the direction of imports
 #
 # PYTHON names the interpreter, and CUDA (cuda12, cuda13, or empty for none) the wheels, if the guess is wrong.

@@ -35,6 +35,7 @@ PRESETS = {
     "rowwise": te.RowwiseScaling(),
     "block": te.BlockScaling(),
     "mxfp8": te.MXFP8(),
+    "nvfp4": te.NVFP4(),
     "int8": te.Int8(stochastic=True),
     "recast": te.CurrentScaling(recast=True),
 }
@@ -203,7 +204,9 @@ def main() -> None:
         programs = [*mlp_programs(RECIPES, 96), *op_programs()]
         lines += [(program.name, functools.partial(on_cpu, program)) for program in programs]
     else:
-        for chip, recipes in (("hopper", PRESETS.keys() - {"mxfp8"}), ("blackwell", {"current", "block", "mxfp8"})):
+        only_blackwell = {"mxfp8", "nvfp4"}
+        by_chip = {"hopper": PRESETS.keys() - only_blackwell, "blackwell": {"current", "block", *only_blackwell}}
+        for chip, recipes in by_chip.items():
             for program in mlp_programs(sorted(recipes), 512):
                 if chip == "hopper" or program.axis_type != AxisType.Auto:  # That would need a process of its own.
                     lines.append((f"{chip} {program.name}", functools.partial(for_gpu, program, chip)))

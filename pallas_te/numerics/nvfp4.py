@@ -2,6 +2,7 @@
 
 Blocks come as *positions*: 16 arrays of one shape, of which the first has every block's first element, and so on. All
 the work within a block is then elementwise. The kernel and its twin trace the same functions, so they round alike.
+The twin passes `block_scales` whole blocks as a single position, and a reducer that covers them.
 """
 
 import functools
@@ -25,12 +26,13 @@ _TOP_BLOCK_SCALE = {False: E4M3.max, True: 256.0}
 # With a larger scale, the smallest block scale times its inverse would be subnormal, and be flushed to zero.
 _MAX_TENSOR_SCALE = 2.0**117
 _ERROR_STEPS = 2.0**19  # Squared errors are summed as integers, so that the order of the sum does not matter.
+_TIE = 2**7  # So small a gain, in those steps, may be only their rounding. Exact ties are common with 16-bit inputs.
 
 type Positions = Sequence[jax.Array]
 # Rounds float32 values to a format, and gives float32.
 type Rounder = Callable[[Format, jax.Array], jax.Array]
-# Applies `jnp.max` or `jnp.sum` across the blocks that make up a square, and gives each of them the result.
-type SquareReducer = Callable[[Any, jax.Array], jax.Array]
+# Applies `jnp.max` or `jnp.sum` across the entries of one position that share a scale, as the rows of a square do.
+type BlockReducer = Callable[[Any, jax.Array], jax.Array]
 
 
 class TwoLevel(NamedTuple):
@@ -80,31 +82,31 @@ def amax_of(positions: Positions) -> jax.Array:
 
 
 def block_scales(
-    positions: Positions, tensor: TensorScale, four_over_six: bool, rounded: Rounder, over_square: SquareReducer
+    positions: Positions, tensor: TensorScale, four_over_six: bool, rounded: Rounder, over_block: BlockReducer
 ) -> tuple[jax.Array, jax.Array]:
     """Each block's E4M3 scale, as float32, and the multiplier that takes its elements to their codes."""
-    ideal = over_square(jnp.max, amax_of(positions)) * tensor.sixth
+    ideal = over_block(jnp.max, amax_of(positions)) * tensor.sixth
     scale = rounded(E4M3, ideal)
     multiplier = _multiplier(scale, tensor)
     if not four_over_six:
         return scale, multiplier
 
-    # Errors are measured in units of the power of two below `scale`. Every code's value is then exact.
-    exponent = lax.bitcast_convert_type(scale, jnp.int32) & (0xFF << 23)
-    unit = lax.bitcast_convert_type((254 << 23) - exponent, jnp.float32)
-    # The minimum changes nothing, but keeps a compiler from fusing this product into the difference below.
-    wanted = [jnp.minimum(x * (multiplier * (scale * unit)), 16.0) for x in positions]
-
-    def error(own_scale: jax.Array, own_multiplier: jax.Array) -> jax.Array:
-        squares = []
-        for x, exact in zip(positions, wanted, strict=True):
-            difference = exact - rounded(E2M1, x * own_multiplier) * (own_scale * unit)
-            squares.append((difference * difference * _ERROR_STEPS).astype(jnp.int32))
-        return over_square(jnp.sum, functools.reduce(operator.add, squares))
-
     larger = rounded(E4M3, ideal * 1.5)
     larger_multiplier = _multiplier(larger, tensor)
-    prefers_four = (error(larger, larger_multiplier) < error(scale, multiplier)) & (scale > 0)
+    # Values are measured in units of the power of two below `scale`. Every code's value is then exact.
+    exponent = lax.bitcast_convert_type(scale, jnp.int32) & (0xFF << 23)
+    unit = lax.bitcast_convert_type((254 << 23) - exponent, jnp.float32)
+
+    def gain(x: jax.Array) -> jax.Array:
+        """By how much the larger scale lowers an element's squared error."""
+        # The minimum changes nothing, but keeps a compiler from fusing this product into the difference below.
+        twice = jnp.minimum(x * (multiplier * (2 * scale * unit)), 32.0)
+        six = rounded(E2M1, x * multiplier) * (scale * unit)
+        four = rounded(E2M1, x * larger_multiplier) * (larger * unit)
+        return ((six - four) * (six + four - twice) * _ERROR_STEPS).astype(jnp.int32)
+
+    gains = over_block(jnp.sum, functools.reduce(operator.add, map(gain, positions)))
+    prefers_four = (gains > _TIE) & (scale > 0)
     return jnp.where(prefers_four, larger, scale), jnp.where(prefers_four, larger_multiplier, multiplier)
 
 

@@ -41,6 +41,7 @@ def stored_in(folder, format, settings):
         ("qwen2", None, "--format fp8-channel --mesh fsdp=2,tensor=2"),
         ("qwen3", "fp8-tensor", "--format fp8-tensor --only FP8 --mesh fsdp=2,tensor=2"),
         ("tied", "fp8-channel", "--only FP8 --devices 2"),
+        ("qwen3", "nvfp4", "--recipe nvfp4 --format nvfp4 --only FP4"),
         ("granite", None, "--only FP8 --recipe block"),
     ],
 )
@@ -52,7 +53,9 @@ def test_one_command_trains_adapters_prints_a_sample_and_saves(tmp_path, capsys,
     arguments = f"{paths} --length 16 --steps 60 --learning-rate 0.02 --lora 4 --new-tokens 6 {options}".split()
     finetune.main([*arguments, "--prompt", "all work and no"])
     output = capsys.readouterr().out
-    before, after = (float(re.search(pattern, output)[1]) for pattern in (r"as loaded ([\d.]+)", r"loss: FP8 ([\d.]+)"))
+    before, after = (
+        float(re.search(pattern, output)[1]) for pattern in (r"as loaded ([\d.]+)", r"loss: FP[48] ([\d.]+)")
+    )
     assert after < before / 4
     assert "Sample: play makes jack a dull boy" in output
 
@@ -65,9 +68,9 @@ def test_one_command_trains_adapters_prints_a_sample_and_saves(tmp_path, capsys,
 
 @pytest.mark.parametrize(
     ("format", "sizes"),
-    [("fp8-block", {"head_dim": 128, "intermediate_size": 128}), ("fp8-block", {}), ("fp8-tensor", {})],
+    [("fp8-block", {"head_dim": 128, "intermediate_size": 128}), ("fp8-block", {}), ("fp8-tensor", {}), ("nvfp4", {})],
 )
-def test_an_fp8_checkpoints_values_reach_the_fused_kernels_unchanged(tmp_path, format, sizes):
+def test_a_quantized_checkpoints_values_reach_the_fused_kernels_unchanged(tmp_path, format, sizes):
     checkpoint = stored_in(tmp_path, format, VARIANTS["qwen3"] | sizes)
     config, weights = checkpoint.config, checkpoint.read()
     expected = pretrained.flat(pretrained.from_weights(config, weights)["layers"])

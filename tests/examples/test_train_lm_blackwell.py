@@ -31,4 +31,4 @@ def test_the_language_models_step_compiles_to_blackwells_kernels(sizes, recipe, 
     kernels = compile_soundly(trainer.step, trainer.abstract_state, batch, chip="blackwell", mesh=mesh)
     products = [kernel.ptx for kernel in kernels if "matmul" in kernel.name]
     assert products
-    assert all("tcgen05.mma" in ptx and ("block_scale" in ptx) == (recipe == "mxfp8") for ptx in products)
+    assert all("tcgen05.mma" in ptx and ("block_scale" in ptx) == (recipe in ("mxfp8", "nvfp4")) for ptx in products)

@@ -1,4 +1,4 @@
-"""FP8 checkpoints, checked by a reader and a writer that are not ours. `make test-interop` runs these."""
+"""Quantized checkpoints, checked by a reader and a writer that are not ours. `make test-interop` runs these."""
 
 import json
 import subprocess
@@ -56,6 +56,7 @@ def assert_same_logits(torch_side, tmp_path):
         ("fp8-block", "tied", PARTIAL_BLOCKS),
         ("fp8-channel", "qwen2", PARTIAL_BLOCKS),
         ("fp8-tensor", "llama3", PARTIAL_BLOCKS),
+        ("nvfp4", "qwen3", PARTIAL_BLOCKS),
     ],
 )
 @pytest.mark.parametrize("shard_bytes", [10**9, 10**5])
@@ -72,7 +73,8 @@ def test_transformers_reads_what_we_write(tmp_path, assert_same_logits, format, 
 
 
 @pytest.mark.parametrize(
-    ("preset", "granularity"), [("FP8", "tensor"), ("FP8_DYNAMIC", "row"), ("FP8_BLOCK", (128, 128))]
+    ("preset", "granularity"),
+    [("FP8", "tensor"), ("FP8_DYNAMIC", "row"), ("FP8_BLOCK", (128, 128)), ("NVFP4", (1, 16))],
 )
 def test_we_read_what_compressed_tensors_writes(tmp_path, torch_side, assert_same_logits, preset, granularity):
     write(tmp_path / "wide", WHOLE_BLOCKS)

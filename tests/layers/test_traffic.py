@@ -1,5 +1,6 @@
 """What a Llama-3-8B layer and its MLP block move through memory, counted from programs for an H100 and a B200."""
 
+import functools
 import math
 
 import jax
@@ -120,6 +121,23 @@ def test_block_and_delayed_scaling_take_one_pass_a_cast_and_rowwise_two(recipe, 
     assert by_hand <= traffic.mib_moved(compiled) <= most
     assert " conditional(" not in compiled.as_text()  # Outside a CUDA graph, the host waits for each one's predicate.
     assert all(launch.kernel for launch in traffic.launches(compiled) if launch.bytes > 16 * traffic.MIB)
+
+
+@pytest.mark.exhaustive
+def test_on_a_b200_nvfp4_moves_less_than_current_scaling():
+    def compiled(recipe):
+        block = BLOCK.clone(recipe=recipe)
+
+        def step(dy, variables, x, key):
+            return with_gradients(functools.partial(block.apply, rngs={"rounding": key}))(dy, variables, x)
+
+        variables, key = jax.eval_shape(block.init, jax.random.key(0), X), jax.eval_shape(jax.random.key, 0)
+        return compiler.compile_for_gpu(step, X, variables, X, key, chip="blackwell")
+
+    four_bits = compiled(te.NVFP4())
+    assert traffic.mib_moved(four_bits) == pytest.approx(5186, abs=10)  # The figure in docs/reference/performance.md.
+    assert traffic.mib_moved(four_bits) < traffic.mib_moved(compiled(te.CurrentScaling()))
+    assert all(launch.kernel for launch in traffic.launches(four_bits) if launch.bytes > 16 * traffic.MIB)
 
 
 @pytest.mark.exhaustive

@@ -45,3 +45,19 @@ def test_current_scaling_has_the_documented_defaults():
     e4m3, e5m2 = te.Quantizer(te.E4M3), te.Quantizer(te.E5M2)
     backward = te.Matmul(e5m2, e4m3, "precise")
     assert te.CurrentScaling() == te.Recipe(te.Matmul(e4m3, e4m3, "fast"), backward, backward)
+
+
+def test_divide_rounds_as_ieee_division_does():
+    a, b = np.exp(np.random.default_rng(0).uniform(-40, 40, (2, 100_000))).astype(np.float32)
+    edges = np.float32([1, 1 + 2**-23, 1.5, 2 - 2**-23])
+    a, b = np.append(a, edges.repeat(4)), np.append(b, np.tile(edges, 4))
+    np.testing.assert_array_equal(scaling.divide(jnp.asarray(a), jnp.asarray(b)), a / b)
+
+
+def test_a_quotient_is_corrected_from_any_estimate_that_a_gpu_could_give():
+    rng = np.random.default_rng(0)
+    divisor = rng.integers(2**23, 2**24, 10_000)
+    dividend = rng.integers(divisor, 2 * divisor)
+    exact = (dividend * 2**24 + divisor) // (2 * divisor)
+    estimates = exact + np.arange(-3, 4)[:, None]
+    assert np.all(np.asarray(scaling.corrected(*map(jnp.int32, (estimates, dividend, divisor)))) == exact)

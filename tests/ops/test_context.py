@@ -68,8 +68,12 @@ def traced_for(kind, recipe):
 
 @pytest.mark.parametrize(
     ("kind", "recipe", "reason"),
-    [("NVIDIA H200", te.MXFP8(), "MXFP8 on Hopper"), ("NVIDIA GB300", te.Int8(), "int8 product at .* 10.3")],
-    ids=["mxfp8", "int8"],
+    [
+        ("NVIDIA H200", te.MXFP8(), "MXFP8 on Hopper"),
+        ("NVIDIA H200", te.NVFP4(), "NVFP4 on Hopper"),
+        ("NVIDIA GB300", te.Int8(), "int8 product at .* 10.3"),
+    ],
+    ids=["mxfp8", "nvfp4", "int8"],
 )
 def test_a_recipe_that_the_chip_lacks_takes_the_twins_and_warns_once(kind, recipe, reason):
     context._warn_of_twins.cache_clear()

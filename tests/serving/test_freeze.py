@@ -25,6 +25,8 @@ RECIPES = {
     "current": te.CurrentScaling(),
     "block": te.BlockScaling(),
     "mxfp8": te.MXFP8(),
+    "nvfp4": te.NVFP4(),
+    "nvfp4 strips": te.NVFP4(square_weights=False, four_over_six=True),
     "weight-only": forward_only(None, te.Quantizer(te.Int(4), "row", rounding="half_up")),
     "rowwise": te.RowwiseScaling(power_of_two=True),
     "strips": forward_only(*[te.Quantizer(te.Int(8), (1, 128))] * 2),

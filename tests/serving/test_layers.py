@@ -17,6 +17,7 @@ from pallas_te.numerics.delayed import history
 from tests.support.freezing import INT8, check, filled, normal
 
 RECIPES = {"int8": INT8, "current": te.CurrentScaling(), "block": te.BlockScaling(), "mxfp8": te.MXFP8()}
+RECIPES["nvfp4"] = te.NVFP4()
 DELAYED = te.DelayedScaling(history=4, margin=1)
 KEY = jax.random.key(0)
 TRANSFORMER = "self_attention/qkv/kernel", "self_attention/out/kernel", "mlp/wi_kernel", "mlp/wo_kernel"

@@ -13,12 +13,13 @@ from tests.support.helpers import RECIPES, with_gradients
 from tests.support.layouts import DENSE, MLP, WAYS, Layout, called, cpu_mesh, mlp
 from tests.support.sharded_steps import sharded_step
 
-ROW, BLOCK, MXFP8 = RECIPES["rowwise"], RECIPES["block"], RECIPES["mxfp8"]
+ROW, BLOCK, MXFP8, NVFP4 = (RECIPES[name] for name in ("rowwise", "block", "mxfp8", "nvfp4"))
 # Batch, sequence, inputs and outputs. The ragged shards hold from a fraction of a block to several and a bit.
 ALIGNED, RAGGED = (8, 256, 512, 256), (8, 44, 328, 144)
 KINDS = {"rowwise": (ROW, RAGGED), "aligned blocks": (BLOCK, ALIGNED), "ragged blocks": (BLOCK, RAGGED)}
 # In the last, a shard has 128 tokens but only 64 of each sequence, so a gather cuts through interleaved scales.
 KINDS |= {"mxfp8 whole": (MXFP8, ALIGNED), "mxfp8 cut": (MXFP8, RAGGED), "mxfp8 halves": (MXFP8, (8, 128, 512, 256))}
+KINDS |= {"nvfp4 whole": (NVFP4, ALIGNED), "nvfp4 cut": (NVFP4, RAGGED), "nvfp4 halves": (NVFP4, (8, 64, 192, 96))}
 # In float32, only the order of a sum can differ. Any other scale would be off by 1e-2.
 TOLERANCE = 1e-5
 
@@ -75,14 +76,14 @@ def test_one_operand_alone_may_have_ragged_blocks():
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("recipe", [BLOCK, MXFP8], ids=["block", "mxfp8"])
+@pytest.mark.parametrize("recipe", [BLOCK, MXFP8, NVFP4], ids=["block", "mxfp8", "nvfp4"])
 def test_the_kernels_themselves_share_ragged_blocks(recipe):
     with te.backend("interpret"):
         check_dense("manual", DENSE["column"], recipe, (2, 20, 136, 144))
 
 
 @pytest.mark.parametrize("op", [te.column_parallel_dense, te.row_parallel_dense])
-@pytest.mark.parametrize("recipe", [ROW, BLOCK, MXFP8], ids=["rowwise", "block", "mxfp8"])
+@pytest.mark.parametrize("recipe", [ROW, BLOCK, MXFP8, NVFP4], ids=["rowwise", "block", "mxfp8", "nvfp4"])
 @pytest.mark.exhaustive(unless="block")
 def test_the_wrappers_give_one_devices_answer(op, recipe):
     arguments, expected = dense_case(recipe, RAGGED)

@@ -1,7 +1,6 @@
 """Compiles a sharded step for GPUs, and counts what its collectives send."""
 
 import collections
-import functools
 import math
 
 import jax
@@ -35,7 +34,7 @@ def matrices_sent(compiled):
     """The KiB that go into each kind of collective, by element size. Vectors and scalars are rounded away."""
     totals = collections.Counter()
     for collective in wire.collectives(compiled):
-        element = collective.operand.bytes // math.prod(collective.operand.shape)
+        element = collective.operand.bytes / math.prod(collective.operand.shape)
         totals[collective.kind, element] += collective.operand.bytes
     return {kind: round(total / 2**16) * 64 for kind, total in totals.items() if total > 2**15}
 
@@ -53,7 +52,10 @@ MLP_COLLECTIVES = {
 }
 
 
-def matrices_sent_on_blackwell(way, recipe):
+def matrices_sent_on_blackwell(way, recipe, layout):
     """Needs a process that has claimed the compiler for Blackwell."""
-    op = functools.partial(mlp, recipe=recipe)
-    return matrices_sent(compile_step(way, op, MLP["fsdp, sequence"], mlp_shapes(), chip="blackwell"))
+
+    def op(*operands, **options):
+        return mlp(*operands, recipe=recipe, key=jax.random.key(0), **options)
+
+    return matrices_sent(compile_step(way, op, MLP[layout], mlp_shapes(), chip="blackwell"))

@@ -20,6 +20,7 @@ RECIPES = {
     "rowwise": te.RowwiseScaling(),
     "block": te.BlockScaling(),
     "mxfp8": te.MXFP8(),
+    "nvfp4": te.NVFP4(stochastic=False),
 }
 
 

@@ -5,13 +5,15 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
-from tests.support.oracle import E4M3, f64
-
-E2M1 = ml_dtypes.float4_e2m1fn
+E2M1, E4M3 = ml_dtypes.float4_e2m1fn, ml_dtypes.float8_e4m3fn
 GRID = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 SIGNS = np.array([1 if sign == "+" else -1 for sign in "+++-+------+-+--"])
 HADAMARD = np.array([[(-1) ** (i & j).bit_count() for j in range(16)] for i in range(16)])
 F32 = np.float32
+
+
+def f64(x):
+    return np.asarray(x).astype(np.float64)
 
 
 def rotate(x):
@@ -64,26 +66,11 @@ def cast(x, *, square=False, four_over_six=False, amax=None):
     scales, scaled, error = candidate(ideal)
     if four_over_six:
         other_scales, other_scaled, other_error = candidate(ideal * F32(1.5))
-        is_better = (other_error < error * (1 - 1e-9)) & (scales > 0)
+        binade = np.ldexp(0.5, np.frexp(scales)[1]) / float(scale)
+        is_better = (error - other_error > (binade / 64) ** 2) & (scales > 0)  # A smaller gain counts as a tie.
         scales, scaled = np.where(is_better, other_scales, scales), np.where(is_better, other_scaled, scaled)
     scaled, scales = (
         scaled.reshape(padded.shape)[..., :free, :k],
         scales[..., 0, :, 0].repeat(height, -2)[..., :free, :],
     )
     return Cast(nearest(scaled).astype(E2M1), scales.astype(E4M3), F32(1) / scale, scaled)
-
-
-def rounded(x, quantizer, hadamard=False):
-    """x (..., free, contracted) as a product sees it."""
-    options = {"square": quantizer.granularity == (16, 16), "four_over_six": quantizer.four_over_six}
-    return cast(rotate(x) if hadamard else x, **options).values
-
-
-def dense(recipe, x, w, dy):
-    """y, dx and dw of `x @ w`, for matrices or stacks of them, under a recipe that rounds to nearest."""
-
-    def product(how, lhs, rhs):
-        return rounded(lhs, how.lhs, how.hadamard) @ rounded(rhs, how.rhs, how.hadamard).mT
-
-    x, w, dy = f64(x), f64(w), f64(dy)
-    return product(recipe.forward, x, w.mT), product(recipe.dlhs, dy, w), product(recipe.drhs, dy.mT, x.mT).mT

@@ -4,16 +4,15 @@ import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 
+from tests.support import nvfp4
+from tests.support.nvfp4 import f64
+
 E4M3, E5M2, BF16 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2, ml_dtypes.bfloat16
 
 
 def normal(seed, *shape, dtype=BF16, deviation=1.0, mean=0.0):
     values = mean + deviation * np.random.default_rng(seed).standard_normal(shape)
     return jnp.asarray(np.asarray(values, np.float32).astype(dtype))
-
-
-def f64(x):
-    return np.asarray(x).astype(np.float64)
 
 
 def error(actual, expected):
@@ -71,6 +70,8 @@ def rounded(x, quantizer):
     """x (..., free, contracted) as a product sees it."""
     if quantizer is None:
         return f64(x)
+    if quantizer.granularity in ((1, 16), (16, 16)):
+        return nvfp4.cast(x, square=quantizer.granularity == (16, 16), four_over_six=quantizer.four_over_six).values
     if quantizer.format.dtype == np.int8:
         amax = block_amax(x, quantizer.granularity).astype(np.float32)
         scales = np.float32(127) / np.where(amax > 0, amax, np.float32(1))
@@ -83,6 +84,8 @@ def dense(recipe, x, w):
     """`x @ w` for matrices, or stacks of them: returns the output, and a function from its gradient to theirs."""
 
     def product(how, lhs, rhs):
+        if how and how.hadamard:
+            lhs, rhs = nvfp4.rotate(lhs), nvfp4.rotate(rhs)
         return rounded(lhs, how and how.lhs) @ rounded(rhs, how and how.rhs).mT
 
     x, w = f64(x), f64(w)

@@ -24,18 +24,23 @@ if __name__ == "__main__":
     else:
         from compressed_tensors import ModelCompressor
         from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
-        from compressed_tensors.quantization.utils import calculate_qparams
+        from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
         apply_quantization_config(model, QuantizationConfig(config_groups={argument: ["Linear"]}, ignore=["lm_head"]))
         for module in model.modules():
             if hasattr(module, "weight_scale"):  # Calibration is another library's job.
                 (outputs, inputs), scales = module.weight.shape, torch.atleast_2d(module.weight_scale)
                 tiles = module.weight.data.reshape(len(scales), outputs // len(scales), scales.shape[1], -1)
-                scale, _ = calculate_qparams(tiles.amin((1, 3)), tiles.amax((1, 3)), module.quantization_scheme.weights)
+                bounds, whole = (tiles.amin((1, 3)), tiles.amax((1, 3))), None
+                if hasattr(module, "weight_global_scale"):
+                    module.weight_global_scale.data = whole = generate_gparam(tiles.min(), tiles.max())
+                    module.input_global_scale.data.fill_(20)
+                scale, _ = calculate_qparams(*bounds, module.quantization_scheme.weights, whole)
                 module.weight_scale.data = scale.reshape(module.weight_scale.shape)
             if hasattr(module, "input_scale"):
                 module.input_scale.data.fill_(0.05)
-        compressor = ModelCompressor.from_pretrained_model(model, quantization_format="float-quantized")
+        format = "nvfp4-pack-quantized" if argument == "NVFP4" else "float-quantized"
+        compressor = ModelCompressor.from_pretrained_model(model, quantization_format=format)
         compressor.compress_model(model)
         model.save_pretrained(out)
         compressor.update_config(out)

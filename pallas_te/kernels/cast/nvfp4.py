@@ -230,6 +230,11 @@ class CastKernel(_BlockReader):
         return "_".join(filter(None, words))
 
     @property
+    def _max_blocks_per_sm(self) -> int:
+        holds_more = self.column_sums or any(spec.is_stochastic for spec in self.specs)
+        return MAX_BLOCKS_PER_SM if holds_more and self._stages_value else super()._max_blocks_per_sm
+
+    @property
     def _copies(self) -> int:
         """How many quadrants of codes an iteration stores."""
         return self.extents.parts * len(self.specs)
@@ -310,8 +315,8 @@ class CastKernel(_BlockReader):
         blocks: Positions = positions.load(buffer, spec.contracts_rows)
         if spec.rotated:
             blocks = self._rotated(blocks, position, spec.contracts_rows)
-        over_square = positions.over_square if spec.scheme.is_2d else lambda _, x: x
-        scales, multipliers = nvfp4.block_scales(blocks, tensor, spec.four_over_six, _rounded, over_square)
+        over_block = positions.over_square if spec.scheme.is_2d else lambda _, x: x
+        scales, multipliers = nvfp4.block_scales(blocks, tensor, spec.four_over_six, _rounded, over_block)
         tile = positions.joined([x * multipliers for x in blocks], is_k_major, E2M1.dtype)
         memory.store(self._codes(refs, index, quadrant, part), tile_as_codes(spec, tile, noise))
 

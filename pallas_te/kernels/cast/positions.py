@@ -59,7 +59,7 @@ def joined(positions: Positions, is_k_major: bool, dtype: Any) -> jax.Array:
 
 
 def over_square(reduce: Any, x: jax.Array) -> jax.Array:
-    """A `nvfp4.SquareReducer`. A square's rows lie in eight neighbouring lanes."""
+    """A `nvfp4.BlockReducer`. A square's rows lie in eight neighbouring lanes."""
     return jax.lax.broadcast_in_dim(reduce(x, axis=2), SHAPE, (0, 1))
 
 

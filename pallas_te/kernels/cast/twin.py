@@ -88,24 +88,21 @@ def _at_two_levels(x: jax.Array, value: Expression, spec: CastSpec, amax: jax.Ar
     runs = resize(matrix, (batch, blocks * width, padded_free)).reshape(batch, blocks, width, padded_free)
     if value.groups is not None:
         by_row = jnp.repeat(amax[value.groups.band_groups], BAND)
-        amax = by_row[None, ::width, None] if spec.contracts_rows else by_row[None, None]
+        amax = by_row[::width, None, None] if spec.contracts_rows else by_row
 
     def rounded(format: Format, x: jax.Array) -> jax.Array:
         return format.encode(x).astype(jnp.float32)
 
-    def over_square(reduce: Any, x: jax.Array) -> jax.Array:
-        if not spec.scheme.is_2d:
-            return x
-        squares = x.reshape(batch, blocks, padded_free // width, width)
-        return jnp.repeat(reduce(squares, axis=3), width, axis=2)
+    def over_block(reduce: Any, x: jax.Array) -> jax.Array:
+        height = spec.scheme.block_rows
+        squares = reduce(x, axis=2).reshape(batch, blocks, 1, padded_free // height, height)
+        return jnp.repeat(reduce(squares, axis=4), height, axis=3)
 
     # Without the barrier, XLA may move the 1/6 into a later product, which then rounds differently.
     tensor = lax.optimization_barrier(nvfp4.TensorScale.of(amax, spec.four_over_six))
-    scales, multipliers = nvfp4.block_scales(
-        jnp.unstack(runs, axis=2), tensor, spec.four_over_six, rounded, over_square
-    )
+    scales, multipliers = nvfp4.block_scales([runs], tensor, spec.four_over_six, rounded, over_block)
     # Without the barrier, XLA would work out a block's multiplier again for each element.
-    scaled = lax.collapse(runs * lax.optimization_barrier(multipliers)[:, :, None], 1, 3)[:, :k, :free]
+    scaled = lax.collapse(runs * lax.optimization_barrier(multipliers), 1, 3)[:, :k, :free]
     groups = tiling.groups(x.shape)
     scales = scales[..., :free].reshape(groups.batch + block_counts(groups.contracted, width) + groups.free)
     scaled = scaled if spec.contracts_rows else scaled.mT

@@ -208,7 +208,7 @@ class HopperMatmul:
         def own_rows(job: Job) -> Job:
             return job._replace(row=job.row + consumer * WARPGROUP_ROWS)
 
-        def run_job(combines_scales: bool, index: jax.Array, start: jax.Array, row_amaxes: Any) -> Any:
+        def run_job(combines_scales: bool, index: jax.Array, start: jax.Array, amaxes: Any) -> Any:
             if self.fused:
                 job = own_rows(schedule.job(refs, index))
                 self.fused.start(refs, Share(consumer, job.row, job.column))
@@ -218,14 +218,14 @@ class HopperMatmul:
                 panels = self._accumulate_precisely(refs, consumer, start, index, combines_scales)
             job = own_rows(schedule.job(refs, index))
             if self.fused:
-                return self._store_fused(refs, consumer, job, factors(job), panels, row_amaxes)
+                return self._store_fused(refs, consumer, job, factors(job), panels, amaxes)
             return epilogue.store_panels(refs, consumer, job, factors(job), panels)
 
         def run_jobs(combines_scales: bool) -> None:
-            first = self.fused.first_amaxes() if self.fused else None
-            _, row_amaxes = schedule.run(refs, jobs, functools.partial(run_job, combines_scales), first)
+            first: Any = self.fused.first_amaxes() if self.fused else None
+            _, amaxes = schedule.run(refs, jobs, functools.partial(run_job, combines_scales), first)
             if self.fused:
-                self.fused.write_amax(refs, consumer, schedule.block(), self.grid.blocks, row_amaxes)
+                self.fused.write_amax(refs, consumer, schedule.block(), self.grid.blocks, amaxes)
 
         if self.scheme.is_2d:
             lax.cond(refs.can_combine_scales[0] != 0, lambda: run_jobs(True), lambda: run_jobs(False))
@@ -239,7 +239,7 @@ class HopperMatmul:
         plgpu.wait_smem_to_gmem(0)
 
     def _store_fused(
-        self, refs: Refs, consumer: jax.Array, job: Job, factors: Any, panels: list[jax.Array], row_amaxes: Any
+        self, refs: Refs, consumer: jax.Array, job: Job, factors: Any, panels: list[jax.Array], amaxes: Any
     ) -> Any:
         """Rounds the whole tile first, which frees half its registers for the formula."""
         assert self.fused
@@ -256,7 +256,7 @@ class HopperMatmul:
             """Registers cannot be indexed, so the strips move up as in a queue."""
             return strips[0], strips[1:] + strips[-1:]
 
-        return self.fused.store(refs, Share(consumer, job.row, job.column), read, strips, row_amaxes)
+        return self.fused.store(refs, Share(consumer, job.row, job.column), read, strips, amaxes)
 
     def _multiply(self, refs: Refs, acc: Any, consumer: jax.Array, slot: jax.Array, column: int = 0) -> None:
         lhs_mn_major, rhs_mn_major = self.mn_major

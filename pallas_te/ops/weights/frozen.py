@@ -71,9 +71,11 @@ def checked(name: str, weight: FrozenWeight, stack: int = 0) -> FrozenWeight:
 def operand(name: str, weight: FrozenWeight, wanted: Quantizer | None, layout: Layout) -> QuantizedTensor:
     """The transposed weight, if it was frozen for a product like this."""
     if wanted is None or (wanted.format, wanted.scheme) != (weight.format, weight.scheme):
+        hint = f", such as NVFP4(square_weights={weight.scheme.is_2d})" if weight.scheme.is_two_level else ""
         raise ValueError(
             f"{name} is frozen as {weight.format} with granularity {weight.granularity!r}, but the recipe in force "
-            f"{f'needs {wanted}' if wanted else 'does not quantize it'}. Serve it under the recipe it was frozen with."
+            f"{f'needs {wanted}' if wanted else 'does not quantize it'}. "
+            f"Serve it under the recipe it was frozen with{hint}."
         )
     if weight.layout != layout:
         raise ValueError(

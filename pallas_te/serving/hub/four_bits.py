@@ -58,6 +58,8 @@ class PackedWeight(NamedTuple):
         for needed in (scale_name, tensor_name):
             if needed not in stored:
                 raise ValueError(f"{name} is in NVFP4, but {needed} is missing.")
+        if (smoothing := name.removesuffix(_WEIGHT) + ".pre_quant_scale") in stored:
+            raise ValueError(f"{smoothing} would scale the inputs of {name}, and this scheme has no such tensor.")
         scales, tensor = stored[scale_name], stored[tensor_name]
         shape = codes.shape[0], 2 * codes.shape[1] // WIDTH
         if (scales.dtype, scales.shape) != (E4M3.dtype, shape):

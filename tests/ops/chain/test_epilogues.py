@@ -22,8 +22,9 @@ from tests.support import oracle
 from tests.support.helpers import shaped, with_gradients
 
 RECIPES = {"current": te.CurrentScaling(), "delayed": te.DelayedScaling(), "block": te.BlockScaling(), "mx": te.MXFP8()}
+RECIPES["nvfp4"] = te.NVFP4(stochastic=False)
 ON_CHIPS = [("hopper", "current"), ("hopper", "delayed"), ("hopper", "block")]
-ON_CHIPS += [("blackwell", "current"), ("blackwell", "delayed"), ("blackwell", "mx")]
+ON_CHIPS += [("blackwell", "current"), ("blackwell", "delayed"), ("blackwell", "mx"), ("blackwell", "nvfp4")]
 X, DY = oracle.normal(0, 2, 256, 256), oracle.normal(1, 2, 256, 256)
 
 
@@ -81,7 +82,8 @@ def test_fusing_an_mlp_changes_no_byte_of_its_result_or_gradients(chip, recipe):
     results, epilogues = with_and_without_fusion(chip, with_gradients(connected(layer)), DY, initial(layer), X)
     assert_same_bytes(*results)
     kinds = {name.removesuffix("_transpose") for name in epilogues}
-    passes = {"current": ["amax"], "delayed": ["amax_unless_known", "amax_cast"]}.get(recipe, [f"{recipe}_cast"])
+    amax_passes = {"current": ["amax"], "delayed": ["amax_unless_known", "amax_cast"], "nvfp4": ["rotated_amax"]}
+    passes = amax_passes.get(recipe, [f"{recipe}_cast"])
     assert kinds == {"add", *(f"{formula}_{each}" for formula in ("swiglu", "swiglu_backward") for each in passes)}
 
 

@@ -35,7 +35,7 @@ KERNELS = [
     pytest.param("interpret", chip, name, id=f"{chip}-{name}")
     for chip in ("hopper", "blackwell")
     for name in RECIPES
-    if (chip, name) != ("hopper", "mxfp8")
+    if chip == "blackwell" or name not in ("mxfp8", "nvfp4")
 ]
 ON_A_GPU = [pytest.param("pallas", None, name, marks=pytest.mark.gpu) for name in ("current", "rowwise", "block")]
 

@@ -16,7 +16,8 @@ from tests.support.products import check_dense
 
 ROW, BLOCK, MXFP8 = RECIPES["rowwise"], RECIPES["block"], RECIPES["mxfp8"]
 STRIP, SQUARE = Quantizer(E4M3, (1, 128)), Quantizer(E4M3, (128, 128))
-each_preset = pytest.mark.parametrize("recipe", [ROW, BLOCK, MXFP8], ids=["rowwise", "block", "mxfp8"])
+PRESETS = {name: recipe for name, recipe in RECIPES.items() if name != "current"}
+each_preset = pytest.mark.parametrize("recipe", PRESETS.values(), ids=PRESETS)
 CUSTOM = {
     "powers of two": te.BlockScaling(power_of_two=True, gradient_format=E5M2),
     "rowwise powers of two": te.RowwiseScaling(power_of_two=True),

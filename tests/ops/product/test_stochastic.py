@@ -97,22 +97,22 @@ X, RECIPE = oracle.normal(0, 8, 16, dtype=jnp.float32), te.Int8(stochastic=True)
 @pytest.mark.parametrize(
     "call",
     [
-        lambda **key: te.quantize(X, Stochastic(te.E4M3), **key),
-        lambda **key: te.fake_quantize(X, Stochastic(Int(8)), **key),
-        lambda **key: te.rms_norm(X, None, quantizer=Stochastic(Int(8)), **key),
-        lambda **key: te.dense(X, X.T, recipe=RECIPE, **key),
-        lambda **key: te.einsum("ik,jk->ij", X, X, recipe=RECIPE, **key),
-        lambda **key: te.norm_dense(X, X.T, recipe=RECIPE, **key),
-        lambda **key: te.norm_mlp(X, X.T[:, None], X, recipe=RECIPE, **key),
+        lambda x, **key: te.quantize(x, Stochastic(te.E4M3), **key),
+        lambda x, **key: te.fake_quantize(x, Stochastic(Int(8)), **key),
+        lambda x, **key: te.rms_norm(x, None, quantizer=Stochastic(Int(8)), **key),
+        lambda x, **key: te.dense(x, X.T, recipe=RECIPE, **key),
+        lambda x, **key: te.einsum("ik,jk->ij", x, X, recipe=RECIPE, **key),
+        lambda x, **key: te.norm_dense(x, X.T, recipe=RECIPE, **key),
+        lambda x, **key: te.norm_mlp(x, X.T[:, None], X, recipe=RECIPE, **key),
     ],
 )
 def test_an_op_needs_one_key(call):
     with pytest.raises(ValueError, match="Stochastic rounding needs random numbers"):
-        call()
+        jax.eval_shape(jax.grad(lambda x: jax.tree.leaves(call(x))[0].astype(x.dtype).sum()), X)
     for key in (0, jax.random.split(KEY)):
         with pytest.raises(TypeError, match="key must be one key"):
-            call(key=key)
-    assert jax.eval_shape(lambda: call(key=jax.random.PRNGKey(0))).shape[0] == 8
+            call(X, key=key)
+    assert jax.eval_shape(lambda: call(X, key=jax.random.PRNGKey(0))).shape[0] == 8
 
 
 @pytest.mark.parametrize(
