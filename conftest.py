@@ -36,10 +36,13 @@ def pytest_addoption(parser):
 
 def pytest_collection_modifyitems(config, items):
     def runs_by_default(item):
-        marker = item.get_closest_marker("exhaustive")
-        if marker is None or item.get_closest_marker("gpu"):
+        marker, case = item.get_closest_marker("exhaustive"), item.callspec.id if hasattr(item, "callspec") else ""
+        unless = marker.kwargs.get("unless", "") if marker else ""
+        if item.get_closest_marker("gpu"):
             return True
-        return "unless" in marker.kwargs and re.search(marker.kwargs["unless"], item.callspec.id)
+        if "nvfp4" in case and "nvfp4" not in unless:  # Of all recipes it is the slowest to compile.
+            return False
+        return marker is None or (unless and re.search(unless, case))
 
     if not config.getoption("--exhaustive"):
         config.hook.pytest_deselected(items=[item for item in items if not runs_by_default(item)])

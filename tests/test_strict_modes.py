@@ -140,7 +140,8 @@ def test_kernels(chip, name):
     shapes = [jax.ShapeDtypeStruct([64 * size for size in x.shape], x.dtype) for x in (X[0], W, V)]
     with under("x64"):
         compiled = offline.compile_for_gpu(step(OPS[name]), *shapes, chip=chip)
-    assert ("mosaic_gpu" in compiled.as_text()) != ((chip, name) == ("hopper", "mlp mxfp8"))  # That is emulated.
+    is_emulated = chip == "hopper" and name in ("mlp mxfp8", "mlp nvfp4")
+    assert ("mosaic_gpu" in compiled.as_text()) != is_emulated
 
 
 @pytest.mark.parametrize("name", ["norm_mlp", "stochastic", "mlp rowwise"])

@@ -11,7 +11,7 @@ from flax import nnx
 
 import pallas_te as te
 from pallas_te import layers
-from tests.support import layouts, oracle
+from tests.support import layouts, nvfp4, oracle
 from tests.support.helpers import RECIPES
 
 KEY = jax.random.key(0)
@@ -19,6 +19,7 @@ KEY = jax.random.key(0)
 X, W, DY = (
     oracle.uneven(seed, *shape, dtype=jnp.float32) ** 3 for seed, shape in enumerate([(8, 256), (256, 16), (8, 16)])
 )
+IN_FP8 = [name for name in RECIPES if name != "nvfp4"]
 
 
 def figures(row):
@@ -41,7 +42,7 @@ def dense_loss(parameters, x, dy, **options):
     return jnp.sum(te.dense(x, parameters["w"], **options) * dy)
 
 
-@pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
+@pytest.mark.parametrize("recipe", [RECIPES[name] for name in IN_FP8], ids=IN_FP8)
 def test_the_figures_of_a_product_match_the_oracle(recipe):
     rows = te.numerics_report(functools.partial(dense_loss, recipe=recipe), {"w": W}, X, DY).rows
     assert [(row.layer, row.tensor) for row in rows] == [("w", "activation"), ("w", "weight"), ("w", "gradient")]
@@ -50,6 +51,24 @@ def test_the_figures_of_a_product_match_the_oracle(recipe):
     assert figures(rows[0]) == expected(X, over(1, recipe.forward.lhs), over(0, recipe.drhs.rhs))
     assert figures(rows[1]) == expected(W, over(0, recipe.forward.rhs), over(1, recipe.dlhs.rhs))
     assert figures(rows[2]) == expected(DY, over(1, recipe.dlhs.lhs), over(0, recipe.drhs.lhs))
+
+
+@pytest.mark.exhaustive
+def test_in_nvfp4_it_counts_what_a_rounded_scale_clips_and_compares_rotated_codes_with_the_rotated_tensor():
+    def worse(*casts):
+        each = []
+        for x, square in casts:
+            made = nvfp4.cast(x, square=square)
+            each.append([np.mean(made.values == 0), np.mean(np.abs(made.scaled) > 6), oracle.error(made.values, x)])
+        return pytest.approx(np.max(each, axis=0), abs=2e-3)
+
+    x, w, dy = (oracle.uneven(seed, 64, 64, dtype=jnp.float32) for seed in range(3))
+    rows = te.numerics_report(functools.partial(dense_loss, recipe=RECIPES["nvfp4"]), {"w": w}, x, dy).rows
+    assert [row.format for row in rows] == ["E2M1"] * 3
+    assert figures(rows[0])[1:] == worse((x, False), (nvfp4.rotate(x.T), False))
+    assert figures(rows[1])[1:] == worse((w, True))
+    assert figures(rows[2])[1:] == worse((dy, False), (nvfp4.rotate(dy.T), False))
+    assert [row.amax for row in rows] == [np.abs(tensor).max() for tensor in (x, w, dy)]
 
 
 def test_under_delayed_scaling_it_counts_what_outgrew_the_history():

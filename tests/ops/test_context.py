@@ -73,7 +73,7 @@ def traced_for(kind, recipe):
         ("NVIDIA H200", te.NVFP4(), "NVFP4 on Hopper"),
         ("NVIDIA GB300", te.Int8(), "int8 product at .* 10.3"),
     ],
-    ids=["mxfp8", "nvfp4", "int8"],
+    ids=["mxfp8", "four bits", "int8"],
 )
 def test_a_recipe_that_the_chip_lacks_takes_the_twins_and_warns_once(kind, recipe, reason):
     context._warn_of_twins.cache_clear()

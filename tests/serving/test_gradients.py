@@ -30,6 +30,11 @@ OTHERS = {
 }
 
 
+def rounding_of(name):
+    """One operand in E5M2 is off by 5.3%, two in E4M3 by 3.8%, and one in NVFP4 by 9.5%."""
+    return 0.1 if name == "nvfp4" else 0.06
+
+
 def input_gradient(apply, parameters, x, dy):
     return jax.jit(lambda parameters, x, dy: jax.vjp(functools.partial(apply, parameters), x)[1](dy)[0])(
         parameters, x, dy
@@ -43,11 +48,10 @@ def test_the_gradient_is_that_of_the_values_that_the_codes_stand_for(name):
 
     frozen = te.freeze(apply, W, X)
     dx = input_gradient(apply, frozen, X, DY)
-    # One operand in E5M2 is off by 5.3%, two in E4M3 by 3.8%.
     assert oracle.error(dx, oracle.f64(DY) @ oracle.f64(frozen.dequantize()).T) < (
-        1e-6 if name == "weight only" else 0.06
+        1e-6 if name == "weight only" else rounding_of(name)
     )
-    if name in ("current", "block", "recast", "reused"):
+    if name in ("current", "block", "nvfp4", "recast", "reused"):
         assert oracle.error(dx, input_gradient(apply, W, X, DY)) < 1e-6
 
 
@@ -110,8 +114,8 @@ def test_each_expert_passes_on_its_own_gradient(name):
     frozen = te.freeze(apply, stack, x)
     dx, values = input_gradient(apply, frozen, x, dy), oracle.f64(frozen.dequantize())
     for rows, group in ((slice(5), 0), (slice(5, None), 2)):
-        assert oracle.error(dx[rows], oracle.f64(dy[rows]) @ values[group].T) < 0.06
-    if name in ("current", "block"):
+        assert oracle.error(dx[rows], oracle.f64(dy[rows]) @ values[group].T) < rounding_of(name)
+    if name in ("current", "block", "nvfp4"):
         assert oracle.error(dx, input_gradient(apply, stack, x, dy)) < 1e-6
 
 

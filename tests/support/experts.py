@@ -14,6 +14,20 @@ from tests.support.oracle import f64
 WIDE = te.Recipe(None, None, None)
 
 
+def _dense(recipe, x, w):
+    """Rows of zeros fill a group's last run of 16, which is then rotated like the others."""
+
+    def padded(rows):
+        return np.pad(rows, [(0, -len(rows) % 16), (0, 0)])
+
+    def pullback(dy):
+        dx, dw = whole_pullback(padded(dy))
+        return dx[: len(x)], dw
+
+    y, whole_pullback = oracle.dense(recipe, padded(x), w)
+    return y[: len(x)], pullback
+
+
 def ragged_dot(recipe, x, w, sizes, dy):
     """Returns y, dx and dw: each group is a dense layer of its own."""
     y, dx, dw = np.zeros(dy.shape), np.zeros(x.shape), np.zeros(w.shape)
@@ -21,7 +35,7 @@ def ragged_dot(recipe, x, w, sizes, dy):
     for group, (size, end) in enumerate(zip(sizes, np.cumsum(sizes), strict=True)):
         if size:
             rows = slice(end - size, end)
-            y[rows], pullback = oracle.dense(recipe, x[rows], w[group])
+            y[rows], pullback = _dense(recipe, x[rows], w[group])
             dx[rows], dw[group] = pullback(dy[rows])
     return y, dx, dw
 
@@ -68,22 +82,24 @@ def moe(recipe, config, parameters, x, dy, activation="swiglu", dtype=np.float32
     def stored(array):
         return f64(array.astype(np.float32).astype(dtype))
 
+    travels_wide = recipe.forward is not None and recipe.forward.lhs.format == te.E2M1
+
     def as_sent(rows, how):
-        return oracle.rounded(rows, how and how.lhs)
+        return rows if travels_wide else oracle.rounded(rows, how and how.lhs)
 
     for expert in np.flatnonzero(chosen.any(0)):
         tokens = chosen[:, expert]
         up, own_gate = wi[expert].reshape(len(router), -1), gate[tokens, expert, None]
-        z, up_pullback = oracle.dense(recipe, x[tokens], up)
+        z, up_pullback = _dense(recipe, x[tokens], up)
         hidden, activation_pullback = oracle.activation(activation, stored(z).reshape(-1, *wi.shape[2:]))
-        result, down_pullback = oracle.dense(recipe, hidden, wo[expert])
+        result, down_pullback = _dense(recipe, hidden, wo[expert])
         y[tokens] += own_gate * stored(result)
         dgate[tokens, expert] = (stored(result) * dy[tokens]).sum(-1)
-        dresult = own_gate * dy[tokens]
+        dresult = stored(own_gate * dy[tokens]) if travels_wide else own_gate * dy[tokens]
         (dhidden, _), (_, dwo[expert]) = down_pullback(dresult), down_pullback(as_sent(dresult, recipe.dlhs))
         dz = activation_pullback(stored(dhidden)).reshape(z.shape)
         dx[tokens] += stored(up_pullback(dz)[0])
-        _, sent_pullback = oracle.dense(recipe, as_sent(x[tokens], recipe.forward), up)
+        _, sent_pullback = _dense(recipe, as_sent(x[tokens], recipe.forward), up)
         dwi[expert] = sent_pullback(dz)[1].reshape(wi.shape[1:])
     steps = 1e-30j * np.eye(config.num_experts)  # The complex step gives each logit's slope to full precision.
     dlogits = np.stack([(gates(config, x @ router + step, chosen).imag * dgate).sum(-1) for step in steps], 1) * 1e30

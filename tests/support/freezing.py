@@ -20,6 +20,8 @@ def filled(shapes):
     """Random parameters, without compiling any initializer. Scaling states are empty."""
 
     def fill(path, x):
+        if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
+            return jax.random.key(0)
         is_state = names_of(path)[-1].endswith("scaling_state")
         return jnp.zeros(x.shape, x.dtype) if is_state else normal(*x.shape, seed=len(str(path)), dtype=x.dtype)
 

@@ -11,7 +11,7 @@ from flax import linen as nn
 from jax.sharding import AxisType, NamedSharding
 
 import pallas_te as te
-from pallas_te.harness.recipes import RECIPES
+from pallas_te.harness import recipes
 from pallas_te.layers import linen
 from pallas_te.layers.nnx import MoEConfig
 from pallas_te.offline import compiler, gpu_mesh, traffic, wire
@@ -20,11 +20,12 @@ from tests.support.experts import assert_close
 from tests.support.helpers import shaped
 
 CONFIG = MoEConfig(3, 2)
+RECIPES = recipes.RECIPES | {"nvfp4": te.NVFP4(stochastic=False)}
 ON_EACH_CHIP = [
     pytest.param(chip, name, id=f"{chip}-{name}")
     for chip in ("hopper", "blackwell")
     for name in (*RECIPES, "none")
-    if (chip, name) != ("hopper", "mxfp8")
+    if chip == "blackwell" or name not in ("mxfp8", "nvfp4")
 ]
 # A tipped rounding to bf16 moves a value by 2^-8, which tips one in sixteen of the roundings to FP8 after it.
 TIPPED = 0.01

@@ -26,7 +26,7 @@ BY_BATCH = P(AXES)
 WAYS = ["explicit", "auto", "manual", "manual unchecked", "manual over auto", "manual over explicit"]
 # Blocks over tokens are each device's own under data parallelism, so wgrad rounds differently. Each rounding is about
 # 4% from the unquantized product, and two independent ones are that times the square root of 2 apart.
-OTHER_BLOCKS = 0.06
+OTHER_BLOCKS = {"block": 0.06, "mxfp8": 0.06, "nvfp4": 0.2}  # In four bits each is 14% from it.
 TIPPED = 2e-3  # As on one device.
 
 
@@ -71,7 +71,7 @@ def test_experts_data_and_fsdp_together_give_one_devices_results(way, name):
         run(CONFIG, recipe, *problem) for run in (functools.partial(on_mesh, way), on_one_device)
     )
     assert_close((got, gradients["router"]), (want, wanted["router"]), TIPPED)
-    assert_close(gradients, wanted, OTHER_BLOCKS if name in ("block", "mxfp8") else TIPPED)
+    assert_close(gradients, wanted, OTHER_BLOCKS.get(name, TIPPED))
     assert_close(routing, expected, 1e-6)
 
 

@@ -86,7 +86,7 @@ def test_recast_changes_nothing_and_saves_less(name):
     def saved_codes(recipe):
         apply = experts.layer_for(CONFIG, parameters, recipe).apply
         pullback = jax.eval_shape(lambda: jax.vjp(apply, {"params": parameters}, x)[1])
-        return sum(leaf.size for leaf in jax.tree.leaves(pullback) if leaf.dtype == te.E4M3.dtype)
+        return sum(leaf.size for leaf in jax.tree.leaves(pullback) if leaf.dtype == recipe.forward.lhs.format.dtype)
 
     assert saved_codes(recipes[1]) < saved_codes(recipes[0]) - 2 * parameters["expert_wo_kernel"].size
 

@@ -78,7 +78,7 @@ def test_blocks_run_along_the_flattened_contraction_of_any_einsum(recipe, subscr
         x = np.transpose(x, [letters.index(c) for group in groups for c in group])
         return x.reshape([int(np.prod([sizes[c] for c in group])) for group in groups])
 
-    lhs, rhs, dy = (oracle.uneven(i, *map(sizes.get, s), dtype=np.float32) for i, s in enumerate((left, right, out)))
+    lhs, rhs, dy = (oracle.uneven(i, *map(sizes.get, s)).astype(np.float32) for i, s in enumerate((left, right, out)))
     y, (dlhs, drhs) = jax.jit(with_gradients(functools.partial(te.einsum, subscripts, recipe=recipe)))(dy, lhs, rhs)
     exact, pullback = oracle.dense(recipe, matrices(lhs, left, b, m, k), matrices(rhs, right, b, k, n))
     actual = matrices(y, out, b, m, n), matrices(dlhs, left, b, m, k), matrices(drhs, right, b, k, n)
@@ -108,7 +108,7 @@ def test_the_mlp_and_its_gradients_match_the_oracle(backend, width, recipe):
     assert max(map(oracle.error, (y, *gradients), (exact, dx, dwi.reshape(wi.shape), dwo, dscale))) < 3e-3
 
 
-@each_preset
+@pytest.mark.parametrize("recipe", [ROW, BLOCK, MXFP8], ids=["rowwise", "block", "mxfp8"])
 def test_an_outlier_costs_the_other_rows_nothing(recipe):
     x, w = oracle.normal(0, 256, 256).at[0, 0].set(1e7), oracle.normal(1, 256, 64)
     exact = (oracle.f64(x) @ oracle.f64(w))[1:]
