@@ -5,6 +5,7 @@ compress FOLDER PRESET OUT  the model as `compressed-tensors` quantizes and writ
 """
 
 if __name__ == "__main__":
+    import functools
     import sys
 
     import numpy as np
@@ -15,6 +16,10 @@ if __name__ == "__main__":
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
 
     if command == "logits":
+        from compressed_tensors.compressors.nvfp4 import base
+
+        # It would unpack NVFP4 to bf16 whatever the model's dtype, which would blur the comparison.
+        base.unpack_fp4_from_uint8 = functools.partial(base.unpack_fp4_from_uint8, dtype=torch.float32)
         tokens = torch.from_numpy(np.load(argument))
         with torch.no_grad():
             model(tokens)  # compressed-tensors unpacks its weights at the first call.
