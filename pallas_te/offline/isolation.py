@@ -56,7 +56,9 @@ def one_chip_a_process(finish: Callable[..., Any]) -> Callable[..., Any]:
                 capability = getattr(gpus[0], "compute_capability", "")
                 chip = devices.chip_of((int(capability.split(".")[0]),)) if capability else None
                 if chip in (None, _own_chip()):
-                    return here(backend, module, gpus, options, *rest)
+                    # Over Auto mesh axes kernels are lowered now, and Mosaic asks the default device for its chip.
+                    with jax.default_device(gpus[0]):
+                        return here(backend, module, gpus, options, *rest)
                 text = module.operation.get_asm(enable_debug_info=True)
                 if "CustomSPMDPartitioning" in text:
                     raise RuntimeError(

@@ -47,5 +47,5 @@ def test_mxfp8_gathers_codes_and_their_scales(way):
 def test_under_fsdp_nvfp4_gathers_half_a_byte_an_element(way):
     matrices, in_fp8 = matrices_sent(way, "NVFP4", "fsdp"), collectives.MLP_COLLECTIVES["fsdp"]
     scales = matrices.pop(("all-gather", 4))
-    assert matrices == {("all-gather", 0.5): in_fp8[collectives.GATHER] / 2, collectives.SCATTER: 2 * collectives.WS}
+    assert matrices == {collectives.GATHER: in_fp8[collectives.GATHER] / 2, collectives.SCATTER: 2 * collectives.WS}
     assert scales == pytest.approx(in_fp8[collectives.GATHER] / 16, abs=64)

@@ -34,7 +34,7 @@ def matrices_sent(compiled):
     """The KiB that go into each kind of collective, by element size. Vectors and scalars are rounded away."""
     totals = collections.Counter()
     for collective in wire.collectives(compiled):
-        element = collective.operand.bytes / math.prod(collective.operand.shape)
+        element = collective.operand.bytes // math.prod(collective.operand.shape)
         totals[collective.kind, element] += collective.operand.bytes
     return {kind: round(total / 2**16) * 64 for kind, total in totals.items() if total > 2**15}
 
