@@ -61,6 +61,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=RECIPES,
         help="estimate a transformer layer's time under this recipe, and take no kernels but those of --only",
     )
+    parser.add_argument("--mlp", action="store_true", help="estimate the layer's norm and MLP alone")
     parser.add_argument("--record", action="store_true", help="make the kernels' loads the recorded ones")
     machine.add_chip_argument(parser, "compile")
 
@@ -158,14 +159,17 @@ def _show_kernels(kernels: dict[str, Inspection], chip: Chip, console: Console) 
         console.print(epilogues, _EPILOGUE_METHOD)
 
 
-def _layer(recipes: Sequence[str], chip: Chip) -> Workload:
+def _layer(recipes: Sequence[str], chip: Chip, mlp_alone: bool) -> Workload:
     """In bf16, and then under each recipe."""
     implementation_of = {recipe: name for name, recipe in models.OUR_RECIPES.items()}
     names = {recipe: implementation_of[RECIPES[recipe]] for recipe in recipes}
     for recipe, name in names.items():
         if name not in models.implementations(chip, int8=True):
             raise CommandError(f"{machine.a_card(chip)} has no kernels for --layer {recipe}. Try another --chip.")
-    return workloads.layer(machine.card(chip), SIZES, "Transformer layer", [BF16, *names.values()])
+    target, implementations = machine.card(chip), [BF16, *names.values()]
+    if mlp_alone:
+        return workloads.block(target, SIZES, implementations)
+    return workloads.layer(target, SIZES, "Transformer layer", implementations)
 
 
 def _show_layer(layer: Workload, chip: Chip, console: Console) -> None:
@@ -186,8 +190,9 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
     if not topology.is_available():
         raise CommandError("this needs JAX's CUDA compiler. Install it with pip install '.[offline]' in the checkout.")
     chip, _ = machine.choose(arguments.chip, console)
-    wants_kernels, wants_layer = arguments.only or not arguments.layer, arguments.layer or not arguments.only
-    layer = _layer(arguments.layer or ["current"], chip) if wants_layer else None
+    asks_for_estimate = arguments.layer or arguments.mlp
+    wants_kernels, wants_layer = arguments.only or not asks_for_estimate, asks_for_estimate or not arguments.only
+    layer = _layer(arguments.layer or ["current"], chip, arguments.mlp) if wants_layer else None
     kernels = {}
     if wants_kernels:
         chosen = _choose_kernels(arguments, chip, console)

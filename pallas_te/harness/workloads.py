@@ -37,7 +37,7 @@ def all_workloads(target: Target, sizes: Sizes, int8: bool = True) -> list[Workl
         layer(target, sizes, "transformer layer", headline),
         training_step(target, sizes, headline),
         layer(target, sizes, "layer by recipe", recipes),
-        block(target, sizes, int8),
+        block(target, sizes, models.implementations(target.chip, int8)),
         *matmuls(target, sizes, int8),
         *epilogues(target, sizes),
         *memory_bound(target, sizes),
@@ -172,11 +172,10 @@ def training_step(target: Target, sizes: Sizes, implementations: Sequence[str]) 
     return Workload(name, "step", programs, flops, tokens=sizes.tokens)
 
 
-def block(target: Target, sizes: Sizes, int8: bool = True) -> Workload:
-    """The MLP block under each recipe and by each peer, forward and backward: three products for each weight."""
+def block(target: Target, sizes: Sizes, implementations: Sequence[str]) -> Workload:
+    """The MLP block, forward and backward: three products for each weight."""
     hidden, intermediate = sizes.models[0].hidden, sizes.models[0].intermediate
-    names = models.implementations(target.chip, int8)
-    programs = {name: _step(target, models.Block(name, intermediate), sizes, False) for name in names}
+    programs = {name: _step(target, models.Block(name, intermediate), sizes, False) for name in implementations}
     flops = 3 * 2 * sizes.tokens * (3 * hidden * intermediate)
     return Workload(f"mlp block {sizes.tokens}x{hidden}x{intermediate}", "block", programs, flops, tokens=sizes.tokens)
 

@@ -117,6 +117,15 @@ def test_a_layers_time_is_labelled_as_an_estimate_beside_bf16s(capsys):
     assert all(f"{card} {name}" in output for card in ("H100", "H200") for name in ("XLA bf16", "pallas_te, block"))
 
 
+@pytest.mark.exhaustive
+def test_by_estimate_the_mlp_block_is_faster_in_four_bits_than_in_eight(capsys):
+    assert main(["report", "--chip", "blackwell", "--mlp", "--layer", "nvfp4", "--layer", "mxfp8"]) == 0
+    rows = [line.split() for line in capsys.readouterr().out.splitlines() if line.split()[:1] == ["B200"]]
+    assert {attention for *_, attention, _, _, _ in rows} == {"0.00"}
+    totals = {name: float(total) for *_, name, _, _, _, total, _ in rows}
+    assert totals["nvfp4"] < totals["mxfp8"] < totals["bf16"]
+
+
 def test_a_layer_that_the_chip_cannot_run_is_refused(capsys):
     assert main(["report", "--chip", "hopper", "--layer", "mxfp8"]) == 2
     assert "no kernels for --layer mxfp8" in capsys.readouterr().err
