@@ -92,13 +92,17 @@ def load(job: Job, weights: Weights, recipe: te.Recipe | None) -> pretrained.Lla
     return adapters.load(config, weights, recipe)
 
 
+def _mebibytes(tree: Any) -> float:
+    """On a GPU, which holds two four-bit codes in a byte. `nbytes` counts a byte for each."""
+    return sum(x.size * jax.dtypes.itemsize_bits(x.dtype) for x in jax.tree.leaves(tree)) / 8 / 2**20
+
+
 def train_adapters(name: str, job: Job, recipe: te.Recipe | None) -> Tuned:
     """Only adapters, over weights that are frozen under a recipe, and otherwise bf16."""
     options, optimizer = job.options, _optimizer(job.options, None)
     model = layers.add_lora(load(job, job.weights, recipe), rank=options.lora, key=jax.random.key(options.seed))
     graph, (trained, streams, base) = nnx.graphdef(model), nnx.state(model, nnx.LoRAParam, nnx.RngState, ...)
-    sizes = (sum(x.nbytes for x in jax.tree.leaves(state)) / 2**20 for state in (base, trained))
-    print("{}: {:,.1f} MiB of fixed weights, and {:,.1f} MiB of adapters".format(name, *sizes))
+    print(f"{name}: {_mebibytes(base):,.1f} MiB of fixed weights, and {_mebibytes(trained):,.1f} MiB of adapters")
     print(f"{name}: held-out loss as loaded {adapters.held_out_loss(model, job.tokens.held_out_batches()):.4f}")
     jitted = jax.jit(functools.partial(adapters.step, optimizer, graph))
 

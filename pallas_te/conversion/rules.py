@@ -104,7 +104,7 @@ class Plan:
 
 
 def keep_wide(
-    pattern: str, layers: int, *, first: int = 0, last: int = 0, recipe: Recipe | None = None
+    pattern: str, layers: int, *, first: int | None = None, last: int | None = None, recipe: Recipe | None = None
 ) -> dict[str, Recipe | None]:
     """Rules for a conversion that keep a model's first and last layers out of its recipe, as NVFP4 needs.
 
@@ -123,6 +123,9 @@ def keep_wide(
     """
     if not isinstance(pattern, str) or pattern.count("{}") != 1:
         raise ValueError(f"pattern must have one {{}} for the layer's number, as 'blocks/{{}}' does, got {pattern!r}.")
+    if first is None and last is None:
+        raise ValueError("Say how many layers to keep wide, with first=, last= or both.")
+    first, last = (0 if count is None else count for count in (first, last))
     check_count("layers", layers, 1)
     check_count("first", first, 0, layers)
     check_count("last", last, 0, layers - first)

@@ -16,7 +16,7 @@ from pallas_te.kernels.expression import Expression
 from pallas_te.kernels.matmul import fused
 from pallas_te.kernels.matmul.accumulator import Accumulator
 from pallas_te.kernels.matmul.config import MatmulConfig, Problem
-from pallas_te.kernels.matmul.request import EpilogueRequest, EpilogueResults
+from pallas_te.kernels.matmul.epilogue.request import EpilogueRequest, EpilogueResults
 from pallas_te.kernels.target import Chip, Target
 from pallas_te.numerics.formats import E4M3, E5M2, Format
 from pallas_te.numerics.formulas import ACTIVATIONS, Activation, ActivationGradient, Add, Formula

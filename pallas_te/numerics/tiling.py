@@ -215,6 +215,19 @@ class Tiling(NamedTuple):
             bits = lax.optimization_barrier(bits)
         return lax.bitcast_convert_type(bits, jnp.float32)
 
+    def natural_amax(self, x: jax.Array) -> jax.Array:
+        """Each block's amax, in the natural layout."""
+        bits = magnitude_bits(x)
+        for dims in sorted(self._blocked_groups(tuple(range(x.ndim))), reverse=True):
+            bits = _block_maxima(bits, dims[0], len(dims), self.scheme.block_length)
+        return lax.bitcast_convert_type(bits, jnp.float32)
+
+    def spread_natural(self, x: jax.Array, shape: Shape) -> jax.Array:
+        """From an entry for each block, in the natural layout, to one for each element of the tensor."""
+        for dims in sorted(self._blocked_groups(tuple(range(len(shape))))):
+            x = _repeat_over_blocks(x, dims[0], tuple(shape[dim] for dim in dims), self.scheme.block_length)
+        return x
+
     def packed(self, scales: jax.Array) -> jax.Array:
         """From float32 scales, or inverse ones, in `amax`'s shape to the kernel layout."""
         return microscaling.pack(microscaling.encode(scales), self.free) if self.scheme.is_packed else scales

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from pallas_te.kernels.cast.spec import plain_and_rotated
 from pallas_te.kernels.expression import Expression
 from pallas_te.kernels.matmul import fused as kernels
-from pallas_te.kernels.matmul.request import EpilogueRequest, EpilogueResults
+from pallas_te.kernels.matmul.epilogue.request import EpilogueRequest, EpilogueResults
 from pallas_te.kernels.target import Target
 from pallas_te.numerics import scaling
 from pallas_te.sharding import amax as global_amaxes

@@ -53,7 +53,11 @@ def test_a_converted_function_trains_with_the_preset_and_leaves_those_layers_alo
 
 @pytest.mark.parametrize(
     ("pattern", "options", "message"),
-    [("layers", {}, "must have one {}"), ("layers/{}", {"first": 3, "last": 2}, "last must be an integer from 0 to 1")],
+    [
+        ("layers", {}, "must have one {}"),
+        ("layers/{}", {}, "with first=, last= or both"),
+        ("layers/{}", {"first": 3, "last": 2}, "last must be an integer from 0 to 1"),
+    ],
 )
 def test_bad_arguments_are_named(pattern, options, message):
     with pytest.raises(ValueError, match=message):

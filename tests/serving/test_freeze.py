@@ -73,12 +73,12 @@ def test_the_worked_example_freezes_to_its_codes_and_serves_from_them():
 
 
 @pytest.mark.parametrize(
-    ("recipe", "most"), [("int8", 0.503), ("current", 0.503), ("block", 0.503), ("mxfp8", 33 / 64)]
+    ("recipe", "most"), [("int8", 0.503), ("current", 0.503), ("block", 0.503), ("mxfp8", 33 / 64), ("nvfp4", 0.2813)]
 )
-def test_a_frozen_weight_takes_half_the_bytes_of_bf16(recipe, most):
+def test_a_frozen_weight_takes_half_the_bytes_of_bf16_or_less(recipe, most):
     apply = functools.partial(dense, recipe=RECIPES[recipe])
     served = jax.eval_shape(functools.partial(te.freeze, apply), {"w": shaped(1024, 512)}, shaped(8, 1024))
-    assert sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(served)) / (2 * 1024 * 512) <= most
+    assert sum(x.size * jax.dtypes.itemsize_bits(x.dtype) for x in jax.tree.leaves(served)) / (16 * 1024 * 512) <= most
 
 
 @pytest.mark.exhaustive(unless="^int8-etd,fde")

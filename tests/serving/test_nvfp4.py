@@ -14,6 +14,8 @@ from jax import P
 
 import pallas_te as te
 from pallas_te.layers import add_lora, linen, merge_lora
+from pallas_te.ops.weights import merging
+from pallas_te.ops.weights.weight import Adapter
 from tests.support import nvfp4, oracle
 from tests.support.converting import KEY, filled, variables_of
 from tests.support.freezing import assert_same_bytes, frozen_names, normal
@@ -123,6 +125,7 @@ def test_squares_are_written_as_rows_and_fused_parts_share_a_tensor_scale(tmp_pa
     ("kind", "changes", "message"),
     [
         ("compressed", {"weight_global_scale": None}, "weight_global_scale is missing"),
+        ("compressed", {"weight_packed": None}, "weight_packed, are missing"),
         ("modelopt", {"weight_scale": None}, "weight_scale is missing"),
         ("compressed", {"weight_scale": SCALES[:, :3].copy()}, r"must be E4M3 of shape \(40, 6\)"),
         ("compressed", {"weight_scale": -SCALES}, "negative or not finite"),
@@ -191,3 +194,49 @@ def test_adapters_over_a_frozen_base_get_its_gradients_and_merge_into_it(recipe)
     assert max(jax.tree.leaves(errors)) < (0.2 if recipe == STRIPS else 1e-6)
     merged = merge_lora(served)
     assert oracle.error(layer.apply(merged, x), layer.apply(served, x)) < 0.25
+
+
+def merged_into(weight, update, key=KEY):
+    return merging.merged(weight, Adapter(jnp.eye(len(update)), update), key)
+
+
+@pytest.mark.parametrize("kind", ["squares", "four over six", "read"])
+@pytest.mark.exhaustive(unless="read")
+def test_merging_no_update_changes_no_value(tmp_path, kind):
+    if kind == "read":
+        weight = te.read_safetensors(checkpoint(tmp_path, "modelopt"))[NAME]
+    else:
+        recipe = te.NVFP4() if kind == "squares" else te.NVFP4(square_weights=False, four_over_six=True)
+        weight = frozen(oracle.uneven(0, 96, 40, dtype=np.float32), recipe)
+    np.testing.assert_array_equal(merged_into(weight, jnp.zeros((96, 40))).dequantize(), weight.dequantize())
+
+
+@pytest.mark.parametrize("recipe", [te.NVFP4(), STRIPS], ids=["squares", "strips"])
+@pytest.mark.parametrize(("base", "size"), [(1, 0.02), (1, 30), (0, 1e-6)], ids=["small", "large", "onto zeros"])
+@pytest.mark.exhaustive
+def test_a_merge_keeps_the_update_on_average_even_at_the_top_of_a_block(recipe, base, size):
+    weight, keys = frozen(base * normal(40, 24), recipe), jax.random.split(KEY, 2048)
+    before = weight.dequantize()
+    update = size * jnp.where(before < 0, -1, 1) * jnp.linspace(0.5, 1, 24)  # Outwards, where a block would saturate.
+    changes = jax.vmap(lambda key: merged_into(weight, update, key).dequantize() - before)(keys)
+    standard_error = changes.std(0) / np.sqrt(len(keys))
+    assert (np.abs(changes.mean(0) - update) <= 5 * standard_error + 1e-3 * size).all()
+    assert oracle.error(before + changes[0], before + update) < 0.2
+
+
+@pytest.mark.exhaustive
+def test_a_merge_of_what_is_not_finite_is_nan():
+    weight = frozen(normal(32, 16))
+    for bad in (np.inf, np.nan):
+        assert np.isnan(merged_into(weight, jnp.zeros((32, 16)).at[3, 4].set(bad)).dequantize()).all()
+
+
+@pytest.mark.exhaustive
+def test_a_merge_does_not_depend_on_the_mesh():
+    w, update = normal(64, 32), normal(64, 32)[::-1] / 9
+    expected = merged_into(frozen(w), update)
+    with jax.set_mesh(jax.make_mesh((2, 2), ("fsdp", "tensor"))):
+        weight = frozen(jax.device_put(w, P("fsdp", "tensor")))
+        found = merged_into(weight, jax.device_put(update, P()))
+    assert found.codes.sharding == weight.codes.sharding
+    assert_same_bytes(found, expected)

@@ -16,7 +16,7 @@ from pallas_te.kernels.matmul import cublaslt, packed_scales
 from pallas_te.kernels.matmul.blackwell import BlackwellMatmul
 from pallas_te.kernels.matmul.config import TILE_K, Dtypes, MatmulConfig, MnMajor, Problem, terms_per_k_step
 from pallas_te.kernels.matmul.cublaslt import K_MAJOR
-from pallas_te.kernels.matmul.fused_epilogue import FusedEpilogue
+from pallas_te.kernels.matmul.epilogue.fused import FusedEpilogue
 from pallas_te.kernels.matmul.hopper import HopperMatmul
 from pallas_te.kernels.matmul.schedule import SCHEDULES
 from pallas_te.kernels.matmul.tuning import CUBLASLT, GemmChoice, GemmKey

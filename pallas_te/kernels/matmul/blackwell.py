@@ -35,8 +35,8 @@ from pallas_te.kernels import memory
 from pallas_te.kernels.cast.reader import COLUMNS
 from pallas_te.kernels.launch import CLUSTER_AXIS, WARPGROUP_AXIS, Grid, LoopCost, Refs, Shapes
 from pallas_te.kernels.matmul.config import Dtypes, MatmulConfig, MnMajor, Problem, Ragged, blackwell_stages
-from pallas_te.kernels.matmul.epilogue import Epilogue, Factors
-from pallas_te.kernels.matmul.fused_epilogue import FusedEpilogue, Share
+from pallas_te.kernels.matmul.epilogue.fused import FusedEpilogue, Share
+from pallas_te.kernels.matmul.epilogue.plain import Epilogue, Factors
 from pallas_te.kernels.matmul.packed_scales import PackedScales
 from pallas_te.kernels.matmul.schedule import SCHEDULES, Job, Schedule
 from pallas_te.numerics import scaling
@@ -323,8 +323,8 @@ class BlackwellMatmul:
 
         if self.fused:
             store = functools.partial(self._store_fused, refs, consumer, factors)
-            row_amaxes = lax.fori_loop(0, jobs, store, self.fused.first_amaxes())
-            self.fused.write_amax(refs, consumer, schedule.block(), self.grid.blocks, row_amaxes)
+            row_amaxes = lax.fori_loop(0, jobs, store, self.fused.amaxes.before_first_tile())
+            self.fused.amaxes.after_last_tile(refs, consumer, schedule.block(), self.grid.blocks, row_amaxes)
         else:
             schedule.run(refs, jobs, run_job, None)
             schedule.for_each_empty_tile(

@@ -17,8 +17,8 @@ from pallas_te.kernels.expression import Expression, SweepRequest
 from pallas_te.kernels.matmul import blackwell, hopper
 from pallas_te.kernels.matmul.accumulator import Accumulator
 from pallas_te.kernels.matmul.config import MatmulConfig
-from pallas_te.kernels.matmul.fused_epilogue import FusedEpilogue
-from pallas_te.kernels.matmul.request import EpilogueRequest, EpilogueResults
+from pallas_te.kernels.matmul.epilogue.fused import FusedEpilogue
+from pallas_te.kernels.matmul.epilogue.request import EpilogueRequest, EpilogueResults
 from pallas_te.kernels.matmul.tuning import EpilogueKey
 from pallas_te.kernels.target import Chip, Target
 from pallas_te.numerics.formats import Float8, are_float8

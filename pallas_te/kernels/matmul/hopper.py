@@ -34,8 +34,8 @@ from pallas_te.kernels import memory
 from pallas_te.kernels.cast.reader import COLUMNS
 from pallas_te.kernels.launch import CLUSTER_AXIS, WARPGROUP_AXIS, Grid, LoopCost, Refs, Shapes
 from pallas_te.kernels.matmul.config import WARPGROUP_ROWS, Dtypes, MatmulConfig, MnMajor, Problem, Ragged
-from pallas_te.kernels.matmul.epilogue import Epilogue
-from pallas_te.kernels.matmul.fused_epilogue import FusedEpilogue, Share
+from pallas_te.kernels.matmul.epilogue.fused import FusedEpilogue, Share
+from pallas_te.kernels.matmul.epilogue.plain import Epilogue
 from pallas_te.kernels.matmul.schedule import SCHEDULES, Job, Schedule
 from pallas_te.kernels.memory import oriented
 from pallas_te.numerics import scaling
@@ -222,10 +222,10 @@ class HopperMatmul:
             return epilogue.store_panels(refs, consumer, job, factors(job), panels)
 
         def run_jobs(combines_scales: bool) -> None:
-            first: Any = self.fused.first_amaxes() if self.fused else None
+            first: Any = self.fused.amaxes.before_first_tile() if self.fused else None
             _, amaxes = schedule.run(refs, jobs, functools.partial(run_job, combines_scales), first)
             if self.fused:
-                self.fused.write_amax(refs, consumer, schedule.block(), self.grid.blocks, amaxes)
+                self.fused.amaxes.after_last_tile(refs, consumer, schedule.block(), self.grid.blocks, amaxes)
 
         if self.scheme.is_2d:
             lax.cond(refs.can_combine_scales[0] != 0, lambda: run_jobs(True), lambda: run_jobs(False))

@@ -11,7 +11,7 @@ from flax import linen as nn
 
 from pallas_te.conversion.rules import Path
 from pallas_te.layers import _lora, _shared
-from pallas_te.ops.weights import freezing
+from pallas_te.ops.weights import merging
 from pallas_te.ops.weights.weight import Adapter
 
 COLLECTION = "lora"
@@ -110,7 +110,7 @@ def merge(variables: Mapping[str, Any], key: jax.Array) -> tuple[dict[str, Any],
     """The merged variables, and how many adapters they had."""
     kernels, adapters = _kernels(variables), _adapters(variables)
     for count, (path, adapter) in enumerate(adapters.items()):
-        merged = freezing.merged_in_place(nn.unbox(kernels[path]), adapter, jax.random.fold_in(key, count))
+        merged = merging.merged_in_place(nn.unbox(kernels[path]), adapter, jax.random.fold_in(key, count))
         kernels[path] = nn.meta.replace_boxed(kernels[path], merged) if _is_boxed(kernels[path]) else merged
     others = {name: collection for name, collection in variables.items() if name != COLLECTION}
     return others | {"params": traverse_util.unflatten_dict(kernels)}, len(adapters)

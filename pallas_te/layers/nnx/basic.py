@@ -7,6 +7,7 @@ from typing import Any, Unpack
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from flax.errors import TraceContextError
 from jax.typing import ArrayLike, DTypeLike
 
 from pallas_te.layers import _lora, _sequential, _shared
@@ -35,8 +36,13 @@ TRAINED = nnx.Any(nnx.Param, ScalingState)
 
 
 def rounding_key(layer: Any) -> Any:
-    """A key from the layer's stream. Without a stream, a call that is not differentiated may still run."""
-    return getattr(layer, ROUNDING)() if hasattr(layer, ROUNDING) else NoKeyYet()
+    """A key from the layer's stream. A call that is not differentiated may run without one."""
+    if not hasattr(layer, ROUNDING):
+        return NoKeyYet()
+    try:
+        return getattr(layer, ROUNDING)()
+    except TraceContextError:  # A transformation closes over the layer, so its stream cannot move.
+        return NoKeyYet()
 
 
 def with_state(layer: Any, values: _shared.Values) -> _shared.Values:

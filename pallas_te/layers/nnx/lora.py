@@ -10,7 +10,7 @@ from flax import nnx
 from pallas_te.conversion.rules import Path
 from pallas_te.layers import _lora
 from pallas_te.layers.nnx.basic import LORA, Layer, adapter_of
-from pallas_te.ops.weights import freezing
+from pallas_te.ops.weights import merging
 
 
 def _kernels(model: nnx.Module) -> Iterator[tuple[Path, Any, str]]:
@@ -50,6 +50,6 @@ def merge(model: nnx.Module, key: jax.Array) -> tuple[nnx.Module, int]:
             kernel, count = getattr(layer, name), count + 1
             # In a variable of its own, since the old one may be tied to another layer.
             setattr(layer, name, kernel := kernel.copy())
-            kernel.set_raw_value(freezing.merged_in_place(kernel.get_value(), adapter, jax.random.fold_in(key, count)))
+            kernel.set_raw_value(merging.merged_in_place(kernel.get_value(), adapter, jax.random.fold_in(key, count)))
             delattr(layer, name + LORA)
     return model, count

@@ -20,7 +20,7 @@ from pallas_te.kernels.cast.spec import CastSpec, CastSpecs, plain_and_rotated
 from pallas_te.kernels.expression import Expression, SweepRequest
 from pallas_te.kernels.groups import BAND, Groups
 from pallas_te.kernels.matmul import fused
-from pallas_te.kernels.matmul.request import EpilogueRequest, EpilogueResults
+from pallas_te.kernels.matmul.epilogue.request import EpilogueRequest, EpilogueResults
 from pallas_te.kernels.target import Target
 from pallas_te.numerics import rounding, scaling
 from pallas_te.numerics.codes import Codes

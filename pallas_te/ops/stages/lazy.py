@@ -8,7 +8,7 @@ import numpy as np
 
 from pallas_te.kernels.cast.spec import CastSpec, plain_and_rotated
 from pallas_te.kernels.expression import Dims, Expression, SweepRequest
-from pallas_te.kernels.matmul.request import EpilogueRequest, EpilogueResults
+from pallas_te.kernels.matmul.epilogue.request import EpilogueRequest, EpilogueResults
 from pallas_te.kernels.target import Target
 from pallas_te.numerics.formulas import Add, Identity
 from pallas_te.numerics.recipe import Quantizer

@@ -14,11 +14,14 @@ from pallas_te.sharding import axes as mesh_axes
 from pallas_te.sharding.axes import Axes, Spec
 
 STREAMS = 6  # One for each operand of each of a layer's three products.
-NO_KEY = (
-    "Stochastic rounding needs random numbers. Pass key= to an op or rounding_key= to a converted function, or give a "
-    "layer a 'rounding' stream: in Linen apply(..., rngs={'rounding': key}), and in NNX by building or converting it "
-    "with the recipe."
-)
+NO_KEY = """\
+Stochastic rounding needs random numbers, and this cast has no key.
+- Pass key= to an op, or rounding_key= to a converted function.
+- Give a Linen layer a 'rounding' stream: apply(..., rngs={'rounding': key}). List it in the split_rngs of any nn.scan \
+or nn.vmap around the layer.
+- An NNX layer gets its stream by building or converting it with the recipe. Pass the layer to each transformation as \
+an argument: one that closes over it cannot advance the stream.
+- Flax's own layers pass no key to their dot_general=. Use pallas_te.layers.convert on them instead."""
 
 
 @jax.tree_util.register_static

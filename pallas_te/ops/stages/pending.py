@@ -7,7 +7,7 @@ import jax
 from jax.ad_checkpoint import checkpoint_name
 
 from pallas_te.kernels.expression import Deferred, Dims, Expression
-from pallas_te.kernels.matmul.request import EpilogueRequest, EpilogueResults
+from pallas_te.kernels.matmul.epilogue.request import EpilogueRequest, EpilogueResults
 from pallas_te.kernels.target import Target
 from pallas_te.sharding import fused, matmul
 from pallas_te.sharding.matmul import Product

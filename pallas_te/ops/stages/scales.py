@@ -10,7 +10,7 @@ import numpy as np
 from pallas_te.kernels.cast.spec import CastResult, CastSpec, CastSpecs, Noises
 from pallas_te.kernels.devices import Capability, chip_of
 from pallas_te.kernels.expression import Expression, SweepRequest
-from pallas_te.kernels.matmul.request import EpilogueRequest
+from pallas_te.kernels.matmul.epilogue.request import EpilogueRequest
 from pallas_te.numerics import scaling
 from pallas_te.numerics.delayed import history
 from pallas_te.numerics.formats import E2M1

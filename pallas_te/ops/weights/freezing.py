@@ -1,4 +1,4 @@
-"""From a float weight to a `FrozenWeight`, and from a weight and its adapter to one weight again."""
+"""From a float weight to a `FrozenWeight`."""
 
 import dataclasses
 import functools
@@ -16,9 +16,8 @@ from pallas_te.numerics.recipe import Quantizer
 from pallas_te.ops.chain import mesh
 from pallas_te.ops.stages import noise
 from pallas_te.ops.stages.cast import CastStage
-from pallas_te.ops.weights.weight import Adapter, is_frozen
 from pallas_te.sharding.axes import partition
-from pallas_te.sharding.tensors import reshape, spec_of
+from pallas_te.sharding.tensors import spec_of
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -69,39 +68,3 @@ def _amaxes(quantizer: Quantizer, x: jax.Array, depth: int, state: jax.Array | N
 
     expected = jnp.vectorize(of_one_layer, signature="(t,h)->()")(state)  # A stacked state has a history a layer.
     return jnp.where(expected > 0, expected, own)
-
-
-def merged_in_place(weight: Any, adapter: Adapter, key: jax.Array) -> Any:
-    """`merged`, on the devices that the weight is on."""
-
-    def placed(new: jax.Array, old: Any) -> jax.Array:
-        is_placed = isinstance(old, jax.Array) and not isinstance(new, jax.core.Tracer)
-        return jax.device_put(new, old.sharding) if is_placed else new
-
-    return jax.tree.map(placed, merged(weight, adapter, key), weight)
-
-
-@jax.jit
-def merged(weight: Any, adapter: Adapter, key: jax.Array) -> Any:
-    """`weight + a @ b`, in the weight's own form. A stack is merged a layer at a time, so that only one is ever wide.
-
-    A frozen weight's values lie on its format's grid, and rounding to nearest would undo every update of less than half
-    a step. So it is rounded stochastically, which keeps each update on average.
-    """
-    if adapter.a.ndim > 2:
-        return lax.map(lambda layer: merged(*layer), (weight, adapter, jax.random.split(key, len(adapter.a))))
-    values = weight.dequantize() if is_frozen(weight) else weight.astype(jnp.float32)
-    update = jnp.dot(*(x.astype(jnp.float32) for x in adapter), precision="highest")
-    values += reshape(update, values.shape, spec_of(values))
-    if not is_frozen(weight):
-        return values.astype(weight.dtype)
-
-    def quantized(power_of_two: bool) -> FrozenWeight:
-        quantizer = Quantizer(weight.format, weight.granularity, power_of_two=power_of_two, rounding="stochastic")
-        return dataclasses.replace(frozen_from(quantizer, weight.layout, values, None, key), dtype=weight.dtype)
-
-    if weight.scheme.is_two_level:
-        return quantized(False)
-    # Scales that are powers of two stay so. Others would move every value off its grid.
-    fractions, _ = jnp.frexp(weight.scale_inv.astype(jnp.float32))
-    return lax.cond((fractions == 0.5).all(), lambda: quantized(True), lambda: quantized(False))

@@ -42,7 +42,7 @@ def cast_weights(
     stacked: int | Callable[[Path], int] | None = None,
     amax_axes: AxesLike = None,
 ) -> dict[Path, QuantizedTensor]:
-    """Casts a model's kernels to FP8, in the orientations of both passes, for `with_cast_weights`.
+    """Casts a model's kernels, in the orientations of both passes, for `with_cast_weights`.
 
     Args:
       parameters: Any pytree of parameters: Linen variables, an NNX state or module, or plain

@@ -114,9 +114,11 @@ def _weight(name: str, stored: Mapping[str, Stored], config: Mapping[str, Any], 
     if codes.dtype != E4M3.dtype or len(codes.shape) != 2:
         raise ValueError(f"{name} must be a matrix of E4M3 codes, got {codes.dtype} of shape {codes.shape}.")
     if not (in_fp8 := [scheme for scheme in convention.schemes if not scheme.is_two_level]):
-        raise ValueError(
-            f"{name} is in FP8, but it is neither an NVFP4 weight's scales nor in the quantization_config."
-        )
+        suffixes = four_bits.SUFFIXES[convention.method]
+        if name.endswith(suffixes.block_scales):
+            missing = name.removesuffix(suffixes.block_scales) + suffixes.codes
+            raise ValueError(f"{name} has NVFP4 scales, but {convention.method}'s uint8 codes, {missing}, are missing.")
+        raise ValueError(f"{name} is in FP8, but the quantization_config describes only NVFP4.")
     scale_name = name + convention.scale_suffix
     if (scales := stored.get(scale_name)) is None:
         raise ValueError(f"{name} is in FP8, but its scales, {scale_name}, are missing.")

@@ -113,8 +113,8 @@ def _convention(weights: Mapping[str, FrozenWeight], method: str | None) -> Conv
     for name, weight in others:
         if schemes.as_stored(weight.scheme) != schemes.as_stored(first.scheme):
             raise ValueError(
-                f"A checkpoint has one kind of scales, but {first_name} has them {first.scheme.description} and "
-                f"{name} {weight.scheme.description}."
+                f"A checkpoint has one kind of scales, but those of {first_name} are {first.scheme.description} and "
+                f"those of {name} {weight.scheme.description}."
             )
     convention = schemes.convention_for(first_name, first.scheme, method)
     ragged = [name for name, weight in weights.items() if any(size % BLOCK_SIZE for size in weight.shape)]

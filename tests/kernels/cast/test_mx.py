@@ -13,7 +13,7 @@ from pallas_te import E4M3, E5M2
 from pallas_te.harness import catalogue
 from pallas_te.harness.catalogue import ARRAY, RMS_NORM
 from pallas_te.harness.variants import CastVariant, both_ways, one_way
-from pallas_te.kernels.cast import cast, mx
+from pallas_te.kernels.cast import cast
 from pallas_te.kernels.expression import Expression
 from pallas_te.kernels.target import Target
 from pallas_te.numerics.formulas import Activation
@@ -24,7 +24,7 @@ from tests.support.helpers import WIDE, target_of
 from tests.support.kernels.cast_examples import LAYER_NORM, MICROSCALED, ROUNDED_MX, crossed
 from tests.support.kernels.casts import MATRIX, Example, k_major, run
 from tests.support.kernels.compiled import B200, compile_soundly
-from tests.support.kernels.races import assert_races, dropped, retraced
+from tests.support.kernels.races import STORE_FAULTS, assert_races
 
 ON_BLACKWELL = pytest.param("pallas", marks=pytest.mark.gpu("blackwell"))
 each_backend = pytest.mark.parametrize("backend", ["xla", "interpret", ON_BLACKWELL])
@@ -123,24 +123,12 @@ def test_an_empty_tensor_has_empty_codes(backend):
     assert out.column_sums.shape == (200,)
 
 
-def waiting_for_one_store_too_few():
-    wait = mx.plgpu.wait_smem_to_gmem
-    return retraced(wait_smem_to_gmem=lambda pending, **options: wait(pending + bool(options), **options))
-
-
-FAULTS = {
-    "no fence": functools.partial(dropped, "commit_smem"),
-    "no store wait": functools.partial(dropped, "wait_smem_to_gmem"),
-    "a short store wait": waiting_for_one_store_too_few,
-}
-
-
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("fault", STORE_FAULTS)
 @pytest.mark.exhaustive(unless="no fence")
 def test_missing_synchronization_races(fault):
     value, target = Expression.of(oracle.uneven(0, 128, 128), MATRIX), Target("interpret", sms=1, chip="blackwell")
-    with FAULTS[fault]():
+    with STORE_FAULTS[fault]():
         assert_races(lambda: np.asarray(cast(target, value, one_way(MX)).codes[0].data))
 
 

@@ -28,7 +28,7 @@ from tests.support.kernels.blackwell_matmul import mx_words
 from tests.support.kernels.cast_examples import BATCHES, LAYER_NORM, gradient_of
 from tests.support.kernels.casts import MATRIX, Example, k_major, run
 from tests.support.kernels.compiled import B200, compile_soundly
-from tests.support.kernels.races import assert_races, dropped, retraced
+from tests.support.kernels.races import STORE_FAULTS, assert_races
 
 each_backend = pytest.mark.parametrize(
     "backend", ["xla", "interpret", pytest.param("pallas", marks=pytest.mark.gpu("blackwell"))]
@@ -174,24 +174,12 @@ def test_whole_tiles_need_nothing_but_the_kernel():
     assert launched.bytes == pytest.approx(4096 * 1024 * (2 + 2 * (1 / 2 + 1 / 16)), rel=1e-3)
 
 
-def waiting_for_one_store_too_few():
-    wait = kernels.plgpu.wait_smem_to_gmem
-    return retraced(wait_smem_to_gmem=lambda pending, **options: wait(pending + bool(options), **options))
-
-
-FAULTS = {
-    "no fence": functools.partial(dropped, "commit_smem"),
-    "no store wait": functools.partial(dropped, "wait_smem_to_gmem"),
-    "a short store wait": waiting_for_one_store_too_few,
-}
-
-
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("fault", STORE_FAULTS)
 @pytest.mark.exhaustive
 def test_missing_synchronization_races(fault):
     value, target = Expression.of(oracle.uneven(0, 128, 128), MATRIX), Target("interpret", sms=1, chip="blackwell")
-    with FAULTS[fault]():
+    with STORE_FAULTS[fault]():
         assert_races(lambda: np.asarray(cast(target, value, INPUT[:1], amaxes=(jnp.ones(1),)).codes[0].data))
 
 

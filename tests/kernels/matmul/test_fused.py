@@ -14,7 +14,7 @@ from pallas_te.harness.epilogues import EPILOGUES
 from pallas_te.kernels.cast.spec import CastSpec
 from pallas_te.kernels.matmul import fused, tuning
 from pallas_te.kernels.matmul.config import MatmulConfig
-from pallas_te.kernels.matmul.request import EpilogueRequest
+from pallas_te.kernels.matmul.epilogue.request import EpilogueRequest
 from pallas_te.kernels.target import CARDS, INTERPRETERS
 from pallas_te.numerics.formats import E4M3, Int
 from pallas_te.numerics.scheme import BLOCK, ROW

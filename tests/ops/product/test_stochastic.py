@@ -150,3 +150,10 @@ def test_nnx_layers_keep_a_stream_that_moves_with_each_step(make):
     assert jax.tree.all(jax.tree.map(oracle.same_bytes, nnx.state(model, nnx.Param), nnx.state(mlp(None), nnx.Param)))
     with te.autocast(RECIPE), pytest.raises(ValueError, match="building or converting it with the recipe"):
         gradient(X, built_without)
+
+
+def test_an_nnx_model_that_is_closed_over_can_be_evaluated_and_its_gradient_says_why_it_has_no_key():
+    model = mlp(RECIPE)
+    assert jax.eval_shape(lambda x: model(x), X).shape == (8, 4)
+    with pytest.raises(ValueError, match="one that closes over it"):
+        jax.eval_shape(jax.grad(lambda x: model(x).sum()), X)

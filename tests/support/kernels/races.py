@@ -31,6 +31,19 @@ def dropped(name, caller=None):
     return retraced(**{name: replacement})
 
 
+def _waiting_for_one_store_too_few():
+    wait = plgpu.wait_smem_to_gmem
+    return retraced(wait_smem_to_gmem=lambda pending, **options: wait(pending + bool(options), **options))
+
+
+# Of a kernel that stores through two sets of buffers.
+STORE_FAULTS = {
+    "no fence": lambda: dropped("commit_smem"),
+    "no store wait": lambda: dropped("wait_smem_to_gmem"),
+    "a short store wait": _waiting_for_one_store_too_few,
+}
+
+
 def assert_races(run):
     with pytest.raises(jax.errors.JaxRuntimeError, match="RACE DETECTED"):
         run()

@@ -6,7 +6,7 @@ quadrants of 64 x 64, as the cast kernels do, and so gets their results. A sum o
 from the quadrant's transpose, which is computed again from transposed loads, so that no reduction crosses warps.
 
 The formula's other matrices come through one buffer each. A consumer starts its next load as soon as it has read that.
-`loaded[consumer]` completes when a quadrant of each has landed. The casts themselves are in `epilogue_casts`.
+`loaded[consumer]` completes when a quadrant of each has landed. `casts` and `amaxes` do the rest.
 """
 
 import dataclasses
@@ -23,26 +23,13 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_te.kernels import memory, stream
-from pallas_te.kernels.cast import positions
 from pallas_te.kernels.cast.quadrants import QUADRANT_SHAPE, QuadrantReader
 from pallas_te.kernels.cast.reader import COLUMNS, LAYOUT, ROWS, Matrix, Position
 from pallas_te.kernels.groups import BAND
 from pallas_te.kernels.launch import EpilogueCost, Refs, Shapes
-from pallas_te.kernels.matmul.epilogue_casts import EpilogueCasts, Parts, row_amaxes_of
-from pallas_te.kernels.matmul.request import EpilogueRequest
-from pallas_te.numerics import nvfp4
-
-
-class RunningAmaxes(NamedTuple):
-    """What a consumer has found so far. Each is `None` unless it is wanted.
-
-    Attributes:
-      rows: For each row of a quadrant.
-      rotated: For each block of a quadrant's `positions`.
-    """
-
-    rows: Any = None
-    rotated: Any = None
+from pallas_te.kernels.matmul.epilogue.amaxes import EpilogueAmaxes, RunningAmaxes
+from pallas_te.kernels.matmul.epilogue.casts import EpilogueCasts, Parts, row_amaxes_of
+from pallas_te.kernels.matmul.epilogue.request import EpilogueRequest
 
 
 class Share(NamedTuple):
@@ -117,6 +104,13 @@ class FusedEpilogue:
         return EpilogueCasts(self.value, self.request.specs, self.consumers)
 
     @property
+    def amaxes(self) -> EpilogueAmaxes:
+        shares = None
+        if self.value.grouping:
+            shares = self.value.extents.rows // self.rows, self.value.extents.columns // self._columns
+        return EpilogueAmaxes(self.request, self.consumers, shares, "known_amax" in self.scalars)
+
+    @property
     def _pairs_strips(self) -> bool:
         """Whether it makes blocks of 128 with float32 scales, which span two strips."""
         return self.request.scheme.needs_promotion
@@ -135,11 +129,6 @@ class FusedEpilogue:
     def _columns(self) -> int:
         """Those of a share."""
         return self.strips * COLUMNS
-
-    @property
-    def _carries_amaxes(self) -> bool:
-        """With groups, each share's amaxes are written instead."""
-        return self.request.amax and not self.value.grouping
 
     @property
     def _unrolls(self) -> bool:
@@ -166,13 +155,7 @@ class FusedEpilogue:
             outputs["product"] = jax.ShapeDtypeStruct((1, rows, self.parts * columns), self.product.dtype)
         if request.wide:
             outputs["wide"] = value.matrix_output(self.product.dtype)
-        places: tuple[int, ...] = (stream.amax_slots(blocks * self.consumers),)
-        if value.grouping:
-            places = rows // self.rows, columns // self._columns
-        if request.amax:
-            outputs["amax"] = jax.ShapeDtypeStruct((*places, ROWS) if value.grouping else places, jnp.float32)
-        if request.rotated_amax:
-            outputs["rotated_amax"] = jax.ShapeDtypeStruct((*places, positions.BLOCKS), jnp.float32)
+        outputs |= self.amaxes.outputs(blocks)
         if request.column_sums:
             outputs["column_sums"] = jax.ShapeDtypeStruct((1, value.row_tiles, parts * columns), jnp.float32)
         return outputs
@@ -181,12 +164,7 @@ class FusedEpilogue:
         buffers = {"staged": memory.swizzled((self.parts * self.consumers, self.rows, COLUMNS), self.product.dtype)}
         for name, dtype, count in self._inputs:
             buffers[f"{name}_smem"] = memory.swizzled(((count or 1) * self.consumers, *QUADRANT_SHAPE), dtype)
-        buffers |= self._casts.buffers()
-        if self.request.rotated_amax:
-            buffers["to_rotate"] = memory.swizzled((self.consumers, *QUADRANT_SHAPE), jnp.float32)
-        if self._carries_amaxes:
-            buffers["row_amaxes"] = plgpu.SMEM((self.consumers, ROWS), jnp.float32)
-        return buffers
+        return buffers | self._casts.buffers() | self.amaxes.buffers()
 
     @property
     def smem_bytes(self) -> int:
@@ -207,29 +185,6 @@ class FusedEpilogue:
     def jobs_to_run(self, refs: Refs, jobs: jax.Array) -> jax.Array:
         """None of `jobs`, if all that is wanted is an amax that is known."""
         return jnp.where(refs.known_amax[0] > 0, 0, jobs) if "known_amax" in self.scalars else jobs
-
-    def _no_amaxes(self) -> RunningAmaxes:
-        rotated = memory.zeros(positions.SHAPE, positions.LAYOUT) if self.request.rotated_amax else None
-        return RunningAmaxes(memory.zeros((ROWS,), LAYOUT.reduce(1)), rotated)
-
-    def first_amaxes(self) -> RunningAmaxes:
-        """What `store` carries from tile to tile."""
-        return self._no_amaxes() if self._carries_amaxes else RunningAmaxes()
-
-    def write_amax(self, refs: Refs, consumer: jax.Array, block: jax.Array, blocks: int, amaxes: RunningAmaxes) -> None:
-        """After a consumer's last tile."""
-        if not self._carries_amaxes:
-            return
-        # Read back as columns, the rows' amaxes all lie in each warp.
-        memory.store(refs.row_amaxes.at[consumer], amaxes.rows)
-        plgpu.commit_smem()
-        amax = memory.load(refs.row_amaxes.at[consumer], LAYOUT.reduce(0)).max(axis=0)
-        if "known_amax" in self.scalars:
-            amax = jnp.where(refs.known_amax[0] > 0, refs.known_amax[0], amax)
-        workers, worker = blocks * self.consumers, block * self.consumers + consumer
-        stream.write_amax(refs.amax, workers, amax, worker)
-        if self.request.rotated_amax:
-            stream.write_amax(refs.rotated_amax, workers, positions.by_warp(amaxes.rotated), worker)
 
     # Once a tile.
 
@@ -276,22 +231,15 @@ class FusedEpilogue:
             self._pair(refs, share, 2 * turn, left, right)
             return state
 
-        writes_amaxes = self.request.amax and not self._carries_amaxes
-        if writes_amaxes:
-            amaxes = self._no_amaxes()
+        amaxes = self.amaxes.before_share(amaxes)
         if self._pairs_strips:
             _loop(self.strips // 2, two_strips, state)
         else:
             _, amaxes = _loop(self.strips, one_strip, (state, amaxes), self._unrolls)
         if self.request.scheme.is_packed:
             self._casts.store_mx_words(refs, share.consumer, self._position(share, 0))
-        if not writes_amaxes:
-            return amaxes
         place = lax.div(share.row, self.rows), lax.div(share.column, self._columns)
-        memory.store(refs.amax.at[place], amaxes.rows)
-        if self.request.rotated_amax:
-            memory.store(refs.rotated_amax.at[place], positions.by_warp(amaxes.rotated))
-        return RunningAmaxes()
+        return self.amaxes.after_share(refs, place, amaxes)
 
     def _quadrant(self, refs: Refs, share: Share, step: Any, half: Any, amaxes: RunningAmaxes) -> RunningAmaxes:
         """Makes all but blocks with float32 scales."""
@@ -299,13 +247,7 @@ class FusedEpilogue:
         self._await_inputs(refs, share)
         self._over_rows(refs, share, step, half)
         parts = self._evaluate(refs, share, half, then_fetch=step * self._halves + half + 1)
-        if request.amax:
-            amaxes = amaxes._replace(rows=functools.reduce(jnp.maximum, row_amaxes_of(parts), amaxes.rows))
-        for part in parts if request.rotated_amax else ():
-            buffer = refs.to_rotate.at[share.consumer]
-            buffer[...] = part
-            found = nvfp4.amax_of(nvfp4.rotated(positions.load(buffer, contracts_rows=True)))
-            amaxes = amaxes._replace(rotated=jnp.maximum(amaxes.rotated, found))
+        amaxes = self.amaxes.including(refs, share.consumer, parts, amaxes)
         if request.wide:  # In place, which saves Hopper a stage.
             (value,), staged = parts, self._buffer(refs, share, self.leaf, 0)
             staged[pl.ds(half * ROWS, ROWS)] = value.astype(staged.dtype)
