@@ -161,6 +161,19 @@ class Tiling(NamedTuple):
             limits |= zip(group, max_shards(tuple(shape[dim] for dim in group)), strict=True)
         return limits
 
+    def max_natural_shards(self, shape: Shape) -> dict[int, int]:
+        """`max_shards` for scales in the natural layout. Casting NVFP4 again loses much, so it splits at any block."""
+        if not self.scheme.is_two_level:
+            return self.max_shards(shape)
+        limits: dict[int, int] = {}
+        for group in self._blocked_groups(tuple(range(len(shape)))):
+            sizes = tuple(shape[dim] for dim in group)
+            limits |= zip(group, max_shards(sizes), strict=True)
+            blocks, rest = divmod(math.prod(sizes), self.scheme.block_length)
+            if len(block_counts(sizes)) == 1 and not rest:
+                limits[group[0]] = math.gcd(sizes[0], blocks)
+        return limits
+
     def scale_shape(self, shape: Shape) -> Shape:
         """The shape of the scales in the kernel layout."""
         if self.scheme.is_global:

@@ -71,7 +71,7 @@ def along_blocks(shape: tuple[int, ...], spec: Spec, tiling: Tiling, has_transpo
     tilings: Sequence[Tiling] = [tiling, tiling._replace(contracts_rows=True)] if has_transposed else [tiling]
     kept = list(spec)
     for each in tilings:
-        for dim, max_shards in each.max_shards(shape).items():
+        for dim, max_shards in each.max_natural_shards(shape).items():
             while max_shards % mesh_axes.device_count(mesh, kept[dim]):
                 kept[dim] = kept[dim][:-1]
     return tuple(kept)

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+import pallas_te as te
 from examples import finetune
 from examples.data import text
 from examples.models import pretrained, pretrained_config, pretrained_files
@@ -86,6 +87,12 @@ def real_loss(real):
 def test_fp8_raises_the_real_models_loss_only_a_little(real_loss, recipe, most):
     assert real_loss(None) < 3.5  # Guessing would give 10.8, under every recipe.
     assert real_loss(None) != real_loss(common.RECIPES[recipe]) <= (1 + most) * real_loss(None)
+
+
+@pytest.mark.exhaustive
+def test_nvfp4_raises_the_real_models_loss_less_with_finer_scales(real_loss):
+    preset, finer = real_loss(te.NVFP4()), real_loss(te.NVFP4(square_weights=False, four_over_six=True))
+    assert real_loss(None) < finer <= 1.14 * real_loss(None) < preset <= 1.22 * real_loss(None)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

@@ -240,3 +240,21 @@ def test_a_merge_does_not_depend_on_the_mesh():
         found = merged_into(weight, jax.device_put(update, P()))
     assert found.codes.sharding == weight.codes.sharding
     assert_same_bytes(found, expected)
+
+
+@pytest.mark.filterwarnings("error:.*cast again")
+@pytest.mark.parametrize("squares", [True, False], ids=["squares", "strips"])
+@pytest.mark.parametrize("spec", [P("t", None), P(None, "t"), P("f", "t")], ids=["rows", "columns", "fsdp"])
+@pytest.mark.parametrize("inputs", [96, 384])
+@pytest.mark.exhaustive
+def test_shards_of_whole_blocks_of_16_keep_their_codes(squares, spec, inputs):
+    recipe = te.NVFP4(square_weights=squares, four_over_six=True)
+    w, x = normal(inputs, 128), normal(8, inputs)
+    whole = frozen(w, recipe)
+    expected = te.dense(x, whole, recipe=recipe)
+    with jax.set_mesh(jax.make_mesh((2, 2), ("f", "t"))):
+        weight = frozen(jax.device_put(w, spec), recipe)
+        assert_same_bytes(weight, whole)
+        x = jax.device_put(x, P("f", "t" if spec[0] == "t" else None))
+        y = jax.jit(lambda x, weight: te.dense(x, weight, recipe=recipe, out_sharding=P("f")))(x, weight)
+    assert oracle.error(y, expected) < 1e-6

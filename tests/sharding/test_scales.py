@@ -165,7 +165,7 @@ def test_weights_cast_ahead_change_nothing(way, kind):
 
     check = functools.partial(check_dense, way, DENSE["column, sequence, fsdp"], recipe, sizes, op)
     # Ragged blocks cannot be split, and a shard's own cast cannot know the rest of its rows.
-    if (sizes == RAGGED and recipe != ROW) or kind == "nvfp4 halves" or (way, kind) == ("manual", "rowwise"):
+    if (sizes == RAGGED and recipe != ROW) or (way, kind) == ("manual", "rowwise"):
         with pytest.warns(UserWarning, match="cast again"):
             check()
     else:

@@ -19,7 +19,7 @@ def all_cases(target: Target, int8: bool = True) -> list[Case]:
 
 
 def essential_cases(target: Target, int8: bool = True) -> list[Case]:
-    """About 90 that cover every family of kernel and every preset, the default recipe first."""
+    """About 100 that cover every family of kernel and every preset, the default recipe first."""
     return essential.cases(target.backend == "pallas", target.chip, int8, _of_every_variant(target, int8))
 
 

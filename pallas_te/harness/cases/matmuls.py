@@ -106,9 +106,10 @@ def matmul_case(key: tuning.GemmKey, choice: tuning.GemmChoice | None, on_gpu: b
 
 
 def of_recipe(recipe: Recipe, on_gpu: bool, chip: Chip) -> list[Case]:
-    """The three products of a bf16 dense layer, in the formats and the configurations that training would use."""
+    """The products of a bf16 dense layer, as training would run them. Of those that differ only in size, the last."""
     sizes = (8190, 2000, 4100) if on_gpu else (250, 200, 140)
-    return [matmul_case(key, None, on_gpu, chip) for key in products(sizes, "bfloat16", False, recipe, chip)]
+    by_kernel = {key._replace(m=0, n=0, k=0): key for key in products(sizes, "bfloat16", False, recipe, chip)}
+    return [matmul_case(key, None, on_gpu, chip) for key in by_kernel.values()]
 
 
 def on_cublaslt(chip: Chip) -> Case:
