@@ -11,6 +11,8 @@ from jax.typing import DTypeLike
 
 # A swizzled TMA copy moves groups of 8 rows, so a matrix's rows are padded to a multiple.
 TMA_ROWS = 8
+# jax 0.11 insists that a store to swizzled memory has no bank conflicts. Of other stores it asks no proof.
+CAN_WAIVE_STORE_PROOF = hasattr(plgpu, "store")
 
 
 def round_up[Size: (int, jax.Array)](size: Size, multiple: int) -> Size:
@@ -53,9 +55,9 @@ def load(ref: Any, layout: Any, dtype: DTypeLike = jnp.float32) -> jax.Array:
 def store(ref: Any, value: jax.Array) -> None:
     """Stores in `ref`'s dtype, also without Mosaic's proof."""
     value = value.astype(ref.dtype)
-    if hasattr(plgpu, "store"):
+    if CAN_WAIVE_STORE_PROOF:
         plgpu.store(ref, value, optimized=False)
-    else:  # jax 0.11 has no such proof to waive.
+    else:
         ref[...] = value
 
 

@@ -1,5 +1,6 @@
 """`tune`, with the twins for a GPU and made-up times for its clock."""
 
+import functools
 import json
 
 import jax
@@ -20,6 +21,7 @@ from tests.support.helpers import shaped, with_gradients
 from tests.support.kernels.launches import record_launches
 
 SMALL, WIDE = MatmulConfig(64, 128), MatmulConfig(128, 128)
+RNGS = {"rounding": jax.random.key(0)}
 
 
 @pytest.fixture
@@ -102,7 +104,7 @@ def test_a_wrong_result_never_wins(tuner, monkeypatch):
         *((gpu, "rowwise", "float16", "float16") for gpu in ("H100", "B200")),
         *((gpu, "block", "bfloat16", "float32") for gpu in ("H100", "B200")),
         *((gpu, "int8", "bfloat16", "float32") for gpu in ("H100", "B200")),
-        ("B200", "mxfp8", "bfloat16", "float32"),
+        *(("B200", recipe, "bfloat16", "float32") for recipe in ("mxfp8", "nvfp4")),
     ],
 )
 @pytest.mark.exhaustive(unless="H100|current|mxfp8")
@@ -117,7 +119,9 @@ def test_a_layer_finds_what_was_tuned_for_its_recipe(monkeypatch, tmp_path, gpu,
     with te.backend("xla"):
         variables = jax.eval_shape(layer.init, jax.random.key(0), x)
     with te.backend("pallas", tuning_file=path), jax.make_user_context()(object()):
-        jax.eval_shape(with_gradients(layer.apply), shaped(3, 8, 56, dtype=dtype), variables, x)
+        jax.eval_shape(
+            with_gradients(functools.partial(layer.apply, rngs=RNGS)), shaped(3, 8, 56, dtype=dtype), variables, x
+        )
     products = {kernel for kernel in ran if isinstance(kernel, matmul.MatmulKernel)}
     assert [kernel.config for kernel in products] == [winner] * (2 if recipe == "int8" else 3)  # Its third is wide.
     assert winner not in {pick(kernel.problem, kernel.sms, GPUS[gpu].chip) for kernel in products}
@@ -133,6 +137,7 @@ def test_a_layer_finds_what_was_tuned_for_its_recipe(monkeypatch, tmp_path, gpu,
         ("H100", "block", "swiglu", False),
         ("B200", "delayed", "swiglu", False),
         ("B200", "mxfp8", "relu", False),
+        ("B200", "nvfp4", "swiglu", False),
     ],
 )
 @pytest.mark.parametrize("is_faster", [True, False], ids=["fused", "apart"])
@@ -150,10 +155,11 @@ def test_an_mlp_fuses_what_was_timed_as_faster_fused(monkeypatch, tmp_path, gpu,
     with te.backend("xla"):
         variables = jax.eval_shape(layer.init, jax.random.key(0), x)
     with te.backend("pallas", tuning_file=path), jax.make_user_context()(object()):
-        jax.eval_shape(with_gradients(lambda v, x: layer.apply(v, x, residual=x)), x, variables, x)
+        jax.eval_shape(with_gradients(lambda v, x: layer.apply(v, x, residual=x, rngs=RNGS)), x, variables, x)
     epilogues = [kernel.fused for kernel in ran if isinstance(kernel, matmul.MatmulKernel) and kernel.fused]
-    # Inference is traced too. It does not write the activation's input, and is not tuned.
-    trained = [each for each in epilogues if each.leaf != "z" or each.request.keeps_product]
+    # Inference is traced too. It does not write the activation's input, or in NVFP4 rotate it, and is not tuned.
+    mark = "rotated_amax" if recipe == "nvfp4" else "keeps_product"
+    trained = [each for each in epilogues if each.leaf != "z" or getattr(each.request, mark)]
     formulas = {each.value.formula.name for each in trained}
     assert formulas == ({activation, f"{activation}_backward", "add"} if is_faster else set())
 
@@ -171,7 +177,8 @@ def test_an_epilogue_is_checked_and_timed_both_ways(monkeypatch, tmp_path, capsy
 
 
 @pytest.mark.parametrize(
-    ("gpu", "recipe", "cause"), [("H100", "mxfp8", "MX scales"), ("B300", "int8", "int8 products")]
+    ("gpu", "recipe", "cause"),
+    [("H100", "mxfp8", "MX scales"), ("H100", "nvfp4", "four-bit products"), ("B300", "int8", "int8 products")],
 )
 def test_a_recipe_that_the_gpu_emulates_is_refused(monkeypatch, tmp_path, capsys, gpu, recipe, cause):
     pretend(monkeypatch, gpu)
@@ -196,7 +203,7 @@ def test_bad_arguments_are_refused_before_anything_is_timed(monkeypatch, tmp_pat
     assert "must be TOKENS,INPUTS,OUTPUTS" in errors
 
 
-@pytest.mark.parametrize(("gpu", "recipe"), [("H100", "block"), ("B200", "current")])
+@pytest.mark.parametrize(("gpu", "recipe"), [("H100", "block"), ("B200", "current"), ("B200", "nvfp4")])
 def test_a_ragged_dot_finds_what_was_tuned_for_it(monkeypatch, tmp_path, gpu, recipe):
     path, winner = tmp_path / "tuning.json", WIDE
     pretend(monkeypatch, gpu)
@@ -205,7 +212,9 @@ def test_a_ragged_dot_finds_what_was_tuned_for_it(monkeypatch, tmp_path, gpu, re
 
     def configs(**options):
         ran = record_launches(monkeypatch)
-        step = with_gradients(lambda x, w: te.ragged_dot(x, w, [4096] * 8, recipe=RECIPES[recipe]))
+        step = with_gradients(
+            lambda x, w: te.ragged_dot(x, w, [4096] * 8, recipe=RECIPES[recipe], key=RNGS["rounding"])
+        )
         with te.backend("pallas", **options), jax.make_user_context()(object()):
             jax.eval_shape(step, shaped(32768, 2048), shaped(32768, 4096), shaped(8, 4096, 2048))
         return {(kernel.ragged, kernel.config) for kernel in ran if isinstance(kernel, matmul.MatmulKernel)}

@@ -33,7 +33,7 @@ def test_the_gpu_cases_trace_and_reach_every_kind_of_kernel(monkeypatch):
     # Tracing each body would take a minute, and the kernels' own tests compile them.
     every, sizes = cases.all_cases(GPU), workloads.Sizes(256, (Model("tiny", 256, 256, 256),))
     kernels = kernels_of(monkeypatch, ((functools.partial(case.call, GPU), case.inputs) for case in every))
-    steps = workloads.block(GPU, sizes).programs
+    steps = workloads.block(GPU, sizes, models.implementations("hopper", True)).programs
     training = kernels_of(monkeypatch, (step for name, step in steps.items() if models.OURS in name))
 
     assert {"swiglu_block_cast", "row_amax", "rms_norm_statistics"} <= {kernel.name for kernel in training}
@@ -137,7 +137,7 @@ def test_the_cases_and_the_workloads_reach_what_training_runs_on_a_b200(monkeypa
         return kernel.name, None
 
     pretend(monkeypatch, "B200")
-    every, block = cases.all_cases(B200), workloads.block(B200, SIZES)
+    every, block = cases.all_cases(B200), workloads.block(B200, SIZES, models.implementations("blackwell", True))
     jobs = [*workloads.matmuls(B200, SIZES), *workloads.memory_bound(B200, SIZES)]
     assert len({case.name for case in every}) == len(every)
     assert len({job.name for job in jobs}) == len(jobs)

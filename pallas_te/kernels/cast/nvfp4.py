@@ -262,8 +262,9 @@ class CastKernel(_BlockReader):
 
     def scratch(self) -> dict[str, Any]:
         buffers, parts = super().scratch(), self.extents.parts
+        for_codes = memory.swizzled if memory.CAN_WAIVE_STORE_PROOF else plgpu.SMEM
         for index in range(len(self.specs)):
-            buffers[f"codes{index}_smem"] = memory.swizzled((2 * parts, *QUADRANT_SHAPE), E2M1.dtype)
+            buffers[f"codes{index}_smem"] = for_codes((2 * parts, *QUADRANT_SHAPE), E2M1.dtype)
             # By part, by a macrotile's word along the contraction, by the word's byte, and by row.
             buffers[f"bytes{index}"] = plgpu.SMEM((parts, 2, BLOCKS, BLOCK_SIZE // WIDTH, WIDTH), jnp.int32)
         return buffers
