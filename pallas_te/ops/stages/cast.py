@@ -63,9 +63,9 @@ class CastStage(Stage):
             tiling = Tiling(quantizer.scheme, rows, x.ndim - rows, contracts_rows)
             if not tiling.is_aligned(x.shape, split):
                 raise ValueError(
-                    f"Mesh axes {axes} split x into shards of shape {x.shape}, which cut through its blocks of "
-                    f"{quantizer.scheme.alignment}. Make the shards multiples of that, or leave the cast to the "
-                    "product, which can share a block's scale."
+                    f"Mesh axes {axes} split x into shards of shape {x.shape}, which cut through its blocks. Make the "
+                    f"shards multiples of {quantizer.scheme.alignment}, or leave the cast to the product, which can "
+                    "share a block's scale."
                 )
         return cls(x.dtype, quantizer, tiling, split, transposed, seeds=noise.seeds_for(quantizer, key))
 
